@@ -1,0 +1,56 @@
+"""Where a run's checkpoints, exports and logs are kept."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, field_validator
+
+from trainflow.config.fields import Duration, Location, Section
+from trainflow.config.resources import Resources
+
+
+def _pattern(text: str) -> str:
+    from pathspec import GitIgnoreSpec
+
+    try:
+        GitIgnoreSpec.from_lines([text])
+    except ValueError:
+        raise ValueError(
+            f"{text!r} is not a pattern. Write it as in .gitignore, such as `wandb/` or `*.csv`."
+        ) from None
+    return text
+
+
+Pattern = Annotated[str, Field(min_length=1), AfterValidator(_pattern)]
+
+
+class LogSync(Section):
+    """Which other files of the run's folder are copied to the store. Patterns are written as in .gitignore."""
+
+    include: tuple[Pattern, ...] = ()
+    """Files to sync besides the job logs, `logs`, `tb_run_*`, the config, the plan and evaluation results."""
+    exclude: tuple[Pattern, ...] = ()
+    """Files never to sync. This wins over `include` and over the defaults."""
+    interval: Duration = Field(default=300.0, gt=0)
+    """The time between two syncs while the job runs."""
+
+
+class Store(Section):
+    """Where checkpoints, exports and logs are published."""
+
+    url: Location | None = None
+    """`s3://bucket/prefix`, a folder, or any fsspec URL. The default is the folder `store` beside the experiment file."""
+    credentials: str | None = Field(default=None, pattern=r"^([a-z0-9-]+/)?[a-z0-9-]+$")
+    """The name of an AWS Credentials or MinIO Credentials block. The default is the usual AWS environment."""
+    retries: int = Field(default=5, ge=0, le=50)
+    """How often an upload is tried again after an error that can pass."""
+    resources: Resources | None = None
+    """Run each upload as a job with these resources, which keeps the bytes off the login node."""
+    logs: LogSync = LogSync()
+    """Which other files are synced, and how often."""
+
+    @field_validator("resources")
+    @classmethod
+    def _one_task(cls, resources: Resources | None) -> Resources | None:
+        if resources and resources.tasks != 1:
+            raise ValueError("an upload is one process. Leave out nodes and GPUs, and give it cpus_per_task.")
+        return resources
