@@ -38,7 +38,7 @@ class Store(Section):
     """Where checkpoints, exports and logs are published."""
 
     url: Location | None = None
-    """`s3://bucket/prefix`, a folder, or any fsspec URL. The default is the folder `store` beside the experiment file."""
+    """`s3://bucket/prefix`, a folder, or any fsspec URL. The default is `store` beside the experiment file."""
     credentials: str | None = Field(default=None, pattern=r"^([a-z0-9-]+/)?[a-z0-9-]+$")
     """The name of an AWS Credentials or MinIO Credentials block. The default is the usual AWS environment."""
     retries: int = Field(default=5, ge=0, le=50)
