@@ -1,0 +1,96 @@
+"""One complete checkpoint, and the files that make it."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from trainflow.errors import TrainflowError
+
+# M4's cron uploader left these inside checkpoints. They say nothing that can be trusted.
+_UPLOAD_MARKERS = {"started-upload-checkpoint", "finished-upload-checkpoint"}
+
+
+class CheckpointGone(TrainflowError):
+    """The trainer deleted or replaced a checkpoint. That is its right, so it does not fail the run."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A folder, or a file together with the files beside it."""
+
+    name: str
+    """Its folder's or file's name, and its key in the store. A rolling one has `@STEP` added, as in `latest.pt@7`."""
+    step: int
+    path: Path
+    """What the trainer resumes from."""
+    layout: str
+    marker: str | None = None
+    """The file that shows it complete, relative to the folder that holds the checkpoints."""
+    companions: tuple[str, ...] = ()
+    """The names of the files beside `path` that belong to it."""
+    written_ns: int | None = None
+    """For a rolling checkpoint, which is overwritten in place: the modification time of this version."""
+
+    def files(self) -> dict[str, Path]:
+        """Each file by its name inside the checkpoint, sorted. Raises CheckpointGone rather than list a remnant."""
+        with self._unless_gone():
+            if self.path.is_dir():
+                files = dict(_walk(self.path))
+            else:
+                files = {name: self.path.parent / name for name in (self.path.name, *self.companions)}
+        # Asked last, because a trainer's `rmtree` may have been emptying the folder while we listed it.
+        self.require_present()
+        return dict(sorted(files.items()))
+
+    def fingerprint(self) -> str:
+        """A digest of the files' names, sizes and modification times."""
+        with self._unless_gone():
+            stats = {name: path.stat() for name, path in self.files().items()}
+        rows = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
+        return hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:32]
+
+    def require_present(self) -> None:
+        """Raise CheckpointGone if the trainer has deleted or overwritten it, or has begun to."""
+        with self._unless_gone():
+            for name in self.companions:
+                (self.path.parent / name).stat()
+            self.path.stat()
+            written_ns = (self.path.parent / (self.marker or self.path.name)).stat().st_mtime_ns
+        if self.written_ns not in (None, written_ns):
+            raise CheckpointGone(f"{self.path} was overwritten, and no longer holds step {self.step}.")
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self), "path": str(self.path), "companions": list(self.companions)}
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(**{**fields, "path": Path(fields["path"]), "companions": tuple(fields.get("companions", ()))})
+
+    @contextmanager
+    def _unless_gone(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise CheckpointGone(f"{self.path} was deleted.") from None
+
+
+def _walk(folder: Path, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[tuple[str, Path]]:
+    """Follow links, and fail where `os.walk` would skip: a file left out here is missing from the store."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    with os.scandir(folder) as listing:
+        entries = list(listing)
+    for entry in entries:
+        if entry.name in _UPLOAD_MARKERS or entry.name.startswith(".nfs"):
+            continue
+        if entry.is_dir():
+            yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", (*above, real))
+        elif entry.is_file():
+            yield prefix + entry.name, Path(entry.path)
+        elif entry.is_symlink():
+            raise TrainflowError(f"{entry.path} is a link to a file that is missing. Restore it, or remove the link.")

@@ -1,0 +1,92 @@
+"""Checks for trainers whose completion file does not tell the whole story, or that have none."""
+
+import json
+import re
+import time
+from pathlib import Path
+
+from trainflow.checkpoints.torchfile import is_cut_short, is_whole, peek
+
+# How long to wait for ranks that write without a barrier, where nothing shows that the last one is through.
+STRAGGLER_SECONDS = 60
+
+
+def hf_finished(folder: Path) -> bool:
+    """The main process writes trainer_state.json in place, and does not wait for the other ranks' RNG states."""
+    state = folder / "trainer_state.json"
+    try:
+        json.loads(state.read_bytes())
+    except ValueError:
+        return False
+    if any(is_cut_short(file) for file in folder.iterdir() if file.suffix in (".pt", ".pth", ".bin")):
+        return False
+    arguments = folder / "training_args.bin"
+    if _is_settled(state) or not (arguments.exists() and (folder / "scheduler.pt").exists()):
+        return True
+    ranks = peek(arguments, "distributed_state", "num_processes") or 1
+    return len(list(folder.glob("rng_state*.pth"))) >= ranks
+
+
+def deepspeed_finished(folder: Path) -> bool:
+    """Every rank's files are there and whole. Old versions write `latest` without waiting for the other ranks."""
+    models = sorted(folder.glob("*_model_states.pt"))
+    if not models or not all(is_whole(file) for file in folder.glob("*_states.pt")):
+        return False
+    names = [file.name for file in folder.glob("*zero_pp_rank_*")]
+    if not names:
+        return not peek(models[0], "ds_config", "zero_optimization", "stage")
+    ranks = (peek(models[0], "dp_world_size") or 1) * (peek(models[0], "mp_world_size") or 1)
+    optimizers = sum(name.endswith("_optim_states.pt") for name in names)
+    return optimizers >= ranks and len(names) - optimizers in (0, optimizers)
+
+
+def dcp_finished(folder: Path) -> bool:
+    if (folder / ".metadata").exists():
+        return True
+    if (index := folder / "model.safetensors.index.json").exists():  # torchtitan's last step, on request
+        return index_parts(index) is not None
+    # Saved without collectives: each rank commits its own part, and none records how many ranks there are.
+    ranks = {match[1] for file in folder.iterdir() if (match := re.fullmatch(r"__(\d+)_\d+\.distcp", file.name))}
+    return bool(ranks) and all(_is_settled(folder / f"__{rank}.metadata") for rank in range(len(ranks)))
+
+
+def megatron_finished(folder: Path) -> bool:
+    """The tracker vouches only for the step that it names: an earlier folder may be left over from a crash."""
+    if ranks := list(folder.glob("mp_rank_*")):
+        files = [list(rank.glob("*.pt")) for rank in ranks]
+        return all(files) and not any(is_cut_short(file) for rank in files for file in rank)
+    return (folder / "metadata.json").exists() or (folder / ".metadata").exists()
+
+
+def lightning_finished(path: Path) -> bool:
+    if path.is_file():
+        return is_whole(path)
+    if (path / "latest").exists():
+        return deepspeed_finished(path / "checkpoint")
+    return (path / ".metadata").exists() and is_whole(path / "meta.pt")
+
+
+def lightning_step(path: Path) -> int | None:
+    if path.is_dir():
+        path = min(path.glob("checkpoint/*_model_states.pt"), default=path / "meta.pt")
+    return peek(path, "global_step")
+
+
+def open_lm_step(path: Path) -> int | None:
+    """The number in the name counts epochs. The step is in the stats file, which is small, or in the weights."""
+    stats = path.with_name(path.name.replace("epoch", "stats"))
+    return peek(stats if stats.exists() else path, "step")
+
+
+def index_parts(index: Path) -> list[Path] | None:
+    """The files that a Hugging Face index names, if it parses and they are all beside it."""
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        parts = [index.with_name(name) for name in names]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return None
+    return parts if parts and all(part.is_file() for part in parts) else None
+
+
+def _is_settled(file: Path) -> bool:
+    return time.time() - file.stat().st_mtime > STRAGGLER_SECONDS

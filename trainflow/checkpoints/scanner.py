@@ -1,0 +1,183 @@
+"""The one answer to "which checkpoints are here, and which are complete?"."""
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainflow.checkpoints.checkpoint import Checkpoint
+from trainflow.checkpoints.entry import NOT_THERE, Entry, entries_for
+from trainflow.checkpoints.layouts import fill, layouts_for
+from trainflow.errors import InputError, TrainflowError, TransientError
+from trainflow.records import write_atomically
+
+_DELETING = ".trainflow-deleting-"
+
+
+class Scanner:
+    """Watches one folder. Keep it between polls: it opens a checkpoint again only after that has changed."""
+
+    def __init__(self, directory: str | os.PathLike[str], layout: str | Mapping[str, Any] = "auto") -> None:
+        self.directory = Path(directory).absolute()
+        self._layouts = layouts_for(layout)
+        self._known: dict[Path, tuple[object, Checkpoint]] = {}
+
+    def complete(self, ended: bool = False) -> list[Checkpoint]:
+        """The complete checkpoints, oldest first. Rolling files count only if `ended`: no trainer is running."""
+        found = [checkpoint for checkpoint in self._scan(ended).values() if checkpoint]
+        return sorted(found, key=lambda one: (one.step, one.written_ns or 0, _naturally(Path(one.name).stem)))
+
+    def incomplete(self, ended: bool = False) -> list[str]:
+        """The names of checkpoints that are being written, or that a crash cut short."""
+        return sorted((name for name, checkpoint in self._scan(ended).items() if not checkpoint), key=_naturally)
+
+    def describe(self) -> str:
+        """Say what is there, as in `3 complete checkpoints (hf), 1 incomplete`."""
+        scanned = self._scan(ended=True)
+        found = [checkpoint.layout for checkpoint in scanned.values() if checkpoint]
+        if not scanned:
+            return f"no checkpoints (looked for {', '.join(layout.name for layout in self._layouts)})"
+        text = f"{len(found)} complete checkpoint{'' if len(found) == 1 else 's'}"
+        text += f" ({', '.join(sorted(set(found)))})" if found else ""
+        return text + (f", {len(scanned) - len(found)} incomplete" if len(scanned) > len(found) else "")
+
+    def delete(self, checkpoint: Checkpoint) -> None:
+        """Remove a checkpoint so that, wherever this is killed, what is left does not look complete."""
+        path = checkpoint.path
+        if path.parent.resolve() != self.directory.resolve():
+            raise TrainflowError(f"{path} is not in {self.directory}, so it was not deleted.")
+        if checkpoint.written_ns is not None and path.exists():
+            checkpoint.require_present()  # The same path may hold a later step by now.
+        if checkpoint.marker and not checkpoint.marker.startswith(f"{path.name}/"):
+            (self.directory / checkpoint.marker).unlink(missing_ok=True)
+        if path.is_dir() and not path.is_symlink():
+            path.rename(self.directory / f"{_DELETING}{secrets.token_hex(4)}")
+        for name in (path.name, *checkpoint.companions):
+            (self.directory / name).unlink(missing_ok=True)
+        for remnant in self.directory.glob(f"{_DELETING}*"):
+            shutil.rmtree(remnant, ignore_errors=True)
+
+    def install(self, folder: Path, name: str) -> Checkpoint:
+        """Move a copy of a checkpoint's `files()` into place, and write the pointer that its trainer resumes by.
+
+        `folder` is used up, and must be on the same file system: a name with a leading dot in this directory will do.
+        It may also be the checkpoint's own place, if it is a folder. An incomplete checkpoint there is replaced.
+        """
+        target = self.directory / _name_on_disk(name)
+        if target.parent != self.directory or not entries_for(target, self._layouts, ()):
+            raise InputError(f"{name} does not fit the layout of {self.directory}. Set checkpoints.layout.")
+        self.directory.mkdir(parents=True, exist_ok=True)
+        is_file = (folder / target.name).is_file()
+        if folder.absolute() == target and is_file:
+            folder = folder.rename(self.directory / f".{secrets.token_hex(4)}")
+        if folder.absolute() != target:
+            if self._scan(ended=True).get(target.name):
+                raise InputError(f"{target} exists and is complete, so it was not replaced.")
+            self.delete(Checkpoint(name, 0, target, "unknown"))
+            if is_file:
+                # No layout sees the other files until the one that gives the name is there.
+                for file in sorted(folder.iterdir(), key=lambda file: file.name == target.name):
+                    file.replace(self.directory / file.name)
+                folder.rmdir()
+            else:
+                folder.rename(target)
+        for entry in self._list()[target.name]:
+            if entry.marker and "/" not in entry.marker and not is_file:
+                (self.directory / entry.marker).touch()  # A marker beside a folder is not among its files.
+            if checkpoint := _examine(entry):
+                if (pointer := entry.layout.pointer) and not _names_later_checkpoint(entry):
+                    content = fill(pointer.content, name=target.name, step=checkpoint.step, path=target)
+                    write_atomically(self.directory / pointer.file, content.encode())
+                return checkpoint
+        raise TrainflowError(f"{target} is in place, but it is not a complete checkpoint.")
+
+    def _list(self) -> dict[str, list[Entry]]:
+        try:
+            with os.scandir(self.directory) as listing:
+                names = [item.name for item in listing if not item.name.startswith(".") and not self._is_alias(item)]
+        except FileNotFoundError:
+            return {}
+        except (NotADirectoryError, PermissionError) as error:
+            raise InputError(f"{self.directory}: {error.strerror}. Name the folder that holds checkpoints.") from None
+        found = {name: entries_for(self.directory / name, self._layouts, names) for name in names}
+        markers = {entry.marker for entries in found.values() for entry in entries}
+        return {name: entries for name, entries in found.items() if entries and name not in markers}
+
+    def _is_alias(self, item: os.DirEntry[str]) -> bool:
+        """Links such as Lightning's `last.ckpt` are a second name for a checkpoint, not another one."""
+        return item.is_symlink() and Path(os.path.realpath(item)).parent == self.directory.resolve()
+
+    def _scan(self, ended: bool) -> dict[str, Checkpoint | None]:
+        try:
+            return {
+                name: next(filter(None, map(self._judge, entries)), None)
+                for name, entries in self._list().items()
+                if ended or not entries[0].rolling
+            }
+        except OSError as error:
+            # Calling them incomplete would resume the run from an older checkpoint, or from nothing.
+            raise TransientError(f"Cannot read the checkpoints in {self.directory}: {error}") from error
+
+    def _judge(self, entry: Entry) -> Checkpoint | None:
+        try:
+            stamp = entry.stamp()
+            known_stamp, checkpoint = self._known.get(entry.path, (None, None))
+            if stamp == known_stamp:
+                return checkpoint
+            checkpoint = entry.examine() if entry.is_committed() else None
+        except NOT_THERE:
+            return None
+        if checkpoint:
+            self._known[entry.path] = stamp, checkpoint
+        return checkpoint
+
+
+def identify(path: str | os.PathLike[str]) -> Checkpoint:
+    """The checkpoint at a path that a user named, where it was written or as a restored copy.
+
+    Its own files decide, since a copy comes without the trainer's pointer. A path that fits no layout is taken on
+    trust, as step 0 of the layout `unknown`.
+    """
+    path = Path(os.path.normpath(Path(path).absolute()))
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    if (inner := path / _name_on_disk(path.name)).is_file():
+        path = inner
+    siblings = [sibling.name for sibling in path.parent.iterdir()] if path.is_file() else []
+    entries = entries_for(path, layouts_for("auto"), siblings)
+    if not entries:
+        return Checkpoint(path.name, 0, path, "unknown")
+    if checkpoint := next(filter(None, map(_examine, entries)), None):
+        return checkpoint
+    if path.is_file():  # A file copied away from its companions is as good as ever, and its reader checks it.
+        return Checkpoint(path.name, 0, path, "unknown")
+    raise InputError(
+        f"{path} is not a complete {entries[0].layout.name} checkpoint: it is still being written, or it was cut "
+        "short. Choose another. If a different trainer wrote it, name the weights file inside it."
+    )
+
+
+def _examine(entry: Entry) -> Checkpoint | None:
+    try:
+        return entry.examine()
+    except NOT_THERE:
+        return None
+
+
+def _names_later_checkpoint(entry: Entry) -> bool:
+    """Whether the pointer names a checkpoint after this one that is still there."""
+    folder, layout = entry.path.parent, entry.layout
+    others = [other for path in folder.iterdir() for other in entries_for(path, [layout], ())]
+    later = [other for other in others if int(other.number or 0) > int(entry.number or 0)]
+    return any(other.is_behind_pointer() and _examine(other) for other in later)
+
+
+def _name_on_disk(name: str) -> str:
+    return re.sub(r"(?<=\.pt)@\d+$|(?<=\.ckpt)@\d+$", "", name)
+
+
+def _naturally(name: str) -> list[str | int]:
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
