@@ -1,0 +1,47 @@
+"""Plan the data of the whole run."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from prefect import get_run_logger, task
+from prefect.artifacts import create_markdown_artifact
+from prefect.cache_policies import NO_CACHE
+
+from tasks.policy import retrying
+from trainflow.config.data import Data
+from trainflow.shards import make_plan
+from trainflow.shards.tables import plan_tables
+
+_MAX_SEGMENTS = 500
+
+
+# Never cached: the manifests may have changed, and the run folder keeps the plan that a run was launched with.
+@task(name="plan_shards", cache_policy=NO_CACHE, persist_result=False)
+def _plan_shards(data: Data, world_size: int) -> dict[str, Any]:
+    """Return the plan as `trainflow plan --json` prints it, and show it in the UI."""
+    plan = make_plan(data, world_size).to_json()
+    for warning in plan["warnings"]:
+        get_run_logger().warning("%s", warning)
+    create_markdown_artifact(_markdown(plan), key="shard-plan", description="Which data each checkpoint trains on.")
+    return plan
+
+
+plan_shards = retrying(_plan_shards, times=3)
+
+
+def _markdown(plan: dict[str, Any]) -> str:
+    blocks = [f"> **Warning:** {_text(warning)}" for warning in plan["warnings"]]
+    for table in plan_tables(plan, _MAX_SEGMENTS):
+        lines = [_row(table.header), "|" + " ---: |" * len(table.header), *map(_row, table.rows)]
+        blocks += [f"### {table.title}", "\n".join(lines)]
+    return "\n\n".join(blocks)
+
+
+def _row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(map(_text, cells))} |"
+
+
+def _text(text: str) -> str:
+    """A path stays text, whatever Markdown or HTML it looks like."""
+    return re.sub(r"[\\`*_\[\]<>|&~]", r"\\\g<0>", text.replace("\n", " "))

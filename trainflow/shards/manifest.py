@@ -1,0 +1,195 @@
+"""Read the list of a source's shards: open_lm's JSON lines, or WebDataset's wids index."""
+
+import io
+import json
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import fsspec
+import numpy as np
+from numpy.typing import NDArray
+
+from trainflow.errors import InputError, TransientError
+
+Integers = NDArray[np.int64]
+
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+
+_EXAMPLE = '{"shard": "00000000", "num_sequences": 8192}'
+_MAX_SAMPLES = 2**40  # keeps every sum far inside 64 bits
+_CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
+
+
+@dataclass(frozen=True, eq=False)
+class Manifest:
+    """A source's shards, in the file's order. A shard's place in that order is its row."""
+
+    location: str
+    root: str
+    """What goes before a relative name: empty, or a folder with its final slash."""
+    names: list[str]
+    sizes: Integers
+    """Samples in each shard."""
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @cached_property
+    def samples(self) -> int:
+        return int(self.sizes.sum())
+
+    def urls(self, rows: Integers) -> list[str]:
+        return [_join(self.root, self.names[row]) for row in rows.tolist()]
+
+
+class _BadRow(Exception):
+    pass
+
+
+def read_manifest(location: str) -> Manifest:
+    """Read a manifest from a path or an fsspec URL, in one request."""
+    with explaining_failures(location), fsspec.open(location, "rb", compression="infer", expand=False) as file:
+        content = file.read()
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{_shown(location)}:{line}: this is not UTF-8 text. Is the file a manifest?") from None
+    parse = _parse_wids if re.search(r'"shardlist"\s*:', text) else _parse_lines
+    manifest = parse(_shown(location), text)
+    if not manifest.names:
+        raise InputError(f"{manifest.location} lists no shards. Build it with `trainflow manifest DIR`.")
+    return manifest
+
+
+@contextmanager
+def explaining_failures(location: str) -> Iterator[None]:
+    """Turn what a file system raises into our errors. Each fsspec backend has exceptions of its own."""
+    shown = _shown(location)
+    try:
+        yield
+    except FileNotFoundError:
+        raise InputError(f"{shown} does not exist. Fix the path, or build it with `trainflow manifest DIR`.") from None
+    except IsADirectoryError:
+        raise InputError(f"{shown} is a folder. Name the manifest in it, such as manifest.jsonl.") from None
+    except Exception as error:
+        remote = "://" in location and not location.startswith("file://")
+        lasting = isinstance(error, PermissionError | ImportError | ValueError) or "Credential" in type(error).__name__
+        cause = str(error).replace(location.removeprefix(shown), "") or type(error).__name__
+        raise (TransientError if remote and not lasting else InputError)(f"Cannot read {shown}: {cause}") from None
+
+
+def _parse_lines(location: str, text: str) -> Manifest:
+    def lines() -> Iterator[tuple[int, str]]:
+        return ((number, line) for number, line in enumerate(io.StringIO(text, newline=None), 1) if not line.isspace())
+
+    def line_of(row: int) -> int:
+        return next(number for index, (number, _) in enumerate(lines()) if index == row)
+
+    return _collect(location, _folder(location), (_line_row(line) for _, line in lines()), line_of)
+
+
+def _line_row(line: str) -> tuple[str, int]:
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        row = None
+    if not isinstance(row, dict):
+        raise _BadRow(f"this line is not a JSON object. Write one for each shard, such as {_EXAMPLE}.")
+    name = _name(row, "shard")
+    size = _size(row, "num_chunks" if "num_sequences" not in row and "num_chunks" in row else "num_sequences")
+    return (name if name.endswith(TAR_SUFFIXES) else name + ".tar"), size
+
+
+def _parse_wids(location: str, text: str) -> Manifest:
+    try:
+        index = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{location}:{error.lineno}: this wids index is not valid JSON: {error.msg}.") from None
+    if not isinstance(index, dict) or not isinstance(index.get("shardlist"), list) or index.get("datasets"):
+        raise InputError(f"{location}: a wids index needs one `shardlist` at its top. Give each data set as a source.")
+    root = _folder(location)
+    if index.get("base"):
+        try:
+            root = _join(root, _name(index, "base")).removesuffix("/") + "/"
+        except _BadRow as error:
+            raise InputError(f"{location}: {error}") from None
+
+    def line_of(row: int) -> int:
+        # The JSON parser keeps no positions, so walk the list again. This runs only to word an error.
+        position = next(re.finditer(r'"shardlist"\s*:\s*\[\s*', text)).end()
+        decoder, entry = json.JSONDecoder(), re.compile(r"[^\s,]")
+        for _ in range(row):
+            position = next(entry.finditer(text, decoder.raw_decode(text, position)[1])).start()
+        return text.count("\n", 0, position) + 1
+
+    return _collect(location, root, map(_wids_row, index["shardlist"]), line_of)
+
+
+def _wids_row(row: Any) -> tuple[str, int]:
+    if not isinstance(row, dict):
+        raise _BadRow('this entry is not an object. Write one such as {"url": "00000000.tar", "nsamples": 8192}.')
+    return _name(row, "url"), _size(row, "nsamples")
+
+
+def _collect(location: str, root: str, rows: Iterable[tuple[str, int]], line_of: Callable[[int], int]) -> Manifest:
+    sizes: dict[str, int] = {}
+    try:
+        for name, size in rows:
+            if "/" in name:
+                name = _one_spelling(root, name)
+            if name in sizes:
+                raise _BadRow(f"shard {name} is already on line {line_of(list(sizes).index(name))}. Remove one.")
+            sizes[name] = size
+    except _BadRow as error:
+        raise InputError(f"{location}:{line_of(len(sizes))}: {error}") from None
+    return Manifest(location, root, list(sizes), np.fromiter(sizes.values(), np.int64, len(sizes)))
+
+
+def _name(row: dict[str, Any], key: str) -> str:
+    name = row.get(key)
+    if not isinstance(name, str) or not name or name.isspace():
+        raise _BadRow(f"{_found(row, key)} Give the shard's name there, as text in quotes.")
+    if name.startswith("pipe:") or _CONTROL.search(name):
+        raise _BadRow(f"{_found(row, key)} Give a file's name, with no command or control character.")
+    return name
+
+
+def _size(row: dict[str, Any], key: str) -> int:
+    size = row.get(key)
+    # Data frames write whole numbers as 8192.0.
+    if isinstance(size, bool) or not isinstance(size, int | float) or not 0 <= size <= _MAX_SAMPLES or size % 1:
+        raise _BadRow(f"{_found(row, key)} Give the number of samples there, as a whole number of 0 or more.")
+    return int(size)
+
+
+def _found(row: dict[str, Any], key: str) -> str:
+    return f"`{key}` is {json.dumps(row[key])[:80]}." if key in row else f"`{key}` is missing."
+
+
+def _shown(location: str) -> str:
+    """Without the query of a web address, which may hold a signature."""
+    return location.partition("?")[0] if location.startswith(("http://", "https://")) else location
+
+
+def _folder(location: str) -> str:
+    return "".join(location.removeprefix("file://").rpartition("/")[:2])
+
+
+def _one_spelling(root: str, name: str) -> str:
+    """`./a.tar` and `ROOT/a.tar` are both `a.tar`, so that a duplicate shows."""
+    name = name if "://" in name else posixpath.normpath(name)
+    return name.removeprefix(root) if _is_absolute(name) else name
+
+
+def _is_absolute(name: str) -> bool:
+    return name.startswith("/") or "://" in name
+
+
+def _join(root: str, name: str) -> str:
+    return name if _is_absolute(name) else root + name

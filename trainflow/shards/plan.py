@@ -1,0 +1,153 @@
+"""The plan of a whole run: making it, reviewing it, and its JSON form."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from trainflow.config.data import Data
+from trainflow.errors import InputError
+from trainflow.records import FORMAT
+from trainflow.shards import lock_step, weighted
+from trainflow.shards.manifest import read_manifest
+from trainflow.shards.segments import Request, Segment, counted
+
+_MAX_SHARDS = 20_000_000  # every rank loads the plan, and this many names are a gigabyte of JSON
+_TOLERANCE = 0.05  # how far a share or the run's length may be from what was asked for, relatively, with no warning
+
+
+@dataclass(frozen=True)
+class SourceUse:
+    """What the whole run takes from one source."""
+
+    manifest: str
+    wanted_share: float
+    share: float
+    samples: int
+    passes: float
+    unused_shards: int
+    unused_samples: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Which shards each segment trains on, and what the user should know about that."""
+
+    data: Data
+    world_size: int
+    segments: Sequence[Segment]
+    sources: Sequence[SourceUse]
+    warnings: Sequence[str]
+
+    def to_json(self) -> dict[str, Any]:
+        """The document that `trainflow plan --json` prints and the trainer reads."""
+        return {
+            "format": FORMAT,
+            "world_size": self.world_size,
+            **self.data.model_dump(include={"rules", "workers", "global_batch_size", "seq_len", "seed"}),
+            "sources": [asdict(source) for source in self.sources],
+            "warnings": list(self.warnings),
+            "segments": [
+                {
+                    "step": segment.step,
+                    "tokens": segment.step * self.data.global_batch_size * self.data.seq_len,
+                    "sources": [
+                        {"shards": draw.manifest.urls(draw.rows), "samples": draw.samples, "next": draw.next}
+                        for draw in segment.draws
+                    ],
+                }
+                for segment in self.segments
+            ],
+        }
+
+
+def make_plan(data: Data, world_size: int) -> Plan:
+    """Plan the whole run. Raises InputError if it would run out of data or have a segment of zero steps."""
+    if data.global_batch_size % world_size:
+        above = data.global_batch_size + -data.global_batch_size % world_size
+        raise InputError(
+            f"data.global_batch_size: {data.global_batch_size} samples do not divide among {world_size} ranks. "
+            f"Use a multiple of {world_size}, such as {above}."
+        )
+    locations = [source.manifest for source in data.sources]
+    manifests = {location: read_manifest(location) for location in dict.fromkeys(locations)}
+    request = Request(data, [manifests[location] for location in locations], world_size)
+    _refuse_endless(request)
+    schedule = (lock_step if data.rules == "open_lm" else weighted).schedule(request)
+    sources = _source_uses(request, schedule.segments)
+    warnings = [*_review_shards(request, sources), *_review_run(request, schedule.segments, sources)]
+    return Plan(data, world_size, schedule.segments, sources, [*warnings, *schedule.warnings])
+
+
+def _refuse_endless(request: Request) -> None:
+    for manifest, share in zip(request.manifests, request.shares, strict=True):
+        if share and not manifest.samples:
+            raise InputError(f"{manifest.location} has no samples: every count is 0. Rebuild it, or remove the source.")
+        if share and request.data.multi_pass:
+            passes = int(share * request.samples / manifest.samples)
+            if passes * len(manifest) > _MAX_SHARDS:
+                raise InputError(
+                    f"The run would make {passes:,} passes over {manifest.location}, and list over {_MAX_SHARDS:,} "
+                    "shards. Check that data.samples_per_checkpoint counts sequences, not tokens."
+                )
+
+
+def _source_uses(request: Request, segments: Sequence[Segment]) -> list[SourceUse]:
+    total = sum(draw.samples for segment in segments for draw in segment.draws)
+    uses = []
+    for source, (manifest, share) in enumerate(zip(request.manifests, request.shares, strict=True)):
+        rows = np.concatenate([segment.draws[source].rows for segment in segments])
+        samples = int(manifest.sizes[rows].sum())
+        unused = manifest.sizes[np.bincount(rows, minlength=len(manifest)) == 0]
+        passes = segments[-1].draws[source].next / len(manifest)
+        uses.append(
+            SourceUse(manifest.location, float(share), samples / total, samples, passes, len(unused), int(unused.sum()))
+        )
+    return uses
+
+
+def _review_shards(request: Request, uses: Sequence[SourceUse]) -> Iterator[str]:
+    used = [manifest for manifest, use in zip(request.manifests, uses, strict=True) if use.samples]
+    for manifest, count in Counter(used).items():
+        if count > 1:
+            yield f"{manifest.location} is given as {count} sources, so its shards may repeat within a pass."
+
+    uneven = [
+        f"{small:,} of {len(manifest):,} in {manifest.location}"
+        for manifest in dict.fromkeys(used)
+        if (small := int((10 * manifest.sizes < 9 * manifest.sizes.max()).sum()))
+    ]
+    if uneven:
+        yield (
+            f"Some shards are under 90% of the size of their source's largest: {'; '.join(uneven)}. "
+            "Training stops with the slowest worker, so the other workers' remaining samples are lost."
+        )
+
+    medians = sorted((float(np.median(manifest.sizes)), manifest.location) for manifest in used)
+    (low, smallest), (high, largest) = medians[0], medians[-1]
+    if high > 2 * low:
+        yield (
+            f"The sources' median shard sizes differ more than twofold: {low:,.0f} samples in {smallest} and "
+            f"{high:,.0f} in {largest}. Shards of like size mix more evenly."
+        )
+
+
+def _review_run(request: Request, segments: Sequence[Segment], uses: Sequence[SourceUse]) -> Iterator[str]:
+    data = request.data
+    rounds = (
+        f"Shards are taken in whole rounds of {request.round_in_words}: smaller shards or fewer workers fit better."
+    )
+    if len(segments) != data.checkpoints:
+        yield f"The run makes {counted(len(segments), 'checkpoint')}, not the {data.checkpoints:,} asked for. {rounds}"
+
+    trained = segments[-1].step * data.global_batch_size
+    if abs(trained - request.samples) > _TOLERANCE * request.samples:
+        yield f"The run trains on {counted(trained, 'sample')}, not the {request.samples:,} asked for. {rounds}"
+
+    if any(abs(use.share - use.wanted_share) > _TOLERANCE * use.wanted_share for use in uses):
+        actual = "/".join(f"{100 * use.share:.3g}" for use in uses)
+        wanted = "/".join(f"{100 * use.wanted_share:.3g}" for use in uses)
+        lock = "open_lm moves its sources in lock step: it takes as many shards from each, whatever the weights."
+        yield f"The mix is {actual}, not the {wanted} asked for. {lock if data.rules == 'open_lm' else rounds}"

@@ -1,0 +1,84 @@
+"""What both rule sets work with: the request, and the segments that answer it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+
+from trainflow.config.data import Data
+from trainflow.shards.manifest import Integers, Manifest
+
+
+@dataclass(frozen=True)
+class Request:
+    """The `data` settings, with their manifests read and the job's size known."""
+
+    data: Data
+    manifests: Sequence[Manifest]
+    world_size: int
+
+    @property
+    def round_size(self) -> int:
+        """Shards in a round, which gives one to each worker of each rank."""
+        return self.data.workers * self.world_size
+
+    @property
+    def round_in_words(self) -> str:
+        workers, ranks = counted(self.data.workers, "worker"), counted(self.world_size, "rank")
+        return f"{counted(self.round_size, 'shard')} ({workers} x {ranks})"
+
+    @property
+    def rank_batch_size(self) -> int:
+        return self.data.global_batch_size // self.world_size
+
+    @property
+    def samples(self) -> int:
+        """What the whole run asks for."""
+        return self.data.samples_per_checkpoint * self.data.checkpoints
+
+    @cached_property
+    def shares(self) -> list[Fraction]:
+        """Exact, and from the weights as typed: in floats, 0.7 of 1,000 can come to more than 700."""
+        weights = [Fraction(str(source.weight)) for source in self.data.sources]
+        return [weight / sum(weights) for weight in weights]
+
+
+@dataclass(frozen=True, eq=False)
+class Draw:
+    """Whole rounds of one source's shards."""
+
+    manifest: Manifest
+    rows: Integers
+    next: int
+    """The cursor afterwards: passes made x shards in the source + the place in this pass."""
+
+    @cached_property
+    def samples(self) -> int:
+        return int(self.manifest.sizes[self.rows].sum())
+
+    def worker_samples(self, round_size: int) -> Integers:
+        """What each worker gets when the shards are dealt out in turn, as WebDataset does."""
+        samples: Integers = self.manifest.sizes[self.rows].reshape(-1, round_size).sum(axis=0)
+        return samples
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The training between two checkpoints."""
+
+    step: int
+    """Steps of the run at this segment's end."""
+    draws: Sequence[Draw]
+    """One for each source."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A rule set's answer."""
+
+    segments: Sequence[Segment]
+    warnings: Sequence[str] = ()
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
