@@ -4,14 +4,22 @@ import math
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PlainSerializer, PositiveInt
-from pydantic import field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PlainSerializer,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from trainflow.config.fields import Section, Size, parse_duration
 
 # trainflow finds, requeues and reads a job through these, and the rest have a key of their own.
 _OUR_FLAGS = {"array", "chdir", "error", "export", "export-file", "job-name", "open-mode", "output", "signal", "wrap"}
-_OUR_FLAGS |= {"hold", "no-requeue", "parsable", "requeue", "test-only", "wait"}
+_OUR_FLAGS |= {"clusters", "no-requeue", "parsable", "requeue", "test-only", "wait"}
 _KEYED_FLAGS = {"nodes": "nodes", "ntasks": "tasks_per_node", "ntasks-per-node": "tasks_per_node", "time": "time"}
 
 

@@ -1,0 +1,73 @@
+"""What every flow shares: it finds a Prefect server, or starts the local one."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ParamSpec, TypeVar
+
+from prefect import Flow
+from prefect.context import FlowRunContext, TaskRunContext
+from prefect.logging.handlers import APILogHandler
+from prefect.settings import (
+    PREFECT_API_AUTH_STRING,
+    PREFECT_API_URL,
+    PREFECT_CLIENT_MAX_RETRIES,
+    PREFECT_FLOWS_HEARTBEAT_FREQUENCY,
+    PREFECT_UI_URL,
+    get_current_settings,
+    temporary_settings,
+)
+
+from flows import server
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# What the machinery logs inside a flow belongs in that flow's log in the UI.
+log = logging.getLogger("trainflow")
+log.setLevel(logging.INFO)
+_to_ui = APILogHandler()
+_to_ui.addFilter(lambda _record: bool(FlowRunContext.get() or TaskRunContext.get()))
+log.addHandler(_to_ui)
+
+HEARTBEAT_SECONDS = 30
+
+
+@contextmanager
+def connected() -> Iterator[None]:
+    """Use the Prefect server that the user configured, or else the local one."""
+    settings: dict[Any, Any] = {
+        PREFECT_CLIENT_MAX_RETRIES: 8,  # Rides out eight minutes without a server, where the default gives one.
+        PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT_SECONDS,
+    }
+    if not get_current_settings().api.url:
+        if not server.find():
+            log.info("Starting the local Prefect server. The first start takes half a minute.")
+        local = server.start()
+        log.info(
+            "Local Prefect server: %s (password in %s; stop it with `trainflow server stop`)",
+            local.url,
+            server.password_file(),
+        )
+        settings |= {
+            PREFECT_API_URL: f"{local.url}/api",
+            PREFECT_API_AUTH_STRING: local.password,
+            PREFECT_UI_URL: local.url,
+        }
+    with temporary_settings(settings):
+        yield
+
+
+class ConnectedFlow(Flow[P, R]):
+    """A flow that can be called with no server configured."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if FlowRunContext.get():
+            return super().__call__(*args, **kwargs)
+        with connected():
+            return super().__call__(*args, **kwargs)
+
+
+def flow(**options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:
+    """Prefect's `flow` decorator, for a `ConnectedFlow`."""
+    return lambda function: ConnectedFlow(function, **options)

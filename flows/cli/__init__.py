@@ -1,0 +1,60 @@
+"""The command line: it parses and prints. A command's module loads only when that command is asked for."""
+
+import sys
+from collections.abc import Sequence
+
+from trainflow.errors import InputError, TrainflowError
+
+# Each is the function of its name in the module of its name.
+COMMANDS = {
+    "pretrain": "Train, and publish and evaluate each checkpoint.",
+    "publish": "Convert and upload the checkpoints of a folder.",
+    "test": "Run a test suite in parallel over GPUs.",
+    "init": "Write a starter project.",
+    "manifest": "Write the manifest of a folder of tar shards.",
+    "plan": "Show which data each checkpoint will train on.",
+    "convert": "Turn a checkpoint into a Hugging Face model.",
+    "verify": "Check uploads against their manifests.",
+    "restore": "Fetch a checkpoint from the store.",
+    "status": "Show runs, their jobs and their uploads.",
+    "logs": "Show a run's output.",
+    "cancel": "End a run now.",
+    "prune": "Delete local checkpoints that the store holds.",
+    "server": "Start, stop or show the local Prefect server.",
+}
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status: 0 done, 1 the work failed, 2 bad input."""
+    from cyclopts import App, CycloptsError, Parameter
+
+    from flows.cli import output
+
+    app = App(
+        name="trainflow",
+        help="Run ML pretraining on Slurm and look after it.",
+        help_format="plaintext",
+        version=_version,
+        default_parameter=Parameter(negative=()),
+        result_action="return_value",
+    )
+    for place, (name, summary) in enumerate(COMMANDS.items()):
+        app.command(f"flows.cli.{name}:{name}", name=name, help=summary, sort_key=place)
+    try:
+        with output.terminal():
+            status = app(sys.argv[1:] if arguments is None else arguments, exit_on_error=False)
+    except CycloptsError:
+        return InputError.exit_status
+    except TrainflowError as error:
+        output.report(error)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return status if isinstance(status, int) else 0
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("trainflow")

@@ -1,0 +1,101 @@
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+from flows import server
+from tests.support import services
+
+# The xdist workers inherit this folder, and so share one Prefect server. Set it to keep that server between runs.
+OWNS_HOME = "TRAINFLOW_TEST_HOME" not in os.environ
+if OWNS_HOME:
+    os.environ["TRAINFLOW_TEST_HOME"] = tempfile.mkdtemp(prefix="trainflow-tests-")
+services.isolate(os.environ["TRAINFLOW_TEST_HOME"])
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    if OWNS_HOME:
+        server.stop()
+        shutil.rmtree(os.environ["TRAINFLOW_TEST_HOME"], ignore_errors=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"prefect_server", "slurm", "minio", "moto"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
+def require(install_command, *programs):
+    if not services.installed(*programs):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {programs[0]}: {install_command}")
+
+
+@pytest.fixture
+def prefect_server():
+    """The local server, which flows find by themselves, in this process and in its children."""
+    from flows.base import connected
+
+    with connected():
+        yield server.find()
+
+
+@pytest.fixture(scope="session")
+def slurm_session():
+    require(services.SLURM_INSTALL, "slurmctld", "slurmdbd", "munged", "mariadbd")
+    with services.slurm_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def slurm(slurm_session, monkeypatch):
+    """A cluster that this test has to itself."""
+    monkeypatch.setenv("SLURM_CONF", slurm_session.conf)
+    yield slurm_session
+    slurm_session.clear()
+
+
+@pytest.fixture(scope="session")
+def minio_session(tmp_path_factory):
+    require(services.MINIO_INSTALL, "minio")
+    with services.minio_server(tmp_path_factory.mktemp("minio")) as s3:
+        yield s3
+
+
+@pytest.fixture
+def minio(minio_session, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", minio_session.endpoint)
+    return minio_session
+
+
+@pytest.fixture(scope="session")
+def moto_session():
+    with services.moto_server() as s3:
+        yield s3
+
+
+@pytest.fixture
+def moto(moto_session, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", moto_session.endpoint)
+    return moto_session
+
+
+@pytest.fixture
+def trainflow_cli(capfd):
+    """Run a command in this process, which saves the seconds that importing Prefect takes."""
+    from flows.cli import main
+
+    def run(*arguments):
+        capfd.readouterr()
+        status = main([str(argument) for argument in arguments])
+        sys.stdout.flush()
+        return subprocess.CompletedProcess(arguments, status, *capfd.readouterr())
+
+    return run

@@ -1,0 +1,150 @@
+"""The real servers that tests and benchmarks start, all on loopback."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from flows.server import NO_TELEMETRY
+from tests.support.waiting import wait_for
+from trainflow.processes import free_port
+
+ACCESS_KEY, SECRET_KEY = "dummy-access", "dummy-secret-key"
+SANDBOX = Path(__file__).with_name("slurm-sandbox")
+SLURM_INSTALL = "apt-get install slurm-wlm slurmdbd munge mariadb-server"
+MINIO_INSTALL = "micromamba create -p DIR -c conda-forge minio-server=2025.01.20.14.49.07, and put DIR/bin on PATH"
+
+
+def isolate(home):
+    """Cut this process and its children off from the user's Prefect, AWS and Slurm. Call it before importing Prefect."""
+    for name in list(os.environ):
+        if name.startswith(("PREFECT_", "AWS_", "SLURM_", "SBATCH_", "TRAINFLOW_")) and name != "TRAINFLOW_TEST_HOME":
+            del os.environ[name]
+    Path(home, "client").mkdir(parents=True, exist_ok=True)
+    Path(home, "no-slurm.conf").touch()
+    os.environ.update(
+        NO_TELEMETRY,
+        TRAINFLOW_HOME=str(home),
+        PREFECT_HOME=f"{home}/client",
+        PREFECT_SERVER_EPHEMERAL_ENABLED="false",
+        SLURM_CONF=f"{home}/no-slurm.conf",
+        AWS_ACCESS_KEY_ID=ACCESS_KEY,
+        AWS_SECRET_ACCESS_KEY=SECRET_KEY,
+        AWS_DEFAULT_REGION="us-east-1",
+        AWS_ENDPOINT_URL="http://127.0.0.1:1",
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        HF_HUB_OFFLINE="1",
+        HF_HUB_DISABLE_TELEMETRY="1",
+        GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+        OMP_NUM_THREADS="1",
+    )
+
+
+def installed(*programs):
+    return all(shutil.which(program, path=os.environ["PATH"] + ":/usr/sbin") for program in programs)
+
+
+@dataclass
+class S3Server:
+    endpoint: str
+    process: subprocess.Popen
+
+    def client(self):
+        import boto3
+
+        return boto3.client("s3", endpoint_url=self.endpoint)
+
+    def new_bucket(self):
+        name = f"bucket-{os.urandom(6).hex()}"
+        self.client().create_bucket(Bucket=name)
+        return name
+
+
+def _answers(url):
+    try:
+        with urllib.request.urlopen(url, timeout=5):
+            return True
+    except OSError:
+        return False
+
+
+@contextmanager
+def _serving(command, port, health, **environment):
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, env=os.environ | environment, **quiet) as process:
+        try:
+            server = S3Server(f"http://127.0.0.1:{port}", process)
+            wait_for(lambda: _answers(server.endpoint + health), command[0])
+            yield server
+        finally:
+            process.kill()
+
+
+def minio_server(folder, port=None):
+    port = port or free_port()
+    command = ["minio", "server", f"{folder}/data", "--certs-dir", f"{folder}/certs", "--address", f"127.0.0.1:{port}"]
+    settings = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
+    settings |= {"MINIO_ROOT_USER": ACCESS_KEY, "MINIO_ROOT_PASSWORD": SECRET_KEY}
+    return _serving(command, port, "/minio/health/cluster", **settings)
+
+
+def moto_server():
+    port = free_port()
+    return _serving([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], port, "/moto-api/")
+
+
+@dataclass
+class Slurm:
+    """A two-node cluster: partitions low (preemptible) and high, account lab, four stand-in GPUs a node."""
+
+    folder: Path
+
+    @property
+    def conf(self):
+        return str(self.folder / "slurm.conf")
+
+    def run(self, *command):
+        done = subprocess.run(command, env=os.environ | {"SLURM_CONF": self.conf}, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def queue(self):
+        """The state of each job that has not ended, by id."""
+        return dict(line.split() for line in self.run("squeue", "-h", "-r", "-o", "%i %T").splitlines())
+
+    def clear(self):
+        self.run("scancel", "--me")
+        wait_for(lambda: not self.queue(), "an empty queue")
+
+    def pid(self, daemon):
+        return int((self.folder / "pids" / daemon).read_text().split()[0])
+
+
+@contextmanager
+def slurm_cluster(**settings):
+    # Sandboxes that start at once must not pick the same ports, so each holds a lock on its hundred.
+    import fcntl
+
+    for port in range(16800, 20000, 100):
+        lock = Path(tempfile.gettempdir(), f"trainflow-slurm-{os.getuid()}-{port}.lock").open("w")  # noqa: SIM115
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if free_port(preferred=port) == port:
+                break
+        except BlockingIOError:
+            pass
+        lock.close()
+    with lock, tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp") as folder:
+        environment = os.environ | {"SANDBOX_PORT": str(port), **settings}
+        subprocess.run([SANDBOX, "up", folder], env=environment, check=True)
+        try:
+            yield Slurm(Path(folder))
+        finally:
+            subprocess.run([SANDBOX, "down", folder], check=True)

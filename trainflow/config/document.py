@@ -1,0 +1,168 @@
+"""YAML as people type it, with the place of every value.
+
+PyYAML follows YAML 1.1, where `1e-4` is text, `12:00:00` is 43200, `no` is false and `010` is 8. So it only parses here,
+and plain scalars get their meaning from the rules below.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainflow.errors import InputError
+
+_MOST_VALUES = 200_000
+_PLAIN = "plain"
+_STANDARD = "tag:yaml.org,2002:"
+_WORDS: dict[str, Any] = {"": None, "~": None, ".inf": float("inf"), "-.inf": -float("inf"), ".nan": float("nan")}
+for _word, _meaning in ("null", None), ("true", True), ("false", False):
+    _WORDS |= dict.fromkeys((_word, _word.title(), _word.upper()), _meaning)
+_WHOLE = r"(?:0|[1-9][0-9]{0,400}|[1-9][0-9]{0,2}(?:_[0-9]{3})+)"
+
+
+@dataclass(frozen=True)
+class Value:
+    """A scalar, or a list or dict of `Value`s."""
+
+    content: Any
+    place: str
+    text: str | None = None
+    """A scalar as it was typed, for a key that wants text: `1.10` is not `1.1`."""
+
+    def plain(self) -> Any:
+        if isinstance(self.content, dict):
+            return {key: value.plain() for key, value in self.content.items()}
+        if isinstance(self.content, list):
+            return [value.plain() for value in self.content]
+        return self.content
+
+    def get(self, key: str | int) -> "Value | None":
+        if isinstance(self.content, dict):
+            return self.content.get(key)
+        if isinstance(self.content, list) and str(key).isdecimal() and int(key) < len(self.content):
+            found: Value = self.content[int(key)]
+            return found
+        return None
+
+    def set(self, keys: Sequence[str | int], value: "Value | None") -> "Value":
+        """A copy with the value at `keys` replaced, or removed if it is None."""
+        key, *rest = keys
+        if rest:
+            value = (self.get(key) or Value({}, (value or self).place)).set(rest, value)
+        if isinstance(self.content, dict) or self.content is None:
+            changed = {**(self.content or {}), key: value}
+            return Value({name: item for name, item in changed.items() if item}, self.place)
+        if value and self.get(key):
+            return replace(self, content=[value if n == int(key) else item for n, item in enumerate(self.content)])
+        raise InputError(f"{(value or self).place}: the value at {self.place} has no part {key!r}.")
+
+
+def read_document(path: Path) -> Value:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
+    return _parse(content, str(path), numbered=True)
+
+
+def apply_override(document: Value, override: str) -> Value:
+    """Apply `KEY=VALUE`. The value is YAML if it opens with a bracket or a quote, and otherwise one scalar."""
+    key, equals, text = override.partition("=")
+    if not equals or not all(keys := key.strip().split(".")):
+        raise InputError(f"--set {override}: write KEY=VALUE, such as --set resources.nodes=2.")
+    place, text = f"--set {key}", text.strip()
+    is_yaml = text.startswith(("[", "{", '"', "'")) and not re.match(r"\{\w+\}", text)
+    return document.set(keys, _parse(text, place, numbered=False) if is_yaml else Value(_scalar(text), place, text))
+
+
+def dump_document(content: Any) -> str:
+    """YAML that means the same here and to a YAML 1.1 reader."""
+    return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+def _scalar(text: str) -> Any:
+    if text in _WORDS:
+        return _WORDS[text]
+    if re.fullmatch(rf"[-+]?{_WHOLE}", text):
+        return int(text)
+    if re.fullmatch(rf"[-+]?(?:{_WHOLE}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?", text):
+        return float(text)
+    return text
+
+
+class _Parser(yaml.BaseLoader):
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        return _PLAIN if kind is yaml.ScalarNode and implicit[0] else super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        return self.represent_scalar(f"{_STANDARD}str", text, style=None if _scalar(text) is text else "'")
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def _parse(source: bytes | str, name: str, numbered: bool) -> Value:
+    builder = _Builder(name, numbered)
+    try:
+        node = yaml.compose(source, _Parser)
+        return builder.build(node) if node else Value(None, name)
+    except yaml.MarkedYAMLError as error:
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        hint = "Indent with spaces." if "\\t" in problem else 'Quote text that holds { } [ ] or ": ".'
+        raise InputError(f"{builder.place(error.problem_mark)}: not valid YAML: {problem}. {hint}") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{name}: {str(error).splitlines()[0]}. Save the file as UTF-8 text.") from None
+    except RecursionError:
+        raise InputError(f"{builder.last_place}: nested too deeply, or an alias holds itself.") from None
+
+
+class _Builder:
+    def __init__(self, name: str, numbered: bool) -> None:
+        self._name, self._numbered, self._count = name, numbered, 0
+        self.last_place = name
+
+    def place(self, mark: Any) -> str:
+        return f"{self._name}:{mark.line + 1}" if self._numbered and mark else self._name
+
+    def build(self, node: yaml.Node, place: str | None = None) -> Value:
+        self.last_place = place = place or self.place(node.start_mark)
+        self._count += 1
+        if self._count > _MOST_VALUES:
+            raise InputError(f"{place}: aliases expand to more than {_MOST_VALUES:,} values. Nest fewer of them.")
+        tag = node.tag.removeprefix(_STANDARD)
+        if isinstance(node, yaml.MappingNode) and tag == "map":
+            return Value(self._mapping(node), place)
+        if isinstance(node, yaml.SequenceNode) and tag == "seq":
+            return Value([self.build(item) for item in node.value], place)
+        if isinstance(node, yaml.ScalarNode) and tag in {_PLAIN, "str", "int", "float", "bool", "null"}:
+            content = node.value if tag == "str" else _scalar(node.value)
+            return Value(float(content) if tag == "float" and isinstance(content, int) else content, place, node.value)
+        raise InputError(f"{place}: the tag {node.tag.replace(_STANDARD, '!!')} is not allowed. Write a plain value.")
+
+    def _mapping(self, node: yaml.MappingNode) -> dict[str | int, Value]:
+        own: dict[str | int, Value] = {}
+        merged: dict[str | int, Value] = {}
+        for key_node, value_node in node.value:
+            key = self.build(key_node)
+            if key.text is None:
+                raise InputError(f'{key.place}: a key must be text. Quote a placeholder, as in "{{python}}".')
+            value = self.build(value_node, key.place)
+            if key.text == "<<" and key_node.tag == _PLAIN:
+                for source in value.content if isinstance(value.content, list) else [value]:
+                    if not isinstance(source.content, dict):
+                        raise InputError(f"{key.place}: << merges a mapping or a list of them, such as *defaults.")
+                    merged = source.content | merged
+                continue
+            name = key.content if type(key.content) is int else key.text
+            if name in own:
+                raise InputError(f"{key.place}: {name} was already set at {own[name].place}. Remove one.")
+            own[name] = value
+        return merged | own

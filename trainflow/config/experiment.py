@@ -1,0 +1,67 @@
+"""The experiment file."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, field_validator
+
+from trainflow.config.checkpoints import Checkpoints
+from trainflow.config.data import Data
+from trainflow.config.evaluation import Evaluation
+from trainflow.config.fields import LocalPath, Name, Section
+from trainflow.config.program import Code, Program
+from trainflow.config.recovery import Recovery
+from trainflow.config.resources import Resources
+from trainflow.config.store import Store
+
+
+class Experiment(Section):
+    """One training run, and what is to be done with its checkpoints."""
+
+    name: Name
+    """Names the run, its job and its folder."""
+    run_dir: LocalPath
+    """The run's folder, on a file system that the nodes share. The default is `runs/NAME`."""
+    config_dir: LocalPath
+    """What `{config_dir}` stands for. The default is this file's folder."""
+    trainer: Program
+    """What trains."""
+    code: Code
+    """The code that is frozen at launch."""
+    resources: Resources = Field(default_factory=Resources)
+    """What the training job needs."""
+    data: Data | None = None
+    """The shards to plan. Leave it out for a trainer that finds its own data."""
+    checkpoints: Checkpoints = Field(default_factory=Checkpoints)
+    """Where checkpoints appear, and how they are converted and kept."""
+    store: Store = Field(default_factory=Store)
+    """Where checkpoints and logs are uploaded. The default is the folder `store` beside this file."""
+    evaluations: tuple[Evaluation, ...] = ()
+    """What scores each checkpoint."""
+    recovery: Recovery = Field(default_factory=Recovery)
+    """How the job gets over interruptions, crashes and hangs."""
+    signature_exclude: tuple[str, ...] = ()
+    """Keys that may change without making another run, as patterns such as `trainer.params.log_*`."""
+    notify: tuple[str, ...] = ()
+    """Prefect notification blocks, as `slack-webhook/NAME`, that are told what needs attention."""
+
+    @field_validator("evaluations")
+    @classmethod
+    def _distinct(cls, evaluations: tuple[Evaluation, ...]) -> tuple[Evaluation, ...]:
+        names = [evaluation.name for evaluation in evaluations]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"two evaluations are named {twice}. Rename one.")
+        return evaluations
+
+    @property
+    def checkpoint_dir(self) -> Path:
+        return self.checkpoints.dir or self.run_dir / "checkpoints"
+
+    def resolved(self) -> dict[str, Any]:
+        """Every setting as a plain value, which reads back as an equal experiment."""
+        settings = self.model_dump(mode="json")
+        # JSON would turn a numeric key into text, and infinity into null.
+        settings["trainer"]["params"] = self.trainer.params
+        for dumped, evaluation in zip(settings["evaluations"], self.evaluations, strict=True):
+            dumped["params"] = evaluation.params
+        return settings

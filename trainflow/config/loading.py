@@ -1,0 +1,110 @@
+"""From files and overrides to experiments: one file, a file that lists files, or a sweep of values."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from trainflow.config import vjepa
+from trainflow.config.document import Value, apply_override, read_document
+from trainflow.config.experiment import Experiment
+from trainflow.config.signature import signature
+from trainflow.config.validation import validate
+from trainflow.errors import InputError
+
+_LARGEST_SWEEP = 10_000
+
+
+def load_experiment(path: Path | str, overrides: Sequence[str] = ()) -> Experiment:
+    """The one experiment of a file. Each override is `KEY=VALUE`."""
+    experiments = load_experiments([path], overrides)
+    if len(experiments) > 1:
+        raise InputError(f"{path} describes {len(experiments)} runs, and this takes one. Pick it with --set.")
+    return experiments[0]
+
+
+def load_experiments(paths: Sequence[Path | str], overrides: Sequence[str] = ()) -> list[Experiment]:
+    by_folder: dict[Path, tuple[Path, Experiment]] = {}
+    for path, document in _documents([Path(path) for path in paths], ()):
+        for experiment in _members(document, overrides, Path(os.path.abspath(path)).parent):  # noqa: PTH100
+            first, other = by_folder.setdefault(experiment.run_dir, (path, experiment))
+            if other != experiment:
+                raise InputError(
+                    f"{path}: two runs would share the folder {experiment.run_dir} (the other is from {first}). "
+                    "Give each file its own name, and let a sweep vary a trainer or data setting."
+                )
+    return [experiment for _, experiment in by_folder.values()]
+
+
+def relocated(experiment: Experiment, suffix: str) -> Experiment:
+    """The experiment as another run, with folders of its own."""
+    run_dir = experiment.run_dir.with_name(f"{experiment.run_dir.name}-{suffix}")
+    if (folder := experiment.checkpoints.dir) is not None:
+        inside = folder.is_relative_to(experiment.run_dir)
+        folder = run_dir / folder.relative_to(experiment.run_dir) if inside else Path(f"{folder}-{suffix}")
+    checkpoints = experiment.checkpoints.model_copy(update={"dir": folder})
+    return experiment.model_copy(update={"run_dir": run_dir, "checkpoints": checkpoints})
+
+
+def _documents(paths: Sequence[Path], listed_by: tuple[Path, ...]) -> Iterator[tuple[Path, Value]]:
+    for path in paths:
+        if path.resolve() in listed_by:
+            raise InputError(f"{path} lists itself. Remove it from the list.")
+        document = read_document(path)
+        if isinstance(document.content, dict):
+            yield path, vjepa.translate(document, path) if vjepa.is_training_file(document) else document
+        elif isinstance(document.content, list) and document.content:
+            yield from _documents([_listed(entry, path) for entry in document.content], (*listed_by, path.resolve()))
+        else:
+            raise InputError(f"{path}: expected an experiment, with a name and a trainer, or a list of such files.")
+
+
+def _listed(entry: Value, path: Path) -> Path:
+    # V-JEPA 2's lists name their files from the current folder.
+    for candidate in (path.parent / entry.text, Path(entry.text)) if entry.text else ():
+        if candidate.is_file():
+            return candidate
+    raise InputError(f"{entry.place}: {entry.plain()!r} is not a file. A list names experiment files.")
+
+
+def _members(document: Value, overrides: Sequence[str], base: Path) -> Iterator[Experiment]:
+    sweep = _sweep(document)
+    # Keys that start with x- only hold anchors.
+    own = {key: value for key, value in document.content.items() if key != "sweep" and not str(key).startswith("x-")}
+    for values in itertools.product(*sweep.values()):
+        member = Value(own, document.place)
+        for key, value in zip(sweep, values, strict=True):
+            member = member.set(key.split("."), value)
+        for override in overrides:
+            member = apply_override(member, override)
+        experiment = validate(Experiment, _with_defaults(member), base)
+        yield relocated(experiment, signature(experiment)) if sweep else experiment
+
+
+def _sweep(document: Value) -> dict[str, list[Value]]:
+    sweep = document.get("sweep")
+    if not sweep or sweep.content is None:
+        return {}
+    for values in sweep.content.values() if isinstance(sweep.content, dict) else [Value(None, sweep.place)]:
+        if not isinstance(values.content, list) or not values.content:
+            raise InputError(f"{values.place}: sweep: give each key a list, as in trainer.params.lr: [1e-3, 3e-4].")
+    axes = {str(key): values.content for key, values in sweep.content.items()}
+    if (size := math.prod(map(len, axes.values()))) > _LARGEST_SWEEP:
+        raise InputError(f"{sweep.place}: sweep: {size:,} runs are more than {_LARGEST_SWEEP:,}. Split it.")
+    return axes
+
+
+def _with_defaults(document: Value) -> Value:
+    """Add the defaults that depend on the name or on the file's folder."""
+    name = document.get("name")
+    defaults = {"run_dir": f"runs/{name and name.text}", "config_dir": ".", "code.root": ".", "store.url": "store"}
+    for key, default in defaults.items():
+        *sections, last = keys = key.split(".")
+        section = (document.get(sections[0]) if sections else document) or Value(None, document.place)
+        if isinstance(section.content, dict | None) and (section.get(last) or Value(None, "")).content is None:
+            document = document.set(keys, Value(default, section.place, default))
+    if (folder := (document.get("checkpoints") or document).get("dir")) and "{run_dir}" in (folder.text or ""):
+        text = str(folder.text).replace("{run_dir}", str(document.content["run_dir"].text))
+        document = document.set(["checkpoints", "dir"], Value(text, folder.place, text))
+    return document

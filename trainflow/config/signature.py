@@ -1,0 +1,46 @@
+"""What makes a run this run and no other: its trainer and data settings."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from trainflow.config.experiment import Experiment
+
+
+def identity(experiment: Experiment, exclude: Iterable[str] | None = None) -> dict[str, str]:
+    """The settings that count, by dotted key.
+
+    Defaults are left out, so that spelling one out, or a release that adds a key, changes no signature.
+    """
+    settings = experiment.model_dump(mode="json", include={"trainer", "data"}, exclude_defaults=True)
+    if experiment.trainer.params:
+        settings["trainer"]["params"] = experiment.trainer.params
+    patterns = list(experiment.signature_exclude if exclude is None else exclude)
+    patterns += [f"{pattern}.*" for pattern in patterns]
+    return {key: value for key, value in _flatten(settings) if not any(fnmatchcase(key, p) for p in patterns)}
+
+
+def signature(experiment: Experiment) -> str:
+    return hashlib.sha256(json.dumps(identity(experiment), sort_keys=True).encode()).hexdigest()[:8]
+
+
+def differences(old: Experiment, new: Experiment) -> list[str]:
+    """One line for each setting that makes `new` another run than `old`."""
+    before, after = identity(old, new.signature_exclude), identity(new)
+    return [
+        f"{key}: {before.get(key, '(not set)')} -> {after.get(key, '(not set)')}"
+        for key in sorted(before.keys() | after.keys())
+        if before.get(key) != after.get(key)
+    ]
+
+
+def _flatten(settings: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in settings.items():
+        if isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
+            value = dict(enumerate(value))
+        if isinstance(value, dict) and value:
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,96 @@
+"""From a document to a model, with errors that give the place, the key and the way out."""
+
+from collections.abc import Iterator
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from trainflow.config.document import Value
+from trainflow.errors import InputError
+
+Model = TypeVar("Model", bound=BaseModel)
+Keys = tuple[str | int, ...]
+
+_WRONG_SHAPE = {
+    "model_type": "expected keys with values",
+    "dict_type": "expected keys with values",
+    "tuple_type": "expected a list",
+}
+
+
+def validate(model: type[Model], document: Value, base: Path) -> Model:
+    """Relative paths start at `base`."""
+    while True:
+        try:
+            return model.model_validate(document.plain(), context={"base": base})
+        except ValidationError as invalid:
+            errors = invalid.errors()
+        before = document
+        for error in errors:
+            document = _reread(document, error)
+        if document is before:
+            raise InputError("\n".join(_explain(model, document, errors)))
+
+
+def _find(document: Value, location: Keys) -> tuple[Keys, Value]:
+    """Follow pydantic's location as far as the document has it, past the labels that it gives a union's members."""
+    keys: Keys = ()
+    for key in location:
+        if found := document.get(key):
+            keys, document = (*keys, key), found
+    return keys, document
+
+
+def _reread(document: Value, error: ErrorDetails) -> Value:
+    """Only the key can tell that `2024` is a name, or that nothing after a colon leaves the key out."""
+    keys, value = _find(document, error["loc"])
+    if not keys or error["type"] in {"missing", "extra_forbidden"}:
+        return document
+    if value.content is None and isinstance(keys[-1], str):
+        return document.set(keys, None)
+    if error["type"] in {"string_type", "path_type"} and value.text is not None and value.content != value.text:
+        return document.set(keys, Value(value.text, value.place, value.text))
+    return document
+
+
+def _explain(model: type[BaseModel], document: Value, errors: list[ErrorDetails]) -> Iterator[str]:
+    lines: dict[Keys, str] = {}
+    for error in errors:
+        keys, value = _find(document, error["loc"])
+        if error["type"] == "missing":
+            keys, problem = (*keys, error["loc"][-1]), "is required. Add it."
+        elif error["type"] in {"extra_forbidden", "invalid_key"}:
+            known = _keys_at(model, keys[:-1])
+            close = get_close_matches(str(keys[-1]), known, n=1)
+            problem = f"unknown key. Did you mean {close[0]}?" if close else f"unknown key. Use {', '.join(known)}."
+        elif error["type"] == "value_error":
+            problem = str(error["ctx"]["error"])
+        elif error["type"] == "string_type" and isinstance(value.content, dict):
+            problem = 'expected text. Quote a placeholder, as in "{python}".'
+        else:
+            problem = _WRONG_SHAPE.get(error["type"], error["msg"].replace("Input should", "should"))
+            problem += "." if value.text is None else f", not {value.text!r}."
+        name = ".".join(map(str, keys))
+        place = "--set" if value.place.startswith("--set") else value.place
+        lines.setdefault(keys, f"{place}: {name}: {problem}" if name else f"{place}: {problem}")
+    # A wrong member of a list or a union is also reported as a fault of the whole.
+    yield from (line for keys, line in lines.items() if not any(keys == other[: len(keys)] != other for other in lines))
+
+
+def _keys_at(model: type[BaseModel], keys: Keys) -> list[str]:
+    models = [model]
+    for key in keys:
+        if isinstance(key, str):
+            fields = (model.model_fields[key] for model in models if key in model.model_fields)
+            models = [inner for field in fields for inner in _models_in(field.annotation)]
+    return [name for model in models for name in model.model_fields]
+
+
+def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _models_in(argument)

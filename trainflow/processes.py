@@ -1,0 +1,55 @@
+"""Processes that are found again by another process, and never mistaken for a later one with the same id."""
+
+import os
+import socket
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Process:
+    host: str
+    pid: int
+    born: str
+
+    @classmethod
+    def of(cls, pid: int) -> "Process":
+        return cls(socket.gethostname(), pid, _birth(pid) or "gone")
+
+    @property
+    def is_here(self) -> bool:
+        return self.host == socket.gethostname()
+
+    def is_alive(self) -> bool:
+        """Whether it runs on this host. Of a process on another host nothing is known: check `is_here` first."""
+        return self.is_here and _birth(self.pid) == self.born
+
+    def signal(self, number: int) -> None:
+        if self.is_alive():
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+
+def free_port(host: str = "127.0.0.1", preferred: int = 0) -> int:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((host, preferred))
+        except OSError:
+            probe.bind((host, 0))
+        return int(probe.getsockname()[1])
+
+
+def _birth(pid: int) -> str | None:
+    """When a live process started, in a form that is only good for comparing."""
+    if not Path("/proc/self/stat").exists():
+        listing = subprocess.run(["ps", "-o", "stat=,lstart=", "-p", str(pid)], capture_output=True, text=True)
+        state, _, started = listing.stdout.strip().partition(" ")
+        return None if not state or state.startswith("Z") else started.strip()
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].decode().split()
+    except (OSError, ValueError):
+        return None
+    return None if state == "Z" else fields[18]
