@@ -1,5 +1,6 @@
 """Read the list of a source's shards: open_lm's JSON lines, or WebDataset's wids index."""
 
+import gzip
 import io
 import json
 import posixpath
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from http import HTTPStatus
 from typing import Any
 
 import fsspec
@@ -21,8 +23,10 @@ Integers = NDArray[np.int64]
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
 _EXAMPLE = '{"shard": "00000000", "num_sequences": 8192}'
+_GZIP_MAGIC = b"\x1f\x8b"
 _MAX_SAMPLES = 2**40  # keeps every sum far inside 64 bits
-_CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
+# WebDataset runs a name that starts with `pipe:` in a shell.
+_NOT_A_NAME = re.compile(r"(?:^|/)pipe:|[\x00-\x1f\x7f\ud800-\udfff]")
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,9 +56,13 @@ class _BadRow(Exception):
 
 
 def read_manifest(location: str) -> Manifest:
-    """Read a manifest from a path or an fsspec URL, in one request."""
-    with explaining_failures(location), fsspec.open(location, "rb", compression="infer", expand=False) as file:
-        content = file.read()
+    """Read a manifest from a path or an fsspec URL. It may be gzipped."""
+    with explaining_failures(location):
+        # A cached file system would keep the credentials and the endpoint that it was first made with.
+        file_system, path = fsspec.url_to_fs(location, skip_instance_cache=True)
+        content = file_system.cat_file(path)
+        if content.startswith(_GZIP_MAGIC):
+            content = gzip.decompress(content)
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
@@ -79,9 +87,17 @@ def explaining_failures(location: str) -> Iterator[None]:
         raise InputError(f"{shown} is a folder. Name the manifest in it, such as manifest.jsonl.") from None
     except Exception as error:
         remote = "://" in location and not location.startswith("file://")
-        lasting = isinstance(error, PermissionError | ImportError | ValueError) or "Credential" in type(error).__name__
-        cause = str(error).replace(location.removeprefix(shown), "") or type(error).__name__
-        raise (TransientError if remote and not lasting else InputError)(f"Cannot read {shown}: {cause}") from None
+        kind = TransientError if remote and _can_pass(error) else InputError
+        cause = re.sub(r"\?\S+", "", str(error)) or type(error).__name__
+        raise kind(f"Cannot read {shown}: {cause}") from None
+
+
+def _can_pass(error: Exception) -> bool:
+    if isinstance(status := getattr(error, "status", None), int):
+        return status >= HTTPStatus.INTERNAL_SERVER_ERROR or status == HTTPStatus.TOO_MANY_REQUESTS
+    return (
+        not isinstance(error, PermissionError | ImportError | ValueError) and "Credential" not in type(error).__name__
+    )
 
 
 def _parse_lines(location: str, text: str) -> Manifest:
@@ -155,7 +171,7 @@ def _name(row: dict[str, Any], key: str) -> str:
     name = row.get(key)
     if not isinstance(name, str) or not name or name.isspace():
         raise _BadRow(f"{_found(row, key)} Give the shard's name there, as text in quotes.")
-    if name.startswith("pipe:") or _CONTROL.search(name):
+    if _NOT_A_NAME.search(name):
         raise _BadRow(f"{_found(row, key)} Give a file's name, with no command or control character.")
     return name
 

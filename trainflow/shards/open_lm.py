@@ -79,7 +79,9 @@ def _read_version(location: str, version: str) -> Manifest:
 def _shard_string(draw: Draw) -> str:
     """`ROOT/{a,b}.tar`. WebDataset splits it at `::`, expands the braces, and hands a `pipe:` to a shell."""
     root, urls = draw.manifest.root, draw.manifest.urls(draw.rows)
-    if not all(url.startswith(root) and url.endswith(".tar") and "://" not in url[len(root) :] for url in urls):
+    # Between braces, a backslash cannot be escaped.
+    fits = re.compile(re.escape(root) + r"(?!.*://)[^\\]*\.tar")
+    if not all(map(fits.fullmatch, urls)):
         return "::".join(_piped(_literal(url, on_s3 := url.startswith("s3://")), on_s3) for url in urls)
     on_s3 = root.startswith("s3://")
     stems = ",".join(_literal(url[len(root) : -len(".tar")], on_s3) for url in urls)

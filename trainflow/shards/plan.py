@@ -82,6 +82,8 @@ def make_plan(data: Data, world_size: int) -> Plan:
 
 
 def _refuse_endless(request: Request) -> None:
+    if request.round_size > _MAX_SHARDS:
+        raise InputError(f"data.workers: one round would take {request.round_in_words}. Give the workers of one rank.")
     for manifest, share in zip(request.manifests, request.shares, strict=True):
         if share and not manifest.samples:
             raise InputError(f"{manifest.location} has no samples: every count is 0. Rebuild it, or remove the source.")
