@@ -1,0 +1,49 @@
+import os
+
+import pytest
+
+from tests.store.proxy import proxy_to
+from tests.store.samples import PART
+from trainflow.store import content, errors
+from trainflow.store.run_store import RunStore
+from trainflow.store.s3 import streams
+
+
+@pytest.fixture(autouse=True)
+def small_parts_and_short_delays(monkeypatch):
+    monkeypatch.setattr(content, "PART_SIZE", PART)
+    monkeypatch.setattr(streams, "STREAM_PART_SIZE", PART)
+    monkeypatch.setattr(errors, "FIRST_DELAY", 0.001)
+
+
+@pytest.fixture(params=["folder", "fsspec", pytest.param("minio", marks=pytest.mark.slow)])
+def url(request, tmp_path):
+    """An empty place in each kind of store. The brackets would be a pattern to fsspec."""
+    if request.param == "minio":
+        return f"s3://{request.getfixturevalue('minio').new_bucket()}/runs/run[1]"
+    return f"{tmp_path}/store/run[1]" if request.param == "folder" else f"memory://{os.urandom(6).hex()}/run[1]"
+
+
+@pytest.fixture
+def store(url):
+    return RunStore(url)
+
+
+def _through_proxy(server, monkeypatch):
+    bucket = server.new_bucket()
+    with proxy_to(server.endpoint) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        proxy.bucket, proxy.client, proxy.store = bucket, server.client(), RunStore(f"s3://{bucket}/run")
+        yield proxy
+
+
+@pytest.fixture
+def proxy(minio, monkeypatch):
+    """A store on MinIO behind a proxy that injects faults."""
+    yield from _through_proxy(minio, monkeypatch)
+
+
+@pytest.fixture
+def careless(moto, monkeypatch):
+    """The same on moto, which accepts any bytes with any checksum."""
+    yield from _through_proxy(moto, monkeypatch)

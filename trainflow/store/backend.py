@@ -1,0 +1,121 @@
+"""What every kind of store offers: objects under one URL, each replaced whole or not at all."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from enum import StrEnum
+from typing import Any, BinaryIO, NamedTuple
+
+from trainflow.errors import TransientError
+from trainflow.store.content import Digest, Part, Source, crc_of
+from trainflow.store.errors import ATTEMPTS, patiently
+from trainflow.store.workers import Workers
+
+Credentials = Callable[[], Mapping[str, Any]]
+"""Gives the keyword arguments of a boto3 client, and is called again when its keys have expired."""
+
+Write = Callable[[bytes | memoryview], object]
+
+
+class Level(StrEnum):
+    """How the bytes of an upload were checked, from the cheapest way to the dearest."""
+
+    CRC64NVME = "crc64nvme"
+    CRC32 = "crc32"
+    MD5 = "md5"
+    READ_BACK = "read-back"
+
+
+class Entry(NamedTuple):
+    size: int
+    tag: str
+    """Differs once the object is written with other bytes. Empty where the store has nothing of the kind."""
+
+
+class Backend(ABC):
+    """Keys are relative to `url`, and literal. Methods repeat their requests through hiccups, except `chunks`."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/")
+
+    def url_of(self, key: str) -> str:
+        return f"{self.url}/{key}"
+
+    @property
+    def level(self) -> Level:
+        return Level.READ_BACK
+
+    @abstractmethod
+    def entries(self, folder: str) -> dict[str, Entry]:
+        """Every object under a folder, at any depth."""
+
+    @abstractmethod
+    def stat(self, key: str) -> Entry | None: ...
+
+    @abstractmethod
+    def read(self, key: str) -> bytes:
+        """A small object. Raises `NotFound`."""
+
+    @abstractmethod
+    def chunks(self, key: str, start: int, size: int) -> Iterator[memoryview]:
+        """A range of an object, or less where it ends early. Each chunk is valid until the next is asked for."""
+
+    @abstractmethod
+    def reader(self, key: str) -> BinaryIO:
+        """The object as a seekable file."""
+
+    @abstractmethod
+    def write(self, key: str, content: bytes, *, exclusive: bool = False) -> None:
+        """Store a small object. An exclusive write leaves an existing one as it is: read to see whose stands."""
+
+    @abstractmethod
+    def put(self, key: str, source: Source, workers: Workers, replacing: Entry | None) -> tuple[Digest, Entry]:
+        """Upload a file and check it. Raises `Overtaken` where the key no longer holds `replacing`."""
+
+    @abstractmethod
+    def writer(self, key: str) -> AbstractContextManager[Write]:
+        """Stream an object of unknown size. It takes the key only if the block ends well and the bytes check out."""
+
+    @abstractmethod
+    def delete(self, key: str) -> None: ...
+
+    @abstractmethod
+    def clean(self, folder: str, older_than: float = 0) -> None:
+        """Drop the unfinished uploads under a folder that are this many seconds old."""
+
+    def known_crc(self, key: str) -> int | None:
+        """The object's CRC64NVME, where the store checked and kept it."""
+        return None
+
+    def holds(self, key: str, digest: Digest, workers: Workers) -> bool:
+        """Read an object of the right size, and tell whether it has these bytes."""
+
+        def matches(expected: tuple[Part, int]) -> bool:
+            part, crc = expected
+            # A wrong value may be the network's doing. The same wrong value twice is the object's.
+            seen = set()
+            for _ in range(ATTEMPTS):
+                found = patiently(lambda: crc_of(self.chunks(key, part.start, part.size)))
+                if found == crc or found in seen:
+                    workers.advance(part.size)
+                    return found == crc
+                seen.add(found)
+            raise TransientError(f"{self.url_of(key)} reads differently each time.")
+
+        return all(workers.parts(matches, digest.parts()))
+
+
+def open_backend(url: str, credentials: Credentials | None = None) -> Backend:
+    """Each kind is imported when it is met: a local store should not wait for boto3."""
+    scheme, found, rest = url.partition("://")
+    if not found or scheme in {"file", "local"}:
+        from trainflow.store.folder import Folder
+
+        return Folder(rest if found else url)
+    if scheme.lower() in {"s3", "s3a"}:
+        from trainflow.store.s3.bucket import Bucket
+
+        return Bucket(url, credentials)
+    from trainflow.store.filesystem import FileSystem
+
+    return FileSystem(url)

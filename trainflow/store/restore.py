@@ -1,0 +1,128 @@
+"""Fetch an upload. It is gathered in a hidden folder, which takes its name only once every part has its checksum."""
+
+import fcntl
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from awscrt.checksums import crc64nvme
+
+from trainflow.checkpoints import Checkpoint, Scanner
+from trainflow.errors import InputError, TransientError
+from trainflow.store.content import Part, Source, crc_of
+from trainflow.store.errors import Hiccup, NotFound, StoreError, os_errors, patiently
+from trainflow.store.manifest import Manifest
+from trainflow.store.run_store import RunStore
+from trainflow.store.verify import differing
+from trainflow.store.workers import Progress, Workers
+
+
+def restore(store: RunStore, manifest: Manifest, dest: Path, progress: Progress | None = None) -> bool:
+    """Make `dest` a folder of the upload's files. Returns False where it is that already."""
+    dest = dest.resolve()
+    if dest.exists() and (not dest.is_dir() or any(dest.iterdir())):
+        if _is_copy(dest, manifest):
+            return False
+        raise InputError(
+            f"{dest} exists and holds something else. Name a new folder, such as {_inside(dest, manifest)}."
+        )
+    if dest.is_mount() or dest == Path.cwd():
+        raise InputError(f"{dest} is in use, so it cannot appear whole. Name a new folder: {_inside(dest, manifest)}.")
+    with _fetched(store, manifest, dest, progress) as folder, os_errors(dest):
+        folder.rename(dest)
+    return True
+
+
+def restore_into(store: RunStore, manifest: Manifest, scanner: Scanner, progress: Progress | None = None) -> Checkpoint:
+    """Put a checkpoint back where its trainer wrote it, with the pointer that the trainer resumes by."""
+    with _fetched(store, manifest, scanner.directory / manifest.name, progress) as folder:
+        return scanner.install(folder, manifest.name)
+
+
+def _inside(dest: Path, manifest: Manifest) -> Path:
+    return (dest if dest.is_dir() else dest.parent) / Path(manifest.name).name
+
+
+def _is_copy(folder: Path, manifest: Manifest) -> bool:
+    found = {str(path.relative_to(folder)): path for path in folder.rglob("*") if not path.is_dir()}
+    if found.keys() != manifest.files.keys():
+        return False
+    return not differing(manifest, {name: Source.at(path) for name, path in found.items()})
+
+
+@contextmanager
+def _fetched(store: RunStore, manifest: Manifest, dest: Path, progress: Progress | None) -> Iterator[Path]:
+    """The hidden folder is named after `dest`, so that a restore that was killed is found and resumed."""
+    folder = dest.with_name(f".trainflow-restoring-{hashlib.sha256(os.fsencode(dest.name)).hexdigest()[:12]}")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    except OSError as error:
+        raise InputError(f"Cannot restore into {dest.parent}: {error.strerror}. Choose another folder.") from None
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise TransientError(f"Another process is restoring {dest}. Wait for it.") from None
+        except OSError:
+            pass  # A file system without locks.
+        _drop_strays(folder, manifest)
+        with Workers(manifest.size, progress) as workers:
+            workers.files(lambda name: _fetch_file(store, manifest, name, folder / name, workers), manifest.files)
+        yield folder
+    finally:
+        os.close(lock)
+
+
+def _drop_strays(folder: Path, manifest: Manifest) -> None:
+    """What an earlier restore of something else left here. No link survives, so no write can leave the folder."""
+    for path in sorted(folder.rglob("*"), reverse=True):
+        if path.is_dir() and not path.is_symlink():
+            with suppress(OSError):
+                path.rmdir()
+        elif path.is_symlink() or str(path.relative_to(folder)) not in manifest.files:
+            path.unlink()
+
+
+def _fetch_file(store: RunStore, manifest: Manifest, name: str, path: Path, workers: Workers) -> None:
+    file, key = manifest.files[name], manifest.key(name)
+    with os_errors(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    earlier = Source(path, os.fstat(descriptor))
+    wrong: set[tuple[Part, int]] = set()
+
+    def download(part: Part, expected: int) -> None:
+        crc, offset = 0, part.start
+        for chunk in store.backend.chunks(key, part.start, part.size):
+            crc = crc64nvme(chunk, crc)
+            with os_errors(path):
+                while chunk:
+                    count = os.pwrite(descriptor, chunk, offset)
+                    chunk, offset = chunk[count:], offset + count
+        if (crc, offset) == (expected, part.start + part.size):
+            return
+        if (part, crc) in wrong:  # The same wrong bytes twice are not the network's doing.
+            raise StoreError(f"{store.backend.url_of(key)} has other bytes than were uploaded. Restore another step.")
+        wrong.add((part, crc))
+        raise Hiccup(f"{store.backend.url_of(key)} arrived damaged.")
+
+    def fetch(expected: tuple[Part, int]) -> None:
+        part, crc = expected
+        if earlier.size < part.start + part.size or crc_of(earlier.chunks(part.start, part.size)) != crc:
+            patiently(lambda: download(part, crc))
+        workers.advance(part.size)
+
+    try:
+        workers.parts(fetch, file.digest.parts())
+        with os_errors(path):
+            os.ftruncate(descriptor, file.digest.size)
+            # With its old times, a restored checkpoint has its old fingerprint, and is known to be published.
+            os.utime(descriptor, ns=(file.mtime_ns, file.mtime_ns))
+    except NotFound as error:
+        raise StoreError(f"{error} Its manifest lists it, so the upload is damaged. Restore another step.") from None
+    finally:
+        with os_errors(path):  # A network file system reports a full disk here.
+            os.close(descriptor)

@@ -1,0 +1,107 @@
+"""Which local checkpoints may go. Nothing here deletes from the store."""
+
+import secrets
+import shutil
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainflow.checkpoints import Checkpoint, CheckpointGone, Scanner
+from trainflow.errors import TrainflowError
+from trainflow.store.content import Source
+from trainflow.store.manifest import export_name
+from trainflow.store.run_store import RunStore
+from trainflow.store.verify import differing, verify
+
+
+@dataclass(frozen=True)
+class Decision:
+    checkpoint: str
+    step: int
+    delete: bool
+    reason: str
+    size: int = 0
+    """The bytes that deleting it frees."""
+
+
+def kept_by_policy(checkpoints: Sequence[Checkpoint], keep_last: int | None, keep_every: int | None) -> dict[str, str]:
+    """Why each checkpoint stays whatever the store holds. They come oldest first."""
+    if not keep_last and not keep_every:
+        return {checkpoint.name: "retention is off" for checkpoint in checkpoints}
+    kept = {
+        one.name: f"its step is a multiple of {keep_every}"
+        for one in checkpoints
+        if keep_every and not one.step % keep_every
+    }
+    if keep_last:
+        kept |= {checkpoint.name: f"one of the newest {keep_last}" for checkpoint in checkpoints[-keep_last:]}
+    return kept | {checkpoint.name: "the newest" for checkpoint in checkpoints[-1:]}
+
+
+def prune(
+    scanner: Scanner,
+    store: RunStore,
+    *,
+    keep_last: int | None,
+    keep_every: int | None,
+    needed: Collection[str] = (),
+    exports: Path | None = None,
+    preview: bool = False,
+) -> list[Decision]:
+    """Delete the checkpoints that the policy lets go, no one needs, and the store has whole, each with its export."""
+    checkpoints = scanner.complete()
+    kept = dict.fromkeys(needed, "a conversion or an evaluation still needs it")
+    kept |= kept_by_policy(checkpoints, keep_last, keep_every)
+    decisions = []
+    for checkpoint in checkpoints:
+        name, size = checkpoint.name, 0
+        try:
+            if not (reason := kept.get(name)):
+                files = checkpoint.files()
+                if not (reason := _doubt(store, name, files)) and checkpoint.files() != files:
+                    reason = "it changed just now"
+            if not reason:
+                size = _size(files)
+                if not preview:
+                    scanner.delete(checkpoint)
+                size += _prune_export(store, name, exports / name, preview) if exports else 0
+        except CheckpointGone:
+            continue
+        except OSError as error:
+            reason = f"it cannot be deleted: {error}"
+        decisions.append(Decision(name, checkpoint.step, not reason, reason or "the store has it whole", size))
+    return decisions
+
+
+def _doubt(store: RunStore, name: str, files: Mapping[str, Path]) -> str | None:
+    """Why the store cannot stand in for these files. It is asked now: no record of ours is reason enough to delete."""
+    try:
+        if not (manifest := store.manifest(name)):
+            return "it is not in the store"
+        store.require_apart(name, files.items())
+        sources = {file: Source.at(path) for file, path in files.items()}
+        if others := sorted(sources.keys() - manifest.files.keys()) or differing(manifest, sources):
+            return f"the store does not have this {others[0]}"
+        for file, problem in verify(store, manifest).items():
+            return f"in the store, {file} {problem}"
+        for source in sources.values():
+            source.require_unchanged()
+    except TrainflowError as error:
+        return f"the store could not vouch for it: {error}"
+    return None
+
+
+def _prune_export(store: RunStore, name: str, folder: Path, preview: bool) -> int:
+    files = {str(path.relative_to(folder)): path for path in folder.rglob("*") if not path.is_dir()}
+    if not files or folder.is_symlink() or _doubt(store, export_name(name), files):
+        return 0
+    size = _size(files)
+    if not preview:
+        with suppress(OSError):
+            shutil.rmtree(folder.rename(folder.with_name(f".trainflow-deleting-{secrets.token_hex(4)}")))
+    return size
+
+
+def _size(files: Mapping[str, Path]) -> int:
+    return sum(path.stat().st_size for path in files.values())

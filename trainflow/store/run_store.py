@@ -1,0 +1,120 @@
+"""One run's place in the store, `URL/NAME`: who owns it, and what is published there."""
+
+import logging
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from trainflow.errors import InputError
+from trainflow.store.backend import Credentials, open_backend
+from trainflow.store.errors import NotFound
+from trainflow.store.folder import Folder
+from trainflow.store.manifest import EXPORTS, DamagedRecord, Manifest, decode, encode, escape
+from trainflow.store.workers import Workers
+
+log = logging.getLogger(__name__)
+
+MANIFESTS, OWNER, SYNCED = "manifests", "owner.json", "synced.json"
+RESERVED = {EXPORTS, MANIFESTS, OWNER, SYNCED}
+
+
+class RunStore:
+    def __init__(self, url: str, credentials: Credentials | None = None) -> None:
+        self.backend = open_backend(url, credentials)
+        self.url = self.backend.url
+
+    @classmethod
+    def locate(cls, url: str, credentials: Credentials | None = None) -> tuple[Self, str | None]:
+        """Split `URL/NAME[/exports][/CHECKPOINT]` into the run's store, and the upload's name if there is one."""
+        url = url.rstrip("/") if "://" in url else os.path.normpath(Path(url).expanduser().absolute())
+        if (store := cls(url, credentials)).published():
+            return store, None
+        parent, _, name = url.rpartition("/")
+        places = [(parent, name)]
+        if parent.endswith(f"/{EXPORTS}"):
+            places.insert(0, (parent.removesuffix(f"/{EXPORTS}"), f"{EXPORTS}/{name}"))
+        for parent, name in places:
+            if parent and not parent.endswith(":/") and name in (store := cls(parent, credentials)).published():
+                return store, name
+        raise NotFound(
+            f"Nothing is published at {url}: there is no manifest for it. "
+            "Give URL/NAME or URL/NAME/CHECKPOINT of an upload that has finished."
+        )
+
+    def url_of(self, name: str) -> str:
+        return self.backend.url_of(escape(name))
+
+    def claim(self, owner: str) -> None:
+        """Take the NAME for a run, or confirm that it is that run's."""
+        if (record := self.record(OWNER)) is None:
+            self.backend.write(OWNER, encode({"owner": owner}), exclusive=True)
+            record = self.record(OWNER)
+        self._require_owner(record, owner)
+
+    def require_free_for(self, owner: str) -> None:
+        """As `claim`, without writing."""
+        self._require_owner(self.record(OWNER), owner)
+
+    def _require_owner(self, record: dict[str, Any] | None, owner: str) -> None:
+        if record is not None and record.get("owner") != owner:
+            raise InputError(
+                f"{self.url} belongs to another run ({record.get('owner')}; this one is {owner}). Choose another name "
+                f"or store. If the run has only moved, delete {self.backend.url_of(OWNER)}."
+            )
+
+    def published(self) -> dict[str, str]:
+        """The name of each upload, with its manifest's tag. This is one listing, however many there are."""
+        entries = self.backend.entries(MANIFESTS)
+        names = {key.removeprefix(f"{MANIFESTS}/"): entry for key, entry in entries.items() if key.endswith(".json")}
+        return {name.removesuffix(".json"): entry.tag or str(entry.size) for name, entry in names.items()}
+
+    def manifest(self, name: str) -> Manifest | None:
+        key = self.manifest_key(name)
+        if (fields := self.record(key)) is None:
+            return None
+        try:
+            manifest = Manifest.from_json(fields)
+            if escape(manifest.name) != escape(name):
+                raise ValueError(f"it is the manifest of {manifest.name}")
+        except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
+            raise DamagedRecord(f"{self.backend.url_of(key)} is damaged: {error}.") from None
+        return manifest
+
+    def manifests(self, *, exports: bool = True) -> list[Manifest]:
+        """Every upload, oldest step first. One whose manifest is damaged is left out, with a warning."""
+
+        def read(name: str) -> Manifest | None:
+            try:
+                return self.manifest(name)
+            except DamagedRecord as error:
+                log.warning("%s", error)
+                return None
+
+        with Workers() as workers:
+            found = workers.files(read, (name for name in self.published() if exports or "/" not in name))
+        return sorted(filter(None, found), key=lambda one: (one.step, one.is_export, one.published, one.name))
+
+    def newest(self) -> Manifest | None:
+        return next(reversed(self.manifests(exports=False)), None)
+
+    def manifest_key(self, name: str) -> str:
+        return f"{MANIFESTS}/{escape(name)}.json"
+
+    def record(self, key: str) -> dict[str, Any] | None:
+        try:
+            with suppress(DamagedRecord):  # Once may be the network's doing.
+                return decode(self.backend.read(key), self.backend.url_of(key))
+            return decode(self.backend.read(key), self.backend.url_of(key))
+        except NotFound:
+            return None
+
+    def require_apart(self, name: str, files: Iterable[tuple[str, Path]]) -> None:
+        """A folder that is its own store would pass every check, and pruning would then delete the only copy."""
+        if not isinstance(self.backend, Folder):
+            return
+        for file, path in files:
+            stored = self.backend.root / escape(f"{name}/{file}")
+            if stored.is_symlink() or os.path.realpath(stored) == os.path.realpath(path):
+                raise InputError(f"{stored} is {path} itself, or a link, and no second copy. Choose another store.")

@@ -1,0 +1,246 @@
+"""A store in an S3 bucket."""
+
+import base64
+import io
+import re
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any, BinaryIO
+
+from trainflow.errors import InputError, TrainflowError, TransientError
+from trainflow.store.backend import Backend, Credentials, Entry, Level, Write
+from trainflow.store.content import MIB, Digest, Part, Source, buffer
+from trainflow.store.errors import Hiccup, NotFound, Overtaken, patiently
+from trainflow.store.s3 import multipart
+from trainflow.store.s3.client import Client, Refused
+from trainflow.store.s3.multipart import Body, Multipart, SentPart, Sums
+from trainflow.store.s3.probe import PROBE, Abilities, abilities
+from trainflow.store.s3.streams import PartWriter, RangeReader
+from trainflow.store.staging import STAGED
+from trainflow.store.workers import Workers
+
+
+class Bucket(Backend):
+    def __init__(self, url: str, credentials: Credentials | None = None) -> None:
+        super().__init__(url)
+        bucket, *folders = url.partition("://")[2].split("/")
+        if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII) or {".", ".."} & set(folders):
+            raise InputError(f"{url} is not an S3 location. Write s3://bucket/prefix.")
+        self._prefix = "".join(f"{folder}/" for folder in folders if folder)
+        self._client = Client(bucket, credentials)
+
+    @cached_property
+    def _abilities(self) -> Abilities:
+        return abilities(self._client, self._prefix)
+
+    @property
+    def level(self) -> Level:
+        return self._abilities.level
+
+    def entries(self, folder: str) -> dict[str, Entry]:
+        listed = self._list(self._prefix + (folder and f"{folder}/"))
+        return {item["Key"].removeprefix(self._prefix): Entry(item["Size"], _tag(item)) for item in listed}
+
+    def stat(self, key: str) -> Entry | None:
+        head = self._head(key)
+        return Entry(head["ContentLength"], _tag(head)) if head else None
+
+    def known_crc(self, key: str) -> int | None:
+        # Not `self.level`, since finding that out takes the right to write, which a reader may lack.
+        with suppress(Refused):
+            checksum = (self._head(key, ChecksumMode="ENABLED") or {}).get("ChecksumCRC64NVME", "")
+            if re.fullmatch(r"[\w+/]{11}=", checksum):
+                return int.from_bytes(base64.b64decode(checksum))
+        return None
+
+    def read(self, key: str) -> bytes:
+        def once() -> bytes:
+            with self._client.turn(self._prefix + key) as boto:
+                reply = boto.get_object(Bucket=self._client.bucket, Key=self._prefix + key, ChecksumMode="ENABLED")
+                return bytes(reply["Body"].read())
+
+        return patiently(once)
+
+    def chunks(self, key: str, start: int, size: int) -> Iterator[memoryview]:
+        if not size:
+            return
+        with self._client.turn(self._prefix + key) as boto:
+            wanted = f"bytes={start}-{start + size - 1}"
+            reply = boto.get_object(Bucket=self._client.bucket, Key=self._prefix + key, Range=wanted)
+            if reply["ContentLength"] > size:
+                raise Refused(f"{self.url_of(key)}: the server does not serve ranges.", "NotImplemented")
+            yield from _received(reply["Body"], reply["ContentLength"])
+
+    def reader(self, key: str) -> BinaryIO:
+        if not (entry := self.stat(key)):
+            raise NotFound(f"{self.url_of(key)} does not exist.")
+        return io.BufferedReader(RangeReader(self, key, entry.size), MIB)
+
+    def write(self, key: str, content: bytes, *, exclusive: bool = False) -> None:
+        if exclusive and not self._abilities.conditional and self.stat(key):
+            return
+        sums = Sums.of([content], self.level)
+        condition = self._condition(None) if exclusive else {}
+
+        def once() -> None:
+            self._client.once("put_object", Key=self._prefix + key, Body=content, **sums.arguments, **condition)
+            if self.level is Level.READ_BACK and self.read(key) != content:
+                self.delete(key)
+                raise Hiccup(f"{self.url_of(key)} did not read back as it was written.")
+
+        with suppress(Overtaken):
+            patiently(once)
+
+    def put(self, key: str, source: Source, workers: Workers, replacing: Entry | None) -> tuple[Digest, Entry]:
+        if not self._abilities.conditional and self.stat(key) != replacing:
+            raise Overtaken(f"{self.url_of(key)} was written by another process meanwhile.")
+        send = self._put_whole if source.size <= source.part_size else self._put_parts
+        try:
+            parts, reply = send(self._prefix + key, source, workers, self._condition(replacing))
+        except TransientError:
+            source.require_unchanged()  # If it changed, that is why the checksums did not match.
+            raise
+        digest = Digest(source.size, source.part_size, [part.crc64 for part in parts])
+        return digest, self._confirm(key, digest, Sums.joined(parts), reply)
+
+    def _put_whole(self, key: str, source: Source, workers: Workers, condition: Mapping[str, str]) -> "_Outcome":
+        def once() -> _Outcome:
+            content = b"".join(map(bytes, source.chunks(0, source.size))) if source.size <= MIB // 4 else None
+            sums = Sums.of(source.chunks(0, source.size) if content is None else [content], self.level)
+            source.require_unchanged()
+            body = Body(lambda: source.chunks(0, source.size)) if content is None else content
+            try:
+                return [sums], self._client.once("put_object", Key=key, Body=body, **sums.arguments, **condition)
+            except (Overtaken, NotFound):
+                return [sums], None
+
+        outcome = patiently(once)
+        workers.advance(source.size)
+        return outcome
+
+    def _put_parts(self, key: str, source: Source, workers: Workers, condition: Mapping[str, str]) -> "_Outcome":
+        upload = Multipart.resume(self._client, key, self.level)
+
+        def send(part: Part) -> SentPart:
+            source.require_unchanged()
+            sent = upload.send(part.number, lambda: source.chunks(part.start, part.size))
+            workers.advance(part.size)
+            return sent
+
+        parts = workers.parts(send, source.parts())
+        source.require_unchanged()
+        try:
+            reply = upload.complete(parts, condition)
+        except (Overtaken, NotFound):
+            upload.abort()
+            reply = None
+        return [part.sums for part in parts], reply
+
+    def _confirm(self, key: str, digest: Digest, whole: Sums, reply: Mapping[str, Any] | None) -> Entry:
+        """Compare the object with what was sent. No reply means that it is ours only if a lost request made it."""
+        if reply and (whole.described_by(reply) if whole.crc_field else self.level is Level.MD5):
+            return Entry(digest.size, _tag(reply))
+        head = self._head(key, **({"ChecksumMode": "ENABLED"} if whole.crc_field else {}))
+        if head and head["ContentLength"] == digest.size:
+            with Workers() as readers:
+                if (whole.crc_field and whole.described_by(head)) or self.holds(key, digest, readers):
+                    return Entry(digest.size, _tag(head))
+        if reply:
+            raise TransientError(f"{self.url_of(key)} does not have the bytes that were sent.")
+        raise Overtaken(f"{self.url_of(key)} was written by another process meanwhile.")
+
+    @contextmanager
+    def writer(self, key: str) -> Iterator[Write]:
+        # Bytes that can only be checked by reading them back must not take the old object's place before that.
+        target = key if self.level is not Level.READ_BACK else STAGED + secrets.token_hex(8)
+        upload = Multipart.start(self._client, self._prefix + target, self.level)
+        try:
+            with ThreadPoolExecutor(thread_name_prefix="store-part") as pool:
+                stream = PartWriter(upload, pool)
+                yield stream.write
+                parts = stream.finish()
+            try:
+                reply = upload.complete(parts, {})
+            except Overtaken:
+                reply = None
+            whole = Sums.joined([part.sums for part in parts])
+            self._confirm(target, Digest(whole.size, whole.size or 1, [whole.crc64]), whole, reply)
+            if target != key:
+                patiently(lambda: self._copy(target, key))
+        except BaseException:
+            upload.abort()
+            raise
+        finally:
+            if target != key:
+                with suppress(TrainflowError):
+                    self.delete(target)
+
+    def _copy(self, source: str, key: str) -> None:
+        from boto3.s3.transfer import TransferConfig, create_transfer_manager
+
+        # boto3's CRT mode would ignore the endpoint.
+        config, bucket = TransferConfig(preferred_transfer_client="classic"), self._client.bucket
+        with self._client.turn(self._prefix + key) as boto, create_transfer_manager(boto, config) as manager:
+            manager.copy({"Bucket": bucket, "Key": self._prefix + source}, bucket, self._prefix + key).result()
+
+    def delete(self, key: str) -> None:
+        with suppress(NotFound):
+            self._client.request("delete_object", Key=self._prefix + key)
+
+    def clean(self, folder: str, older_than: float = 0) -> None:
+        prefix = self._prefix + (folder and f"{folder}/")
+        # MinIO finds uploads by their exact key or with no prefix at all, but not by folder.
+        for upload in multipart.unfinished(self._client, prefix) or multipart.unfinished(self._client, ""):
+            if upload["Key"].startswith(prefix) and (not older_than or _age(upload["Initiated"]) > older_than):
+                multipart.abort(self._client, upload["Key"], upload["UploadId"])
+        if older_than:
+            for item in self._list(prefix + PROBE):
+                if _age(item["LastModified"]) > older_than:
+                    self.delete(item["Key"].removeprefix(self._prefix))
+
+    def _condition(self, replacing: Entry | None) -> dict[str, str]:
+        """Only a write that expects nothing is guarded: `If-Match` is ignored or refused by too many stores."""
+        return {"IfNoneMatch": "*"} if self._abilities.conditional and replacing is None else {}
+
+    def _head(self, key: str, **options: str) -> Any:
+        try:
+            return self._client.request("head_object", Key=self._prefix + key, **options)
+        except NotFound:
+            return None
+
+    def _list(self, prefix: str) -> Iterator[Any]:
+        page = self._client.request("list_objects_v2", Prefix=prefix)
+        yield from page.get("Contents", [])
+        while page.get("IsTruncated"):
+            page = self._client.request(
+                "list_objects_v2", Prefix=prefix, ContinuationToken=page["NextContinuationToken"]
+            )
+            yield from page.get("Contents", [])
+
+
+_Outcome = tuple[list[Sums], Mapping[str, Any] | None]
+
+
+def _received(body: Any, size: int) -> Iterator[memoryview]:
+    try:
+        while size:
+            view = buffer()[:size]
+            if not (count := body.readinto(view)):
+                raise ConnectionError("the reply broke off")
+            size -= count
+            yield view[:count]
+    finally:
+        if size:
+            body.close()
+
+
+def _tag(described: Mapping[str, Any]) -> str:
+    return str(described.get("ETag", "")).strip('"')
+
+
+def _age(moment: Any) -> float:
+    return float(time.time() - moment.timestamp())

@@ -1,0 +1,125 @@
+"""Keep logs and other small, changing files in step with the store."""
+
+import os
+import re
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from trainflow.store.backend import Entry
+from trainflow.store.content import Source
+from trainflow.store.errors import Overtaken, SourceChanged
+from trainflow.store.manifest import DamagedRecord, StoredFile, encode, escape
+from trainflow.store.run_store import RESERVED, SYNCED, RunStore
+from trainflow.store.workers import Progress, Workers
+
+DEFAULT_PATTERNS = "/logs", "/tb_run_*", "/config.yaml", "/plan.json", "/evaluations/**/metrics.json", "/reports"
+LONGEST_PAUSE = 3600
+
+_ROLLING = re.compile(r"(^|/)[^/]*(latest|last)[^/]*\.(pt|pth|ckpt|bin|safetensors)$")
+# A file system's clock ticks slowly, so a file this young can change again and keep its times.
+_SETTLED_NS = 2 * 10**9
+
+
+def select(
+    folder: Path, include: Sequence[str], exclude: Sequence[str], *, ended: bool, skip: Collection[Path] = ()
+) -> dict[str, Path]:
+    """The files to sync, by their names in the folder. Files that a trainer overwrites in place wait for `ended`."""
+    wanted, unwanted = GitIgnoreSpec.from_lines([*DEFAULT_PATTERNS, *include]), GitIgnoreSpec.from_lines(exclude)
+    skipped = {os.path.realpath(path) for path in skip}
+
+    def is_due(name: str) -> bool:
+        return wanted.match_file(name) and not unwanted.match_file(name) and (ended or not _ROLLING.search(name))
+
+    def walk(parent: str, prefix: str) -> Iterator[tuple[str, Path]]:
+        try:
+            with os.scandir(parent) as listing:
+                entries = list(listing)
+        except (FileNotFoundError, PermissionError):
+            return
+        for entry in entries:
+            name = prefix + entry.name
+            if name in RESERVED or entry.name.startswith((".trainflow", ".nfs")):
+                continue
+            if entry.is_dir(follow_symlinks=not prefix):  # `logs` itself is often a link to another disk.
+                worth_a_look = prefix or include or name == "evaluations" or wanted.match_file(f"{name}/")
+                if worth_a_look and os.path.realpath(entry) not in skipped:
+                    yield from walk(entry.path, f"{name}/")
+            elif entry.is_file() and is_due(name) and os.path.realpath(entry) not in skipped:
+                yield name, Path(entry.path)
+
+    return dict(walk(str(folder), ""))
+
+
+def sync(store: RunStore, files: Mapping[str, Path], progress: Progress | None = None) -> list[str]:
+    """Send the files that the store lacks or has in another version, and return their names. Nothing is deleted.
+
+    A file that is cut or replaced on the way does not hold up the others: its error is raised after them.
+    """
+    backend = store.backend
+    known = _known(store)
+    entries = _entries(store, files)
+    sources = {}
+    for name, path in files.items():
+        with suppress(SourceChanged):
+            if os.access(path, os.R_OK):
+                sources[name] = Source.at(path, growing=True)
+    settled_before = time.time_ns() - _SETTLED_NS
+    current, sent, unsettled = dict(known), [], []
+
+    def send(name: str) -> None:
+        source, entry, last = sources[name], entries.get(escape(name)), known.get(name)
+        if last and entry != Entry(last.digest.size, last.tag):
+            last = None
+        if last and last.came_from(source):
+            return
+        try:
+            if last and last.digest.size == source.size and last.digest.same_bytes(source.digest(workers)):
+                stored = StoredFile.of(source, last.digest, last.tag)
+            else:
+                digest, entry = backend.put(escape(name), source, workers, replacing=entry)
+                stored = StoredFile.of(source, digest, entry.tag)
+                sent.append(name)
+        except (SourceChanged, Overtaken) as error:
+            unsettled.append(error)
+            return
+        current[name] = stored if source.stat.st_ctime_ns < settled_before else replace(stored, ctime_ns=0)
+
+    try:
+        with Workers(sum(source.size for source in sources.values()), progress) as workers:
+            workers.files(send, sources)
+    finally:
+        if current != known:
+            backend.write(SYNCED, encode({"files": {name: file.to_json() for name, file in sorted(current.items())}}))
+    if unsettled:
+        raise unsettled[0]
+    return sorted(sent)
+
+
+def pause_after(failures: int, interval: float) -> float:
+    """Seconds until the next sync, after this many in a row have failed."""
+    return min(interval * 2 ** min(failures, 20), max(interval, LONGEST_PAUSE))  # type: ignore[no-any-return]
+
+
+def _known(store: RunStore) -> dict[str, StoredFile]:
+    """What earlier syncs sent. Losing this only costs sending it again."""
+    try:
+        record = store.record(SYNCED) or {"files": {}}
+        return {name: StoredFile.from_json(fields) for name, fields in record["files"].items()}
+    except (DamagedRecord, ValueError, TypeError, KeyError, AttributeError):
+        return {}
+
+
+def _entries(store: RunStore, files: Mapping[str, Path]) -> dict[str, Entry]:
+    """Only these files' folders are listed, since the checkpoints beside them hold far more objects."""
+    entries: dict[str, Entry] = {}
+    for top, nested in {escape(name).partition("/")[:2] for name in files}:
+        if nested:
+            entries |= store.backend.entries(top)
+        elif entry := store.backend.stat(top):
+            entries[top] = entry
+    return entries

@@ -1,0 +1,181 @@
+"""Publish a set of files under a name. The manifest is written last, and only if every byte is there and checked."""
+
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from trainflow.checkpoints import CheckpointGone
+from trainflow.errors import InputError, TrainflowError
+from trainflow.store.backend import Level
+from trainflow.store.content import Source
+from trainflow.store.errors import Conflict, Overtaken, SourceChanged, StoreError, os_errors
+from trainflow.store.manifest import DamagedRecord, Manifest, StoredFile, encode, escape
+from trainflow.store.run_store import RESERVED, RunStore
+from trainflow.store.verify import differing, has_bytes, verify
+from trainflow.store.workers import Progress, Workers
+
+log = logging.getLogger(__name__)
+
+Files = Callable[[], Mapping[str, Path]]
+"""Lists the files by their names in the upload. It is asked again before the commit."""
+
+ABANDONED_AFTER = 24 * 3600
+
+
+@dataclass(frozen=True)
+class Upload:
+    manifest: Manifest
+    committed: bool
+    """False where it was published already."""
+    sent: int = 0
+    adopted: int = 0
+    """How many files were in the store without a manifest, and proved to be right."""
+
+
+def upload(
+    store: RunStore, name: str, step: int, files: Files, *, force: bool = False, progress: Progress | None = None
+) -> Upload:
+    """Safe to repeat, to kill, and to run twice at once. `force` sends every file again, over whatever is there."""
+    if name in RESERVED:
+        raise InputError(f"The store needs the name {name} for itself. Rename that checkpoint.")
+    try:
+        result = _upload(store, name, step, files, force, progress)
+    except Overtaken:
+        _withdraw_if_untrue(store, name)
+        raise
+    except (SourceChanged, CheckpointGone):
+        try:
+            files()
+        except CheckpointGone:
+            _tidy(store, name)  # No later upload will resume these parts.
+            raise
+        raise
+    if result.committed:
+        _tidy(store, name)
+    return result
+
+
+def _upload(store: RunStore, name: str, step: int, files: Files, force: bool, progress: Progress | None) -> Upload:
+    sources = _snapshot(store, name, files)
+    try:
+        old = store.manifest(name)
+    except DamagedRecord as error:
+        if not force:
+            raise Conflict(f"{error} Publish with --force to replace it.") from None
+        old = None
+    kept = _still_good(store, old, sources) if old and not force else {}
+    if old and kept.keys() >= sources.keys() | old.files.keys():
+        return Upload(old, committed=False)
+    # Files that are only added leave the old manifest true until the new one takes its place.
+    adding = old is not None and kept.keys() == old.files.keys()
+    if force or (old and not adding):
+        store.backend.delete(store.manifest_key(name))
+
+    missing = {file: source for file, source in sources.items() if file not in kept}
+    sent, adopted = _transfer(store, name, missing, adopt=not force, published=adding or force, progress=progress)
+    now = datetime.now(UTC).isoformat(timespec="seconds")
+    manifest = Manifest(name, step, store.backend.level, now, {**kept, **adopted, **sent})
+
+    if files().keys() != sources.keys():
+        raise SourceChanged(f"Files came or went in {name} during its upload.")
+    for source in sources.values():
+        source.require_unchanged()
+    manifest = _commit(store, manifest, replace=adding)
+    for file in old.files.keys() - manifest.files.keys() if old else ():
+        store.backend.delete(manifest.key(file))  # Or a plain S3 client would fetch a mix of the two versions.
+    return Upload(manifest, True, len(sent), len(adopted))
+
+
+def _snapshot(store: RunStore, name: str, files: Files) -> dict[str, Source]:
+    with os_errors(name):
+        paths = files()
+    if not paths:
+        raise StoreError(f"{name} has no files, so there is nothing to publish.")
+    if len({escape(file) for file in paths}) < len(paths):
+        raise StoreError(f"Two files of {name} would have one key, as `a\\n` and `a%0A` do. Rename one.")
+    store.require_apart(name, paths.items())
+    return {file: Source.at(path) for file, path in paths.items()}
+
+
+def _still_good(store: RunStore, old: Manifest, sources: Mapping[str, Source]) -> dict[str, StoredFile]:
+    """The published files that need no upload. A checkpoint may have gained files since, or lost some, but not both."""
+    added, lost = sorted(sources.keys() - old.files.keys()), old.files.keys() - sources.keys()
+    if different := differing(old, sources) or (lost and added):
+        raise Conflict(
+            f"{store.url_of(old.name)} is published with other content ({different[0]} differs). "
+            "Publish with --force to replace it, or choose another name."
+        )
+    problems = verify(store, old)
+    for file, problem in problems.items():
+        if file in lost:
+            raise StoreError(f"{store.url_of(old.name)}/{file} {problem}, and is no longer here to be sent again.")
+        log.warning("%s/%s %s. Sending it again.", store.url_of(old.name), file, problem)
+    return {file: stored for file, stored in old.files.items() if file not in problems}
+
+
+def _transfer(
+    store: RunStore,
+    name: str,
+    sources: Mapping[str, Source],
+    *,
+    adopt: bool,
+    published: bool,
+    progress: Progress | None,
+) -> tuple[dict[str, StoredFile], dict[str, StoredFile]]:
+    """Get each file into the store. Returns those that were sent, and those that were there."""
+    backend = store.backend
+    entries = backend.entries(escape(name))
+    # A checksum that the store keeps but never checked is only the uploader's word.
+    trusted = backend.level is Level.CRC64NVME
+    sent: dict[str, StoredFile] = {}
+    adopted: dict[str, StoredFile] = {}
+
+    def transfer(file: str) -> None:
+        source, key = sources[file], escape(f"{name}/{file}")
+        if (entry := entries.get(key)) and adopt:
+            if entry.size == source.size:
+                digest = source.digest(workers)
+                if has_bytes(backend, key, digest, workers) if trusted else backend.holds(key, digest, workers):
+                    adopted[file] = StoredFile.of(source, digest, entry.tag)
+                    return
+            if not published and backend.stat(store.manifest_key(name)):
+                raise Overtaken(f"{store.url_of(name)} was published by another process meanwhile.")
+            log.warning(
+                "%s is there with other bytes, and no manifest vouches for them. Replacing it.", backend.url_of(key)
+            )
+        digest, entry = backend.put(key, source, workers, replacing=entry)
+        sent[file] = StoredFile.of(source, digest, entry.tag)
+
+    with Workers(sum(source.size for source in sources.values()), progress) as workers:
+        workers.files(transfer, sorted(sources, key=lambda file: -sources[file].size))
+    return sent, adopted
+
+
+def _commit(store: RunStore, manifest: Manifest, *, replace: bool) -> Manifest:
+    """Write the manifest, and return the one that stands: another process may have been first with the same bytes."""
+    key = store.manifest_key(manifest.name)
+    # Hours may have passed since the first file was checked.
+    if problems := verify(store, manifest):
+        file, problem = next(iter(problems.items()))
+        raise Overtaken(f"{store.backend.url_of(manifest.key(file))} {problem}, though it was sent whole.")
+    store.backend.write(key, encode(manifest.to_json()), exclusive=not replace)
+    standing = store.manifest(manifest.name)
+    if not standing or not standing.same_bytes(manifest) or verify(store, manifest):
+        raise Overtaken(f"Another process was publishing other content as {store.url_of(manifest.name)}.")
+    return standing
+
+
+def _withdraw_if_untrue(store: RunStore, name: str) -> None:
+    """Two uploads of different content may have written over each other's files. Both look, after they have written."""
+    if (standing := store.manifest(name)) and verify(store, standing):
+        store.backend.delete(store.manifest_key(name))
+
+
+def _tidy(store: RunStore, name: str) -> None:
+    """Unfinished uploads cost money, and no listing shows them."""
+    with suppress(TrainflowError):
+        store.backend.clean(escape(name))
+        store.backend.clean("", older_than=ABANDONED_AFTER)

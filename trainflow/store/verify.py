@@ -1,0 +1,60 @@
+"""Does the store have what a manifest lists, and is that what we have here?"""
+
+from collections.abc import Mapping
+
+from trainflow.store.backend import Backend, Entry
+from trainflow.store.content import Digest, Source
+from trainflow.store.manifest import Manifest, escape
+from trainflow.store.run_store import RunStore
+from trainflow.store.workers import Progress, Workers
+
+
+def verify(
+    store: RunStore, manifest: Manifest, *, deep: bool = False, progress: Progress | None = None
+) -> dict[str, str]:
+    """What is wrong with each file that is not whole.
+
+    Unless `deep`, an object that still has the tag that it was checked under counts as whole, which takes one listing
+    for all of them. Only `deep` finds damage that the store itself knows nothing of.
+    """
+    backend = store.backend
+    entries = backend.entries(escape(manifest.name))
+
+    def problem(name: str) -> str | None:
+        key, file = manifest.key(name), manifest.files[name]
+        entry = entries.get(key)
+        if not deep and file.tag and entry == Entry(file.digest.size, file.tag):
+            workers.advance(file.digest.size)
+            return None
+        if not (entry := backend.stat(key)):
+            return "is missing"
+        if entry.size != file.digest.size:
+            return f"has {entry.size} bytes, not {file.digest.size}"
+        whole = backend.holds(key, file.digest, workers) if deep else has_bytes(backend, key, file.digest, workers)
+        return None if whole else "has other bytes than were uploaded"
+
+    with Workers(manifest.size, progress) as workers:
+        problems = workers.files(problem, manifest.files)
+    return {name: found for name, found in zip(manifest.files, problems, strict=True) if found}
+
+
+def has_bytes(backend: Backend, key: str, digest: Digest, workers: Workers) -> bool:
+    """Whether an object of the right size has these bytes: by the store's own checksum, or else by reading it."""
+    if backend.known_crc(key) == digest.crc:
+        workers.advance(digest.size)
+        return True
+    return backend.holds(key, digest, workers)
+
+
+def differing(manifest: Manifest, sources: Mapping[str, Source]) -> list[str]:
+    """Of the files that are both here and in the manifest, those whose bytes differ."""
+
+    def differs(name: str) -> bool:
+        file, source = manifest.files[name], sources[name]
+        if file.came_from(source):
+            return False
+        return file.digest.size != source.size or not file.digest.same_bytes(source.digest(workers))
+
+    shared = sorted(sources.keys() & manifest.files.keys())
+    with Workers() as workers:
+        return [name for name, found in zip(shared, workers.files(differs, shared), strict=True) if found]
