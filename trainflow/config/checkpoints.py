@@ -52,6 +52,8 @@ class Convert(Section):
     """Where the weights are in the checkpoint, such as `target_encoder` or `app.model`. By default, the usual keys."""
     assets: LocalPath | None = None
     """A folder with the model's config and tokenizer files, for trainers that do not save them."""
+    skip_classes: tuple[str, ...] = ()
+    """Dotted names of classes in the checkpoint, such as your config class, to pass over. They are never imported."""
     command: Command | None = None
     """Your own converter, in place of ours. It reads `{checkpoint}` and fills the folder `{output_dir}`."""
     validate_command: Command | None = None

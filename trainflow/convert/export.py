@@ -1,0 +1,167 @@
+"""Make a checkpoint's export: find the weights, write them, pass the gates, rename."""
+
+import logging
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainflow.checkpoints import Checkpoint
+from trainflow.config.checkpoints import Convert
+from trainflow.convert.assets import copy_assets, find_assets
+from trainflow.convert.commands import run_command
+from trainflow.convert.dtypes import TARGETS
+from trainflow.convert.errors import ExportRejected
+from trainflow.convert.sources import Source, as_recorded, find_source, hugging_face_source
+from trainflow.convert.staging import staged
+from trainflow.convert.weights import Progress, WeightStream
+from trainflow.errors import InputError, TrainflowError, TransientError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Export:
+    path: Path
+    source: Path
+    """The file or folder that the weights came from."""
+    kind: str
+    """What that was, in words."""
+
+
+def existing_export(checkpoint: Checkpoint) -> Path | None:
+    """The folder of a checkpoint that already holds a whole Hugging Face model: M4's `unwrapped_model`, or itself.
+
+    The checkpoint's own folder holds optimizer state too. `export_checkpoint` gives a folder that is fit to upload.
+    """
+    with _reading(checkpoint):
+        source = hugging_face_source(checkpoint.path / "unwrapped_model") or hugging_face_source(checkpoint.path)
+    return source.path if source else None
+
+
+def export_checkpoint(
+    checkpoint: Checkpoint,
+    dest: Path,
+    settings: Convert,
+    *,
+    cwd: Path | None = None,
+    placeholders: Mapping[str, object] | None = None,
+) -> Path:
+    """Give the folder that holds a checkpoint's export: its own `unwrapped_model` if that will do, or else `dest`.
+
+    The user's commands run in `cwd`, with any further `placeholders`. Raises CheckpointGone if the trainer deleted
+    the checkpoint meanwhile, and TransientError where another try may succeed.
+    """
+    with _reading(checkpoint):
+        source = None if settings.command else hugging_face_source(checkpoint.path / "unwrapped_model")
+        if source and _fits(source, settings) and not settings.assets:
+            WeightStream(source.tensors, settings.check_finite).check()
+            _validate(source.path, settings, _values(checkpoint, placeholders), cwd)
+            return source.path
+    write_export(checkpoint, dest, settings, cwd=cwd, placeholders=placeholders)
+    return dest
+
+
+def write_export(
+    checkpoint: Checkpoint,
+    dest: Path,
+    settings: Convert,
+    *,
+    cwd: Path | None = None,
+    placeholders: Mapping[str, object] | None = None,
+    progress: Progress | None = None,
+) -> Export:
+    """Like `export_checkpoint`, but always fill `dest`. What was there is replaced once the new export is whole."""
+    dest, values = dest.resolve(), _values(checkpoint, placeholders)
+    if settings.assets and not settings.assets.is_dir():
+        raise InputError(f"convert.assets: {settings.assets} is not a folder.")
+    with _reading(checkpoint):
+        checkpoint.require_present()
+        source = None if settings.command else find_source(checkpoint.path, settings.key, settings.skip_classes)
+        weights = source.path if source else checkpoint.path
+        if checkpoint.path.resolve().is_relative_to(dest) or weights.resolve().is_relative_to(dest):
+            raise InputError(f"{dest} holds the checkpoint itself. Choose another folder for the export.")
+        assets, before = find_assets(checkpoint.path, weights, settings.assets), _versions(weights)
+        with staged(dest) as folder:
+            if source:
+                _write_weights(source, folder, settings, progress)
+            else:
+                _run_converter(folder, settings, values, cwd)
+            copy_assets(assets, folder, TARGETS.get(settings.dtype or ""))
+            # Offsets that were read from one version of a file would cut another into plausible, wrong weights.
+            if source and _versions(weights) != before:
+                raise TransientError(f"{weights} changed while it was being converted.")
+            checkpoint.require_present()
+            _validate(folder, settings, values, cwd)
+    if source and not assets.keys() & {"config.json", "adapter_config.json"}:
+        log.warning("%s has no config.json, which from_pretrained needs. Set convert.assets (--assets).", dest)
+    return Export(dest, weights, source.kind if source else "your command")
+
+
+def _write_weights(source: Source, folder: Path, settings: Convert, progress: Progress | None) -> None:
+    tensors = {name: tensor.to(TARGETS.get(settings.dtype or "")) for name, tensor in source.tensors.items()}
+    stream = WeightStream(tensors, settings.check_finite, progress)
+    if _fits(source, settings):
+        stream.check()
+        for file in source.ready:
+            shutil.copyfile(file, folder / file.name)  # A hard link would change if the trainer saved over it.
+        return
+    name = "pytorch_model.bin" if settings.format == "bin" else "model.safetensors"
+    if source.ready and source.ready[0].name.startswith("adapter_"):
+        name = f"adapter_model.{settings.format}"
+    with as_recorded(source.path):
+        stream.write(folder, name, settings.max_shard_size)
+
+
+def _fits(source: Source, settings: Convert) -> bool:
+    """Whether a source is Hugging Face weights that no setting asks to change."""
+    dtype = TARGETS.get(settings.dtype or "")
+    return (
+        bool(source.ready)
+        and not settings.key
+        and all(tensor.to(dtype).dtype == tensor.dtype for tensor in source.tensors.values())
+        and (settings.format != "bin" or source.ready[0].suffix == ".bin")
+        and settings.max_shard_size == Convert().max_shard_size
+    )
+
+
+def _run_converter(folder: Path, settings: Convert, values: Mapping[str, object], cwd: Path | None) -> None:
+    run_command("converter", settings.command or (), {**values, "output_dir": folder}, cwd)
+    if not any(folder.iterdir()):
+        raise ExportRejected("The converter wrote nothing. It must fill the folder {output_dir}.")
+    if written := hugging_face_source(folder):
+        WeightStream(written.tensors, settings.check_finite).check()
+    elif any(folder.glob("model*.safetensors*")):
+        raise ExportRejected("The converter left safetensors files that are truncated, or an index with missing parts.")
+    elif settings.check_finite:
+        log.warning("The converter wrote no Hugging Face weights, so its output was not checked for NaN.")
+
+
+def _validate(folder: Path, settings: Convert, values: Mapping[str, object], cwd: Path | None) -> None:
+    if settings.validate_command:
+        run_command("validation command", settings.validate_command, {**values, "model": folder}, cwd)
+
+
+def _values(checkpoint: Checkpoint, placeholders: Mapping[str, object] | None) -> dict[str, object]:
+    return {"python": sys.executable, **(placeholders or {}), "checkpoint": checkpoint.path, "step": checkpoint.step}
+
+
+def _versions(weights: Path) -> dict[Path, tuple[int, int]]:
+    files = [path for path in weights.iterdir() if path.is_file()] if weights.is_dir() else [weights]
+    return {file: ((stat := file.stat()).st_size, stat.st_mtime_ns) for file in files}
+
+
+@contextmanager
+def _reading(checkpoint: Checkpoint) -> Iterator[None]:
+    """A checkpoint that is being deleted fails in any number of ways. Report them all as what they are."""
+    try:
+        yield
+    except (OSError, TrainflowError) as error:
+        checkpoint.require_present()
+        if isinstance(error, PermissionError | NotADirectoryError | FileExistsError):
+            raise InputError(f"Cannot convert {checkpoint.name}: {error.filename}: {error.strerror}.") from None
+        if isinstance(error, OSError):
+            raise TransientError(f"Cannot convert {checkpoint.name}: {error}") from error
+        raise

@@ -1,0 +1,155 @@
+"""Find the weights in a checkpoint by what is in it, whatever it is called."""
+
+import fnmatch
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainflow.checkpoints import Scanner
+from trainflow.checkpoints.completion import index_parts
+from trainflow.convert import safetensors, torchzip
+from trainflow.convert.dcp import is_dcp, read_dcp
+from trainflow.convert.errors import Unconvertible
+from trainflow.convert.state_dict import select_weights
+from trainflow.convert.tensors import Tensor
+from trainflow.convert.zero import is_deepspeed, read_deepspeed
+
+HUGGING_FACE_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
+# Where M4, Accelerate, the Hugging Face Trainer, OLMo-core and Lightning put the weights inside a checkpoint.
+_INNER_FOLDERS = (
+    "accelerator_state",
+    "pytorch_model",
+    "pytorch_model_fsdp_0",
+    "model_and_optim",
+    "model",
+    "checkpoint",
+)
+_WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
+_NOT_WEIGHTS = ("optim*", "*scheduler*", "scaler*", "rng*", "random_states*", "training_args*", "stats*", "trainer*")
+_MEGATRON_DEGREES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size")
+
+
+@dataclass(frozen=True)
+class Source:
+    kind: str
+    path: Path
+    """The file or folder that holds the weights."""
+    tensors: Mapping[str, Tensor]
+    ready: tuple[Path, ...] = ()
+    """For Hugging Face weights: the files, which can be used as they are."""
+
+
+def find_source(path: Path, key: str | None = None, skip: Collection[str] = ()) -> Source:
+    with as_recorded(path):
+        source = _in_folder(path, key, skip) if path.is_dir() else _in_file(path, key, skip)
+    if _is_hollow(source.tensors):
+        raise Unconvertible(f"{source.path} holds ZeRO-3's empty placeholders, not weights. Convert the ZeRO folder.")
+    return source
+
+
+def hugging_face_source(folder: Path) -> Source | None:
+    """The model that is already in a folder, if there is one and it is whole."""
+    for name in HUGGING_FACE_WEIGHTS:
+        index = folder / f"{name}.index.json"
+        parts = [folder / name] if (folder / name).is_file() else index_parts(index) if index.is_file() else None
+        try:
+            tensors = {name: tensor for part in parts or () for name, tensor in _read_part(part).items()}
+        except Unconvertible:
+            continue
+        if parts and tensors and not _is_hollow(tensors):
+            ready = tuple(parts) if parts == [folder / name] else (*parts, index)
+            return Source("Hugging Face weights", folder, tensors, ready)
+    return None
+
+
+@contextmanager
+def as_recorded(path: Path) -> Iterator[None]:
+    """The readers take a file's structure as its trainer writes it. Where it is another, say so without a traceback."""
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError, ValueError, IndexError) as error:
+        raise Unconvertible(
+            f"{path} is damaged, or laid out in a way that trainflow does not know: {error!r}"
+        ) from error
+
+
+def _in_folder(folder: Path, key: str | None, skip: Collection[str]) -> Source:
+    if source := hugging_face_source(folder / "unwrapped_model") or hugging_face_source(folder):
+        return Source(source.kind, source.path, select_weights(source.tensors, key, folder)) if key else source
+    if is_deepspeed(folder):
+        kind, tensors = read_deepspeed(folder, key, skip)
+        return Source(kind, folder, tensors)
+    if is_dcp(folder):
+        return Source("torch.distributed.checkpoint", folder, read_dcp(folder, key, skip))
+    if ranks := sorted(folder.glob("mp_rank_*")):
+        if len(ranks) > 1:
+            raise _model_parallel(folder)
+        return _in_file(ranks[0] / "model_optim_rng.pt", key, skip)
+    if (latest := folder / "latest").is_file() and (tag := latest.read_text(errors="replace").strip()):
+        if tag not in {path.name for path in folder.iterdir() if path.is_dir()}:
+            raise Unconvertible(f"{latest} names {tag}, which is not there. Name the checkpoint's own folder.")
+        return _in_folder(folder / tag, key, skip)
+    for name in _INNER_FOLDERS:
+        if (folder / name).is_dir():
+            return _in_folder(folder / name, key, skip)
+    scanner = Scanner(folder)
+    if checkpoints := scanner.complete(ended=True):
+        return find_source(checkpoints[-1].path, key, skip)
+    if unfinished := scanner.incomplete(ended=True):
+        raise Unconvertible(f"{folder} holds no complete checkpoint. Half-written: {', '.join(unfinished[-5:])}.")
+    return _in_file(_only_weights_file(folder), key, skip)
+
+
+def _only_weights_file(folder: Path) -> Path:
+    for name in HUGGING_FACE_WEIGHTS:
+        if (index := folder / f"{name}.index.json").exists():
+            raise Unconvertible(f"{index} names a file that is missing or truncated. Use another checkpoint.")
+    files = [
+        file
+        for file in sorted(folder.iterdir())
+        if file.suffix in _WEIGHT_SUFFIXES and not any(fnmatch.fnmatch(file.name, name) for name in _NOT_WEIGHTS)
+    ]
+    if not files:
+        raise Unconvertible(f"{folder} holds no weights that trainflow knows. Set convert.command, or turn it off.")
+    if any(re.search(r"-\d+-of-\d+\.", file.name) for file in files):
+        raise Unconvertible(f"{folder} holds parts of a model without their index. Use another checkpoint.")
+    if len(files) > 1:
+        names = ", ".join(file.name for file in files[:5])
+        raise Unconvertible(f"{folder} holds several weights files ({names}). Name one, or set convert.command.")
+    return files[0]
+
+
+def _in_file(file: Path, key: str | None, skip: Collection[str]) -> Source:
+    if re.fullmatch(r".*mp_rank_\d+_(model|optim)_states\.pt|.*\.distcp|\.metadata|.*\.index\.json", file.name):
+        return _in_folder(file.parent, key, skip)  # By itself it is one rank's part, or no weights at all.
+    if re.search(r"-\d+-of-\d+\.", file.name):
+        raise Unconvertible(f"{file} is one part of a model. Name its folder.")
+    if file.suffix == ".safetensors":
+        return Source("safetensors", file, select_weights(safetensors.load(file), key, file))
+    saved = torchzip.load(file, skip)
+    arguments = getattr(saved.get("args"), "state", None) if isinstance(saved, dict) else None
+    if isinstance(arguments, dict) and any((arguments.get(degree) or 1) > 1 for degree in _MEGATRON_DEGREES):
+        raise _model_parallel(file)
+    return Source("torch file", file, select_weights(saved, key, file))
+
+
+def _read_part(file: Path) -> dict[str, Tensor]:
+    if file.suffix == ".safetensors":
+        return safetensors.load(file)
+    with as_recorded(file):
+        saved = torchzip.load(file)
+        return {name: Tensor.of(view) for name, view in saved.items() if "_extra_state" not in name}
+
+
+def _is_hollow(tensors: Mapping[str, Tensor]) -> bool:
+    """Under ZeRO-3, a model's own state dict has an empty vector in place of each parameter."""
+    return any(tensor.shape == (0,) and name.endswith("weight") for name, tensor in tensors.items())
+
+
+def _model_parallel(path: Path) -> Unconvertible:
+    return Unconvertible(
+        f"{path} is a tensor-parallel, pipeline-parallel or expert-parallel Megatron checkpoint, which trainflow "
+        "cannot convert. Set convert.command to a converter that can, or turn conversion off."
+    )
