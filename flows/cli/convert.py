@@ -11,6 +11,7 @@ from flows.cli.output import JsonFlag, emit, out, progress
 from trainflow.errors import InputError
 
 if TYPE_CHECKING:
+    from trainflow.checkpoints import Checkpoint
     from trainflow.config.checkpoints import Convert
 
 
@@ -58,7 +59,6 @@ def convert(
     force
         Replace an earlier export in DEST.
     """
-    from trainflow.checkpoints import identify
     from trainflow.convert import write_export
 
     settings = _settings(
@@ -74,7 +74,7 @@ def convert(
     )
     if re.match(r"\w+:/", str(source)) or re.match(r"\w+:/", str(dest)):
         raise InputError("convert works on local paths. Fetch a checkpoint with `trainflow restore URL DEST` first.")
-    checkpoint = identify(source)
+    checkpoint = _identify(source)
     _require_free(dest, force)
     with progress() as bars:
         bar = bars.add_task(f"Converting {checkpoint.name}", total=None)
@@ -89,6 +89,18 @@ def convert(
     else:
         size = f"{len(files)} file{'s' * (len(files) > 1)}, {sum(files.values()) / 2**20:,.1f} MiB"
         out.print(f"Converted {export.source} ({export.kind}) to {export.path} ({size}).", soft_wrap=True)
+
+
+def _identify(source: Path) -> "Checkpoint":
+    from trainflow.checkpoints import identify
+    from trainflow.convert.sources import find_source
+
+    try:
+        return identify(source)
+    except InputError:
+        if source.is_dir():
+            find_source(source)  # Its refusal, if it has one, names the file at fault.
+        raise
 
 
 def _settings(**fields: Any) -> "Convert":

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -35,16 +35,24 @@ class Checkpoint:
     """The names of the files beside `path` that belong to it."""
     written_ns: int | None = None
     """For a rolling checkpoint, which is overwritten in place: the modification time of this version."""
+    file_count: int = field(default=0, compare=False)
+    """How many files a folder had when it was found. A trainer's `rmtree` may reach the marker last."""
 
     def files(self) -> dict[str, Path]:
         """Each file by its name inside the checkpoint, sorted. Raises CheckpointGone rather than list a remnant."""
         with self._unless_gone():
             if self.path.is_dir():
-                files = dict(_walk(self.path))
+                files = dict(walk(self.path))
             else:
                 files = {name: self.path.parent / name for name in (self.path.name, *self.companions)}
-        # Asked last, because a trainer's `rmtree` may have been emptying the folder while we listed it.
-        self.require_present()
+                for file in files.values():
+                    file.stat()
+            # Asked last, because the trainer may have been emptying the folder while we listed it.
+            written_ns = (self.path.parent / (self.marker or self.path.name)).stat().st_mtime_ns
+        if len(files) < self.file_count:
+            raise CheckpointGone(f"{self.path} was deleted in part: {len(files)} of {self.file_count} files are left.")
+        if self.written_ns not in (None, written_ns):
+            raise CheckpointGone(f"{self.path} was overwritten, and no longer holds step {self.step}.")
         return dict(sorted(files.items()))
 
     def fingerprint(self) -> str:
@@ -56,13 +64,7 @@ class Checkpoint:
 
     def require_present(self) -> None:
         """Raise CheckpointGone if the trainer has deleted or overwritten it, or has begun to."""
-        with self._unless_gone():
-            for name in self.companions:
-                (self.path.parent / name).stat()
-            self.path.stat()
-            written_ns = (self.path.parent / (self.marker or self.path.name)).stat().st_mtime_ns
-        if self.written_ns not in (None, written_ns):
-            raise CheckpointGone(f"{self.path} was overwritten, and no longer holds step {self.step}.")
+        self.files()
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "path": str(self.path), "companions": list(self.companions)}
@@ -79,7 +81,7 @@ class Checkpoint:
             raise CheckpointGone(f"{self.path} was deleted.") from None
 
 
-def _walk(folder: Path, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[tuple[str, Path]]:
+def walk(folder: Path, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[tuple[str, Path]]:
     """Follow links, and fail where `os.walk` would skip: a file left out here is missing from the store."""
     if (real := os.path.realpath(folder)) in above:
         return
@@ -89,7 +91,7 @@ def _walk(folder: Path, prefix: str = "", above: tuple[str, ...] = ()) -> Iterat
         if entry.name in _UPLOAD_MARKERS or entry.name.startswith(".nfs"):
             continue
         if entry.is_dir():
-            yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", (*above, real))
+            yield from walk(Path(entry.path), f"{prefix}{entry.name}/", (*above, real))
         elif entry.is_file():
             yield prefix + entry.name, Path(entry.path)
         elif entry.is_symlink():

@@ -5,7 +5,7 @@ import re
 import time
 from pathlib import Path
 
-from trainflow.checkpoints.torchfile import is_cut_short, is_whole, peek
+from trainflow.checkpoints.torchfile import is_cut_short, is_whole, look_up, peek
 
 # How long to wait for ranks that write without a barrier, where nothing shows that the last one is through.
 STRAGGLER_SECONDS = 60
@@ -34,7 +34,7 @@ def deepspeed_finished(folder: Path) -> bool:
         return False
     names = [file.name for file in folder.glob("*zero_pp_rank_*")]
     if not names:
-        return not peek(models[0], "ds_config", "zero_optimization", "stage")
+        return not look_up(models[0], "param_shapes")  # Recorded only under ZeRO.
     ranks = (peek(models[0], "dp_world_size") or 1) * (peek(models[0], "mp_world_size") or 1)
     optimizers = sum(name.endswith("_optim_states.pt") for name in names)
     return optimizers >= ranks and len(names) - optimizers in (0, optimizers)

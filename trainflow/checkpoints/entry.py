@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainflow.checkpoints.checkpoint import Checkpoint
+from trainflow.checkpoints.checkpoint import Checkpoint, walk
 from trainflow.checkpoints.layouts import Layout, fill
 from trainflow.checkpoints.torchfile import is_whole
+from trainflow.errors import TrainflowError
 
 # How a checkpoint looks while it is being written or deleted. Any other error is no answer, and must not pass for one.
 NOT_THERE = (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
@@ -55,10 +57,14 @@ class Entry:
         step = layout.recorded_step(self.path) if layout.recorded_step else None
         if step is None:
             step = int(self.number or 0)
+        count = 0
+        with suppress(NotADirectoryError, TrainflowError):  # A broken link is reported to whoever asks for the files.
+            count = sum(not name.endswith(".tmp") for name, _ in walk(self.path))
         if self.rolling:
             # The name carries the step so that each version has a place of its own in the store.
-            return Checkpoint(f"{self.path.name}@{step}", step, self.path, layout.name, written_ns=written_ns)
-        return Checkpoint(self.path.name, step, self.path, layout.name, self.marker, self.companions)
+            name = f"{self.path.name}@{step}"
+            return Checkpoint(name, step, self.path, layout.name, written_ns=written_ns, file_count=count)
+        return Checkpoint(self.path.name, step, self.path, layout.name, self.marker, self.companions, file_count=count)
 
 
 def entries_for(path: Path, layouts: Iterable[Layout], siblings: Sequence[str]) -> list[Entry]:

@@ -76,6 +76,9 @@ class Scanner:
         if folder.absolute() != target:
             if self._scan(ended=True).get(target.name):
                 raise InputError(f"{target} exists and is complete, so it was not replaced.")
+            if any(map(_examine, self._list().get(target.name, ()))):
+                # Whole as far as its files show, and lacking only the pointer: it may be someone's only copy.
+                target.rename(self.directory / f"{target.name}.replaced-{secrets.token_hex(4)}")
             self.delete(Checkpoint(name, 0, target, "unknown"))
             if is_file:
                 # No layout sees the other files until the one that gives the name is there.

@@ -59,6 +59,10 @@ def is_cut_short(path: Path) -> bool:
 
 def peek(path: Path, *keys: str) -> int | None:
     """The integer under these nested keys or attributes of a saved object, if there is one."""
+    return value if type(value := look_up(path, *keys)) is int else None
+
+
+def look_up(path: Path, *keys: str) -> object:
     try:
         with zipfile.ZipFile(path) as archive:
             member = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
@@ -69,4 +73,4 @@ def peek(path: Path, *keys: str) -> int | None:
         raise
     except Exception:  # A damaged pickle can raise almost anything.
         return None
-    return value if type(value) is int else None
+    return value
