@@ -1,0 +1,79 @@
+"""One submission to an executor: a job, or an array of jobs with equal resources."""
+
+import io
+import shlex
+import sys
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import trainflow
+from trainflow.config.resources import Resources
+from trainflow.jobs.work import Work
+
+RUNNER, SCRIPT = "runner.pyz", "job.sh"
+
+
+@dataclass(frozen=True)
+class Batch:
+    token: str
+    name: str
+    members: Sequence[tuple[Work, int]]
+    """Each work, with the number of its submission."""
+    throttle: int
+
+    @property
+    def first(self) -> Work:
+        return self.members[0][0]
+
+    @property
+    def resources(self) -> Resources:
+        return self.first.resources
+
+    def preamble(self, index_variable: str) -> list[str]:
+        """The shell lines that find the member's folder and run the user's `setup`."""
+        folders = [f"  {shlex.quote(str(work.folder.path))}" for work, _ in self.members]
+        member = f"${{{index_variable}:-0}}"
+        lines = [
+            "trap '' USR2  # The warning before the time limit must not kill a job that is still starting.",
+            *("trainflow_folders=(", *folders, ")"),
+            f"trainflow_submissions=({' '.join(str(number) for _, number in self.members)})",
+            f"trainflow_folder=${{trainflow_folders[{member}]}}",
+            f"trainflow_submission=${{trainflow_submissions[{member}]}}",
+            'exec >>"$trainflow_folder/logs/job.log" 2>&1',
+            f"trainflow_python={shlex.quote(sys.executable)}",
+        ]
+        if self.resources.python:
+            # The job's own interpreter may exist only inside a container, which `srun` has yet to start.
+            lines.append(
+                f'"$trainflow_python" -c "" 2>/dev/null || trainflow_python={shlex.quote(self.resources.python)}'
+            )
+        if self.resources.setup:
+            lines += [f"cd {shlex.quote(str(self.first.launch_dir or self.first.spec.work_dir))} || exit"]
+            lines += ["set -e", *self.resources.setup, "set +e"]
+        return lines
+
+    def command(self, launcher: Sequence[str] = ()) -> str:
+        """The shell line that hands over to the node runner, which starts the tasks through `launcher`."""
+        runner = f'"$trainflow_python" -I "$trainflow_folder/jobs/{self.token}/{RUNNER}"'
+        return f'exec {runner} job "$trainflow_folder" "$trainflow_submission" {shlex.join(launcher)}'.rstrip()
+
+
+@cache
+def node_runner() -> bytes:
+    """The node runner as a zip application.
+
+    Each submission keeps its own, so the job's Python needs nothing installed, and upgrading trainflow cannot break a
+    job that is requeued weeks later.
+    """
+    package = Path(trainflow.__file__).parent
+    sources = [*package.glob("*.py")]
+    sources += [path for part in ("checkpoints", "jobs", "node") for path in (package / part).glob("*.py")]
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as bundle:
+        bundle.write(package / "node" / "__main__.py", "__main__.py")
+        for path in sorted(sources):
+            bundle.write(path, path.relative_to(package.parent))
+    return archive.getvalue()

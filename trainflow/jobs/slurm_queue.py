@@ -1,0 +1,167 @@
+"""Asking Slurm. A job is known by the token in its name, never by its id alone: a controller that lost its state gives
+the same ids out again.
+
+submitit's watcher is not used: it caches NODE_FAIL as final, and may not look again for ten minutes.
+"""
+
+import getpass
+import os
+import re
+import subprocess
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from trainflow.errors import TransientError
+from trainflow.jobs.folder import Claim, Submission
+from trainflow.jobs.queue import Job, JobState, Presence
+
+TOKEN = re.compile(r"tf[0-9a-f]{12}")
+
+# Any other state, even one from a later Slurm, may still run a trainer.
+_ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
+_ENDED |= {"REVOKED", "TIMEOUT"}
+_QUEUED = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
+
+
+class SlurmUnavailable(TransientError):
+    """A Slurm command failed or gave no answer."""
+
+
+def slurm(*command: str) -> str:
+    # SQUEUE_PARTITION and its kin would hide jobs. SLURM_BITSTR_LEN=0 stops long array ranges from being cut short.
+    prefixes = ("SQUEUE_", "SACCT_", "SCANCEL_", "SINFO_", "SLURM_TIME_FORMAT", "SLURM_CLUSTERS")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
+    try:
+        done = subprocess.run(
+            command,
+            env=environment | {"SLURM_BITSTR_LEN": "0"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=60,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise SlurmUnavailable(f"{command[0]}: {error}") from None
+    if done.returncode:
+        raise SlurmUnavailable(done.stderr.strip() or f"{command[0]} exited with {done.returncode}")
+    return done.stdout
+
+
+@dataclass(frozen=True)
+class Row:
+    job_id: str
+    state: str
+    reason: str
+
+    @property
+    def presence(self) -> Presence:
+        word = self.state.split()[0].rstrip("+")
+        return Presence.ENDED if word in _ENDED else Presence.QUEUED if word in _QUEUED else Presence.RUNNING
+
+
+class Listing:
+    """Lines of `id|state|reason|text that holds the token`, from squeue or sacct."""
+
+    def __init__(self, text: str) -> None:
+        self._rows: dict[tuple[str, int], list[Row]] = defaultdict(list)
+        for line in text.splitlines():
+            if len(fields := line.split("|", 3)) < 4:
+                continue
+            job_id, state, reason, names = fields
+            for token in set(TOKEN.findall(names)):
+                for index, member_id in _members(job_id):
+                    self._rows[token, index].append(Row(member_id, state, "" if reason == "None" else reason))
+
+    def rows(self, submission: Submission) -> list[Row]:
+        """Oldest first. There are several where follow-up jobs are chained."""
+        rows = self._rows.get((submission.token, submission.index), [])
+        return sorted(rows, key=lambda row: int(re.split(r"\D", row.job_id)[0]))
+
+
+def _members(job_id: str) -> Iterator[tuple[int, str]]:
+    """Expand `15`, `15_3`, `15_[2-3,5-7%2]` and `19_[0-20:2]`."""
+    array, _, indexes = job_id.partition("_")
+    if not indexes:
+        yield 0, job_id
+    for first, last, stride in re.findall(r"(\d+)(?:-(\d+))?(?::(\d+))?", indexes.partition("%")[0]):
+        for index in range(int(first), int(last or first) + 1, int(stride or 1)):
+            yield index, f"{array}_{index}"
+
+
+def queue_listing(submissions: Sequence[Submission]) -> Listing:
+    users = ",".join({submission.user for submission in submissions})
+    # The script's path holds the token too, which finds a job that someone renamed.
+    return Listing(slurm("squeue", "-h", "-a", "-t", "all", "-u", users, "-o", "%i|%T|%r|%j %o"))
+
+
+def account_listing(submissions: Sequence[Submission]) -> Listing:
+    names = ",".join({submission.job_name for submission in submissions})
+    # sacct looks back only to midnight unless told otherwise.
+    days = int((time.time() - min(submission.created for submission in submissions)) // 86400) + 2
+    try:
+        fields = "JobID,State,Reason,JobName"
+        return Listing(slurm("sacct", "-nPXa", f"--name={names}", f"--starttime=now-{days}days", "-o", fields))
+    except SlurmUnavailable as error:
+        if re.search("accounting storage is disabled|No such file", str(error)):
+            return Listing("")
+        raise
+
+
+class SlurmQueue:
+    def states(self, jobs: Sequence[Job]) -> list[JobState]:
+        try:
+            queue = queue_listing([job.submission for job in jobs])
+        except SlurmUnavailable as error:
+            # sacct would answer, but with a stale RUNNING.
+            return [JobState(Presence.UNKNOWN, reason=f"Slurm does not answer ({error})")] * len(jobs)
+        forgotten = [job.submission for job in jobs if not queue.rows(job.submission)]
+        try:
+            accounts = account_listing(forgotten) if forgotten else Listing("")
+        except SlurmUnavailable:
+            accounts = None
+        return [_state(job.submission, queue, accounts) for job in jobs]
+
+    def cancel(self, job: Job) -> None:
+        cancel_rows(queue_listing([job.submission]).rows(job.submission))
+
+    def has_ended(self, job: Job, claim: Claim) -> bool:
+        try:
+            rows = queue_listing([job.submission]).rows(job.submission)
+        except SlurmUnavailable:
+            return False
+        if not rows and job.submission.user != getpass.getuser():
+            return False
+        return all(row.presence is Presence.ENDED for row in rows if row.job_id == claim.job_id)
+
+
+def cancel_rows(rows: Sequence[Row]) -> None:
+    # Last first, so that no follow-up job starts as the one before it ends.
+    if ids := [row.job_id for row in reversed(rows) if row.presence is not Presence.ENDED]:
+        slurm("scancel", *ids)
+
+
+def _state(submission: Submission, queue: Listing, accounts: Listing | None) -> JobState:
+    if rows := queue.rows(submission):
+        live = [row for row in rows if row.presence is not Presence.ENDED]
+        row = live[0] if live else rows[-1]
+        return JobState(row.presence, row.state, row.job_id, row.reason)
+    if accounts is None:
+        return JobState(Presence.UNACCOUNTED, reason="Slurm's accounting does not answer")
+    # The controller knows best what is alive. A row that says otherwise is lagging.
+    if (rows := accounts.rows(submission)) and rows[-1].presence is Presence.ENDED:
+        return JobState(Presence.ENDED, rows[-1].state, rows[-1].job_id)
+    if submission.user != getpass.getuser():
+        return JobState(Presence.UNKNOWN, reason=f"the job is {submission.user}'s, and Slurm may be hiding it")
+    return JobState(Presence.ABSENT)
+
+
+def failed_nodes(nodes: Sequence[str]) -> dict[str, str]:
+    """Those of the nodes that Slurm has taken out of service, with its reason."""
+    try:
+        listing = slurm("sinfo", "-h", "-a", "-N", "-n", ",".join(nodes), "-o", "%N|%T|%E") if nodes else ""
+    except SlurmUnavailable:
+        return {}
+    rows = [line.split("|", 2) for line in listing.splitlines()]
+    return {node: f"Slurm says {state}: {why}" for node, state, why in rows if re.match(r"down|fail|.*\*", state)}

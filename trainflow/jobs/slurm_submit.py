@@ -1,0 +1,172 @@
+"""Submitting to Slurm, through submitit.
+
+submitit writes and submits the batch script. The script starts our node runner from a JSON record, not submitit's from
+a pickle: that pickle is put in place only after `sbatch`, so a submitter killed in between would doom the job.
+"""
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import submitit
+from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+from trainflow.config.resources import Resources
+from trainflow.errors import InputError
+from trainflow.jobs.batch import Batch
+from trainflow.jobs.folder import Receipt
+from trainflow.jobs.slurm_queue import SlurmUnavailable, slurm
+from trainflow.jobs.work import is_inherited
+
+# After any of these the job may or may not exist.
+_NO_CLEAR_ANSWER = re.compile(
+    "timed out|Unable to contact|Zero Bytes|onnection|temporarily|Unexpected message|Transport endpoint|"
+    "Protocol authentication|standby mode|Could not make sense|unknown reason|^$"
+)
+_PLAIN_KEYS = ("account", "partition", "qos", "constraint", "comment", "exclude", "nodelist")
+_SITE_DEFAULTS = ("account", "partition", "qos", "reservation")
+
+
+class SlurmRefused(InputError):
+    """Slurm will not take the job, and asking again would not help."""
+
+
+class SlurmSubmitter:
+    def check(self, resources: Resources) -> None:
+        if not shutil.which("sbatch"):
+            raise InputError("resources.executor: Slurm's commands are not on PATH. Use a login node, or write local.")
+
+    def largest_array(self) -> int:
+        with contextlib.suppress(SlurmUnavailable):
+            config = slurm("scontrol", "show", "config")
+            sizes = re.findall(r"(?:MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", config)
+            return max(1, min(map(int, sizes), default=1001))
+        return 1001
+
+    def script(self, batch: Batch) -> str:
+        return _Executor(batch, Path(tempfile.gettempdir())).script()
+
+    def submit(self, batch: Batch) -> list[Receipt]:
+        with tempfile.TemporaryDirectory(prefix=f"{batch.token}-") as scratch:
+            executor = _Executor(batch, Path(scratch))
+            job_id = executor.sbatch()
+            for _ in range(batch.first.spec.limits.dependents if job_id else 0):
+                # The first job is in, and trains whether or not it has followers.
+                with contextlib.suppress(SlurmRefused):
+                    executor.sbatch()
+        if len(batch.members) == 1 or not job_id:
+            return [Receipt(time.time(), job_id)] * len(batch.members)
+        return [Receipt(time.time(), f"{job_id}_{index}") for index in range(len(batch.members))]
+
+
+class _UnwatchedJob(submitit.SlurmJob[Any]):
+    def _register_in_watcher(self) -> None:
+        """submitit's watcher is global, and never forgets a job."""
+
+
+class _Executor(submitit.SlurmExecutor):
+    job_class = _UnwatchedJob
+
+    def __init__(self, batch: Batch, scratch: Path) -> None:
+        self.batch = batch
+        super().__init__(scratch)
+        self.update_parameters(
+            job_name=batch.name,
+            **dict.fromkeys(("time", "nodes", "wckey")),  # Not submitit's defaults, but the site's.
+            stderr_to_stdout=True,
+            use_srun=False,
+            setup=batch.preamble("SLURM_ARRAY_TASK_ID"),
+            additional_parameters=sbatch_flags(batch),
+        )
+
+    @classmethod
+    def affinity(cls) -> int:
+        return 2  # A dry run needs no Slurm.
+
+    def _num_tasks(self) -> int:
+        return self.batch.resources.tasks
+
+    def script(self) -> str:
+        return self._make_submission_file_text(self.batch.command(srun_command(self.batch.resources)), "")
+
+    def sbatch(self) -> str | None:
+        """Return the job's id, or None if Slurm gave no clear answer."""
+        try:
+            return self._submit_command(self.batch.command(srun_command(self.batch.resources))).job_id
+        except (FailedJobError, FailedSubmissionError) as error:
+            if _NO_CLEAR_ANSWER.search(str(error)):
+                return None
+            raise SlurmRefused(f"Slurm refused the job. Change `resources`, and launch again.\n{error}") from None
+
+    def _make_submission_command(self, submission_file_path: Path) -> list[str]:
+        # SBATCH_ variables beat the script's flags, so a site's default stays only where the config is silent.
+        flags = sbatch_flags(self.batch)
+        kept = {f"SBATCH_{key.upper()}" for key in _SITE_DEFAULTS if key not in flags}
+        dropped = [name for name in os.environ if not is_inherited(name) and name not in kept]
+        dropped += ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"]
+        command = ["env", *(f"-u{name}" for name in dropped), "sbatch", str(submission_file_path)]
+        if not (secrets := self.batch.first.secrets):
+            return command
+        # An argument would show in `ps`. The folder is private, and the file is gone before sbatch starts.
+        exports = submission_file_path.with_name("environment")
+        exports.write_text("".join(f"export {name}={shlex.quote(value)}\n" for name, value in secrets.items()))
+        return ["sh", "-c", '. "$0" && rm "$0" && exec "$@"', str(exports), *command]
+
+
+def sbatch_flags(batch: Batch) -> dict[str, Any]:
+    limits, log = batch.first.spec.limits, str(batch.first.folder.job_log)
+    # Slurm checks every 30 s, and may warn that much early. A warning at the very start would never let the job train.
+    notice = min(limits.grace, (batch.resources.time or float("inf")) * 30, 65535)
+    flags = resource_flags(batch.resources) | {
+        "signal": f"B:USR2@{max(1, round(notice))}",
+        "no-requeue" if limits.dependents else "requeue": True,
+        "chdir": "/",
+        # Slurm reads % and \ in this name. The script sends its output to the same file itself.
+        "output": log.replace("%", "%%") if len(batch.members) == 1 and not re.search(r"[\\\n]", log) else os.devnull,
+    }
+    if len(batch.members) > 1:
+        flags["array"] = f"0-{len(batch.members) - 1}%{batch.throttle}"
+    if limits.dependents:
+        # Jobs of one name run one at a time, whichever of them is cancelled. An `afternotok` chain does not.
+        flags["dependency"] = ",".join(filter(None, (flags.get("dependency"), "singleton")))
+    return flags
+
+
+def resource_flags(resources: Resources) -> dict[str, Any]:
+    flags: dict[str, Any] = {key: getattr(resources, key) for key in _PLAIN_KEYS}
+    if nodes := resources.node_count:
+        flags |= {"nodes": nodes, "ntasks-per-node": resources.tasks // nodes, "gpus-per-node": resources.node_gpus}
+    else:
+        flags |= {"ntasks": resources.tasks, "gpus-per-task": 1}
+    flags |= {
+        "cpus-per-task": _cpus_per_task(resources),
+        "cpus-per-gpu": None if _cpus_per_task(resources) else resources.cpus_per_gpu,
+        "mem": None if resources.mem is None else _megabytes(resources.mem),
+        "mem-per-gpu": resources.mem_per_gpu and _megabytes(resources.mem_per_gpu),
+        "time": resources.time,
+    }
+    return {flag: value for flag, value in (flags | resources.sbatch).items() if value}
+
+
+def srun_command(resources: Resources) -> list[str]:
+    command = ["srun", "--unbuffered", "--kill-on-bad-exit=1", "--wait=0"]
+    if cpus := _cpus_per_task(resources):
+        command.append(f"--cpus-per-task={cpus}")  # Slurm 22.05 does not pass it on from sbatch.
+    if not resources.node_count:
+        command.append("--gpu-bind=none")  # Each task sees all of its node's GPUs, so LOCAL_RANK picks its own.
+    return command + list(resources.srun_args)
+
+
+def _cpus_per_task(resources: Resources) -> int | None:
+    cpus, left_over = divmod((resources.cpus_per_gpu or 0) * resources.total_gpus, resources.tasks)
+    return resources.cpus_per_task or (None if left_over else cpus or None)
+
+
+def _megabytes(size: int) -> str:
+    return f"{size // 2**30}G" if size % 2**30 == 0 else f"{-(-size // 2**20)}M"

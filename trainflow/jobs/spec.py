@@ -1,0 +1,54 @@
+"""What the node runner is told about a job."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class Limits:
+    """`trainflow.config.recovery.Recovery` describes these. Times are seconds."""
+
+    max_failures: int = 1
+    max_requeues: int = 20
+    signal: str = "SIGTERM"
+    grace: float = 30
+    save_signal: str | None = None
+    dependents: int = 0
+    hang_timeout: float | None = None
+    startup_timeout: float | None = None
+    health_check: list[str] | None = None
+    timeout: float | None = None
+    """An attempt that takes longer has failed, where one that meets Slurm's time limit goes on."""
+
+
+@dataclass(frozen=True)
+class Training:
+    """Where a trainer saves, which tells where it resumes and whether it got anywhere."""
+
+    checkpoint_dir: str
+    layout: str | dict[str, Any]
+    final_step: int | None = None
+
+
+@dataclass(frozen=True)
+class Spec:
+    command: list[str]
+    work_dir: str
+    env: dict[str, str] = field(default_factory=dict)
+    values: dict[str, str] = field(default_factory=dict)
+    """Each is both a `{name}` placeholder and the variable `TRAINFLOW_NAME`."""
+    limits: Limits = field(default_factory=Limits)
+    training: Training | None = None
+    node_local: bool = False
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        training = fields["training"] and Training(**fields["training"])
+        return cls(**{**fields, "limits": Limits(**fields["limits"]), "training": training})
+
+
+def fill(text: str, values: Mapping[str, str]) -> str:
+    """Replace each known `{name}`, in one pass, so that braces within a value stay text."""
+    return re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), text)

@@ -1,0 +1,197 @@
+"""Where each piece of work stands, from its records and one query to each executor."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from trainflow.jobs.attempts import FAILURES, INTERRUPTIONS, Attempt, Outcome, reason_to_give_up
+from trainflow.jobs.closing import close_abandoned
+from trainflow.jobs.folder import NOT_SUBMITTED, VANISHED, End, Executor, JobFolder, Submission, Wish, tail
+from trainflow.jobs.local_queue import LocalQueue
+from trainflow.jobs.queue import Job, JobState, Presence, Queue
+from trainflow.jobs.slurm_queue import SlurmQueue
+from trainflow.jobs.spec import Limits
+
+QUEUES: dict[Executor, Queue] = {"local": LocalQueue(), "slurm": SlurmQueue()}
+
+# A job that is in no list counts as never submitted once its submitter has been gone, or silent, for this long. A job
+# that turns up later all the same finds that verdict in its folder, and exits.
+_SBATCH_SECONDS = 15
+_SUBMITTER_SECONDS = 300
+
+
+class Phase(StrEnum):
+    NEW = "new"
+    QUEUED = "queued"
+    RUNNING = "running"
+    UNKNOWN = "unknown"
+    """The executor cannot say just now. That is never a reason to submit again."""
+    RETRYING = "retrying"
+    """Its job has ended, and it may have another."""
+    FINISHED = "finished"
+    STOPPED_EARLY = "stopped early"
+    STOPPED = "stopped"
+    CANCELLED = "cancelled"
+    FAILED = "failed"
+
+    @property
+    def is_live(self) -> bool:
+        return self in {Phase.QUEUED, Phase.RUNNING, Phase.UNKNOWN}
+
+    @property
+    def needs_job(self) -> bool:
+        return self in {Phase.NEW, Phase.RETRYING}
+
+    @property
+    def is_over(self) -> bool:
+        return not self.is_live and not self.needs_job
+
+
+@dataclass(frozen=True)
+class Status:
+    folder: JobFolder
+    phase: Phase
+    submissions: int
+    """How many were on record. Whoever acts on this status takes the next number, or learns that it is stale."""
+    submission: Submission | None = None
+    job_id: str | None = None
+    detail: str = ""
+    """Why it waits, or why it ended."""
+    attempts: list[Attempt] = field(default_factory=list)
+    """Those of every series, oldest first."""
+
+    def __str__(self) -> str:
+        job = f" (job {self.job_id})" if self.job_id else ""
+        return f"{self.phase}{job}: {self.detail}" if self.detail else f"{self.phase}{job}"
+
+    @property
+    def wish(self) -> Wish:
+        return self.folder.wish(self.submission.series) if self.submission else Wish.RUN
+
+    def log_tail(self, lines: int = 20) -> str:
+        """The end of the log that best explains the last attempt: the failing rank's, or else the job's own."""
+        last = self.attempts[-1] if self.attempts else None
+        output = last and tail(self.folder.rank_log(last.number, last.failed_rank or 0), lines)
+        return output or tail(self.folder.job_log, lines)
+
+
+def observe(folders: Sequence[JobFolder]) -> list[Status]:
+    counts = [folder.last("submission") for folder in folders]
+    submissions = [folder.current_submission() for folder in folders]
+    states: dict[JobFolder, JobState] = {}
+    for executor, queue in QUEUES.items():
+        jobs = [
+            Job(folder, submission, folder.receipt(submission.number))
+            for folder, submission in zip(folders, submissions, strict=True)
+            if submission and submission.executor == executor and not folder.end(submission.number)
+        ]
+        for job, state in zip(jobs, queue.states(jobs) if jobs else (), strict=True):
+            states[job.folder] = state
+            if end := _end_of(job, state):
+                _settle(job, end)
+    return [
+        _status(folder, count, submission, states.get(folder)) if submission else Status(folder, Phase.NEW, count)
+        for folder, count, submission in zip(folders, counts, submissions, strict=True)
+    ]
+
+
+def phase_after(end: End, attempts: Sequence[Attempt], wish: Wish, limits: Limits) -> tuple[Phase, str]:
+    """What follows a job's end, given the attempts of its series."""
+    last = attempts[-1] if attempts else None
+    if last and last.outcome is Outcome.FINISHED:
+        return Phase.FINISHED, ""
+    if wish is Wish.CANCEL:
+        return Phase.CANCELLED, ""
+    if wish is Wish.STOP:
+        return Phase.STOPPED, ""
+    if last and last.outcome in {Outcome.STOPPED_EARLY, Outcome.CANCELLED}:
+        return Phase(last.outcome), last.detail
+    if reason := reason_to_give_up(attempts, limits):
+        return Phase.FAILED, reason
+    if end.state.startswith("CANCELLED"):
+        return Phase.CANCELLED, f"Slurm says {end.state}"
+    # A pending array member that is cancelled leaves no trace, and a cancel must never be undone.
+    if end.state == VANISHED and not (last and (last.outcome in FAILURES or last.outcome is Outcome.LOST)):
+        return Phase.CANCELLED, "its job left the queue without a trace"
+    return Phase.RETRYING, str(last) if last and end.state != NOT_SUBMITTED else "its submission did not arrive"
+
+
+def _end_of(job: Job, state: JobState) -> End | None:
+    if state.presence is Presence.ENDED:
+        return End(state.state, state.job_id)
+    if state.presence not in {Presence.ABSENT, Presence.UNACCOUNTED}:
+        return None
+    attempts = [attempt for attempt in job.folder.attempts() if attempt.submission == job.submission.number]
+    job_id = attempts[-1].job_id if attempts else job.receipt and job.receipt.job_id
+    if job_id:
+        explained = attempts and attempts[-1].outcome and attempts[-1].outcome not in INTERRUPTIONS
+        return End(VANISHED, job_id) if explained or state.presence is Presence.ABSENT else None
+    submitter, age = job.submission.submitter, time.time() - job.submission.created
+    if job.receipt:
+        overdue = time.time() - job.receipt.time > _SBATCH_SECONDS
+    else:
+        overdue = age > (_SBATCH_SECONDS if submitter.is_here and not submitter.is_alive() else _SUBMITTER_SECONDS)
+    return End(NOT_SUBMITTED) if overdue else None
+
+
+def _settle(job: Job, end: End) -> None:
+    """Record what the job could not record itself."""
+    folder, submission = job.folder, job.submission
+    attempts = folder.attempts()
+    own = [attempt for attempt in attempts if attempt.submission == submission.number]
+    cancelled = end.state.startswith("CANCELLED")
+    wanted = folder.wish(submission.series) in {Wish.RUN, Wish.DETACH}
+    if own and own[-1].ended is None and end.state != NOT_SUBMITTED:
+        crashed = end.state in {"FAILED", "OUT_OF_MEMORY"}
+        outcome = Outcome.CANCELLED if cancelled else Outcome.CRASHED if crashed else Outcome.LOST
+        close_abandoned(folder, own[-1], outcome, f"the job ended as {end.state}")
+    elif not own and wanted and not cancelled and end.state not in {NOT_SUBMITTED, VANISHED}:
+        now, detail = time.time(), f"the job ended as {end.state}; see {folder.job_log}"
+        numbers = len(attempts) + 1, submission.number, submission.series
+        outcome = Outcome.NOT_STARTED
+        folder.add_attempt(Attempt(*numbers, end.job_id or "", now, ended=now, outcome=outcome, detail=detail))
+    folder.add_end(submission.number, end)
+
+
+def _status(folder: JobFolder, count: int, submission: Submission, state: JobState | None) -> Status:
+    # The end is read first: the attempts that come after it are final.
+    end = folder.end(submission.number)
+    attempts = folder.attempts()
+    series = [attempt for attempt in attempts if attempt.series == submission.series]
+    if end:
+        phase, detail = phase_after(end, series, folder.wish(submission.series), submission.spec.limits)
+        ran_last = series[-1].job_id if series and series[-1].submission == submission.number else None
+        return Status(folder, phase, count, submission, ran_last or end.job_id, detail, attempts)
+    assert state
+    phase = {Presence.QUEUED: Phase.QUEUED, Presence.RUNNING: Phase.RUNNING}.get(state.presence, Phase.UNKNOWN)
+    if phase is Phase.UNKNOWN and series and series[-1].outcome is Outcome.FINISHED:
+        return Status(folder, Phase.FINISHED, count, submission, series[-1].job_id, "", attempts)
+    unusual = state.state.lower() if state.state not in {"PENDING", "RUNNING"} else ""
+    detail = state.reason or unusual or ("not in the queue yet" if state.presence is Presence.ABSENT else "")
+    return Status(folder, phase, count, submission, state.job_id, detail, attempts)
+
+
+class Watcher:
+    """Observes folders again and again, sparing Slurm's controller: it asks often only while records are changing."""
+
+    CALM_SECONDS, BUSY_SECONDS, BUSY_SPELL = 10, 1, 20
+
+    def __init__(self, folders: Sequence[JobFolder]) -> None:
+        self._folders = list(folders)
+        self._statuses: list[Status] = []
+        self._stamps: list[int] = []
+        self._asked = self._changed = -float("inf")
+
+    def poll(self, now: bool = False) -> list[Status]:
+        stamps = [folder.records.stat().st_mtime_ns if folder.records.exists() else 0 for folder in self._folders]
+        clock = time.monotonic()
+        if stamps != self._stamps:
+            self._stamps, self._changed = stamps, clock
+        on_slurm = any(one.submission and one.submission.executor == "slurm" for one in self._statuses)
+        busy = clock - self._changed < self.BUSY_SPELL
+        # Many runs are never all calm, and reading them all takes a while.
+        interval = min(self.BUSY_SECONDS + len(self._folders) / 50, self.CALM_SECONDS) if busy else self.CALM_SECONDS
+        if now or not on_slurm or clock - self._asked >= interval:
+            self._statuses, self._asked = observe(self._folders), time.monotonic()
+        return self._statuses

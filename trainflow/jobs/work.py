@@ -1,0 +1,81 @@
+"""A command that is to run as a job."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from trainflow.config.document import dump_document
+from trainflow.config.program import Program
+from trainflow.config.resources import Resources
+from trainflow.jobs.folder import Executor, JobFolder
+from trainflow.jobs.spec import Spec, fill
+
+# What a job must not inherit: an enclosing job's place and size, and the way in to Prefect.
+_DROPPED_PREFIXES = (
+    "SLURM",
+    "SBATCH_",
+    "SRUN_",
+    "SALLOC_",
+    "PMI",
+    "SUBMITIT_",
+    "PREFECT_",
+    "TRAINFLOW_",
+    "TORCHELASTIC_",
+)
+_DROPPED = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
+_KEPT = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "TRAINFLOW_HOME"}
+
+
+@dataclass(frozen=True)
+class Work:
+    folder: JobFolder
+    """Holds its records and logs. It is the work's identity: one folder never has two commands running."""
+    name: str
+    """Starts the job's name."""
+    spec: Spec
+    resources: Resources
+    launch_dir: Path | None = None
+    """Where the `setup` lines run."""
+    files: Mapping[str, str] = field(default_factory=dict)
+    """Texts that are frozen with each submission. `params.yaml` becomes the value `{params}`."""
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Variables that reach the job through its environment alone, and no record."""
+
+
+def executor_of(resources: Resources) -> Executor:
+    if resources.executor == "auto":
+        return "slurm" if shutil.which("sbatch") else "local"
+    return resources.executor
+
+
+def is_inherited(variable: str) -> bool:
+    return variable in _KEPT or not (variable in _DROPPED or variable.startswith(_DROPPED_PREFIXES))
+
+
+def inherited_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if is_inherited(name)}
+
+
+def command_and_files(program: Program, values: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+    """How a trainer or an evaluation is started. `values` are filled into the texts among its params."""
+    params = _filled(program.params, values)
+    inputs = {"params.yaml": dump_document(params)}
+    if program.command:
+        return list(program.command), inputs
+    call = {"entrypoint": program.entrypoint, "arguments": program.arguments, "params": repr(params)}
+    inputs["trainflow_call.py"] = files("trainflow.node").joinpath("call.py").read_text()
+    inputs["trainflow_arguments.json"] = json.dumps({"format": 1, **call})
+    return ["{python}", "{trainflow_call}"], inputs
+
+
+def _filled(params: Any, values: Mapping[str, str]) -> Any:
+    if isinstance(params, dict):
+        return {key: _filled(item, values) for key, item in params.items()}
+    if isinstance(params, list | tuple):
+        return [_filled(item, values) for item in params]
+    return fill(params, values) if isinstance(params, str) else params

@@ -1,0 +1,224 @@
+"""One attempt, as the job's leader runs it."""
+
+import logging
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from trainflow.jobs.attempts import Attempt, Outcome, reason_to_give_up
+from trainflow.jobs.closing import closed, complete_checkpoints
+from trainflow.jobs.folder import JobFolder, Submission, Wish
+from trainflow.node import family
+from trainflow.node.hang import HangDetector, Stopwatch
+from trainflow.node.hosts import Child, Host
+from trainflow.node.reports import Ending, Exit, Reports, Start, stamp
+from trainflow.node.task import describe_status
+from trainflow.processes import free_port
+
+log = logging.getLogger(__name__)
+
+_SHORT_GRACE = 10
+"""For an attempt that nobody is waiting to save."""
+_STUCK_SECONDS = 30
+
+
+class Signals:
+    """SIGUSR2 warns of the time limit or a preemption. SIGTERM means that the end has begun."""
+
+    def __init__(self) -> None:
+        self.warned = self.terminated = False
+        signal.signal(signal.SIGUSR2, lambda *_: setattr(self, "warned", True))
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated", True))
+        signal.signal(signal.SIGUSR1, lambda *_: None)
+
+
+def is_superseded(folder: JobFolder, submission: Submission) -> bool:
+    return bool(folder.end(submission.number)) or folder.last("submission") != submission.number
+
+
+class AttemptRunner:
+    def __init__(self, folder: JobFolder, submission: Submission, host: Host, signals: Signals) -> None:
+        self.folder, self.submission, self.host, self.signals = folder, submission, host, signals
+        self.spec, self.limits = submission.spec, submission.spec.limits
+        number = folder.last("attempt") + 1
+        self.attempt = Attempt(number, submission.number, submission.series, host.job_id, time.time(), host.nodes())
+        self.reports = Reports(folder, number)
+        self._children: list[Child] = []
+        self._deadline = float("inf")
+        self._termination_seen = False
+        self._stopwatch = Stopwatch()
+        self._next_look = 0.0
+        self._hang: HangDetector | None = None
+
+    def run(self) -> Attempt:
+        if not self.folder.add_attempt(self.attempt):
+            raise FileExistsError(f"another job has started attempt {self.attempt.number}")
+        self._prepare()
+        if self.limits.health_check:
+            self._run_tasks("health")
+            if unhealthy := self.reports.unhealthy():
+                evidence = "; ".join(f"on {node}, {evidence}" for node, evidence in unhealthy.items())
+                self._update(outcome=Outcome.UNHEALTHY, detail=evidence, bad_nodes=unhealthy)
+        if not self.attempt.outcome:
+            self._hang = self._hang_detector()
+            self._run_tasks("task")
+        family.kill_all(family.mark(self.folder.path, self.attempt.number))
+        self._look_at_output()
+        self.attempt = closed(self.attempt, self.spec.training)
+        self._update(**verdict(self.attempt, self.reports.exits(), self.submission))
+        log.info("Attempt %s: %s", self.attempt.number, self.attempt)
+        return self.attempt
+
+    def _prepare(self) -> None:
+        """Wait out what is left of earlier attempts, whose tasks end as they see ours, then pick the checkpoint."""
+        for earlier in self.folder.attempts()[-4:-1]:
+            family.kill_all(family.mark(self.folder.path, earlier.number))
+            if earlier.number == self.attempt.number - 1 or not earlier.first_output:
+                Reports(self.folder, earlier.number).await_silence()
+        if checkpoints := complete_checkpoints(self.spec.training):
+            self._update(resume_from=str(checkpoints[-1].path), resume_step=checkpoints[-1].step)
+        number, resume_from = self.attempt.number, self.attempt.resume_from
+        values = self.spec.values | {
+            "attempt": str(number),
+            "resume_from": resume_from,
+            "resuming": "1" if resume_from or number > 1 else "",
+            "heartbeat": str(self.reports.heartbeat),
+            "signal": self.limits.signal,
+            "world_size": str(self.submission.tasks),
+            "node_count": str(len(self.attempt.nodes) or 1),
+            "master_addr": self.host.address,
+            "master_port": str(free_port("")),
+        }
+        self.folder.rank_log(number, 0).parent.mkdir(parents=True, exist_ok=True)
+        self.reports.write_start(Start(self.spec.work_dir, values))
+        log.info("Attempt %s, in job %s, starts from %s", number, self.host.job_id, resume_from or "the beginning")
+
+    def _hang_detector(self) -> HangDetector | None:
+        if not self.limits.hang_timeout:
+            return None
+        self._stopwatch = Stopwatch()
+        logs = [self.folder.rank_log(self.attempt.number, rank) for rank in range(self.submission.tasks)]
+        checkpoint_dir = self.spec.training.checkpoint_dir if self.spec.training else None
+        timeouts = self.limits.hang_timeout, self.limits.startup_timeout
+        return HangDetector([self.reports.heartbeat, *logs], checkpoint_dir, *timeouts)
+
+    def _run_tasks(self, role: str) -> None:
+        self._look()
+        if self.attempt.outcome:
+            return
+        command = [self.spec.values["python"], "-I", sys.argv[0], role, str(self.folder.path), str(self.attempt.number)]
+        try:
+            self._children = self.host.launch(command, self.spec.work_dir)
+        except OSError as error:
+            self._update(outcome=Outcome.NOT_STARTED, detail=str(error))
+            return
+        while None in (statuses := [child.poll() for child in self._children]):
+            if any(statuses) and self._deadline == float("inf"):
+                self._tell_tasks(Ending(min(self.limits.grace, _SHORT_GRACE)))
+            with suppress(OSError):  # A file system that stalls must not end the training.
+                self._look()
+            if time.monotonic() > self._deadline:
+                for child in self._children:
+                    child.kill()
+            time.sleep(0.05)
+        if any(statuses) and not self.attempt.outcome and not self.host.restarts_in_place:
+            time.sleep(1)  # srun may hear of a failed node just before we do.
+        if self.signals.terminated:
+            self._look()
+
+    def _look(self) -> None:
+        """See whether there is a reason to end the attempt."""
+        if self.signals.terminated and not self._termination_seen:
+            self._termination_seen = True
+            self._on_termination()
+        if self.signals.warned:
+            self.signals.warned = False
+            self._end(Outcome.INTERRUPTED, "warned of the time limit or a preemption", Ending(self.limits.grace))
+        if time.monotonic() < self._next_look:
+            return
+        self._next_look, seconds = time.monotonic() + 0.5, self._stopwatch.seconds()
+        self._look_at_output()
+        wish, limit = self.folder.wish(self.submission.series), self.submission.time_limit
+        if wish is Wish.CANCEL:
+            self._end(Outcome.CANCELLED, "", Ending(min(self.limits.grace, _SHORT_GRACE)))
+        elif wish is Wish.STOP:
+            self._end(Outcome.STOPPED, "", Ending(self.limits.grace))
+        elif is_superseded(self.folder, self.submission):
+            self._end(Outcome.STOPPED, "a later job took over", Ending(self.limits.grace))
+        elif self.limits.timeout and seconds > self.limits.timeout:
+            self._end(Outcome.TIMED_OUT, f"not done after {self.limits.timeout:g} s", Ending(_SHORT_GRACE))
+        elif self.host.restarts_in_place and limit and seconds > max(limit - self.limits.grace, limit / 2):
+            self._end(Outcome.INTERRUPTED, "the time limit", Ending(self.limits.grace))
+        elif self._hang and not self.attempt.outcome and self._hang.is_hung(seconds):
+            self.attempt = replace(self.attempt, quiet_since=self._hang.quiet_since)
+            detail = f"no progress for {self.limits.hang_timeout:g} s; each rank's log ends with its stack"
+            self._end(Outcome.HUNG, detail, Ending(_SHORT_GRACE, dump_stacks=True))
+
+    def _look_at_output(self) -> None:
+        if (
+            not self.attempt.first_output
+            and (found := stamp(self.folder.rank_log(self.attempt.number, 0)))
+            and found[0]
+        ):
+            self._update(first_output=time.time())
+
+    def _on_termination(self) -> None:
+        """SIGKILL is near, so all that must happen does now, while the trainer saves."""
+        outcome, detail = self.host.explain_termination()
+        if self.folder.wish(self.submission.series) is Wish.CANCEL:
+            outcome, detail = Outcome.CANCELLED, ""
+        cancelled = outcome is Outcome.CANCELLED
+        self._end(outcome, detail, Ending(min(self.limits.grace, _SHORT_GRACE) if cancelled else self.limits.grace))
+        if cancelled:
+            self.host.cancel_followers()
+        elif self.attempt.outcome is Outcome.INTERRUPTED:
+            self._update(bad_nodes=self.host.failed_nodes())
+            if not reason_to_give_up(self.folder.attempts(self.submission.series), self.limits):
+                self.host.requeue()
+
+    def _end(self, outcome: Outcome, detail: str, ending: Ending) -> None:
+        """The first reason stands, except that what a user asks for beats any other."""
+        current = self.attempt.outcome
+        by_user = outcome is Outcome.CANCELLED or (outcome is Outcome.STOPPED and current is Outcome.INTERRUPTED)
+        if not current or (by_user and current is not outcome):
+            self._tell_tasks(ending)
+            self._update(outcome=outcome, detail=detail)
+
+    def _tell_tasks(self, ending: Ending) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + ending.grace + _STUCK_SECONDS)
+        with suppress(OSError):  # On a full disk the signal must still go out.
+            self.reports.write_ending(ending)
+        for child in self._children:
+            child.send_signal(signal.SIGUSR2)
+
+    def _update(self, **changes: Any) -> None:
+        self.attempt = replace(self.attempt, **changes)
+        self.folder.write_attempt(self.attempt)
+
+
+def verdict(attempt: Attempt, exits: Sequence[Exit], submission: Submission) -> dict[str, Any]:
+    """How an attempt ended, from its tasks' reports and from any reason that the leader had to end it."""
+    all_done = len(exits) == submission.tasks and not any(report.status or report.interrupted for report in exits)
+    if all_done and attempt.outcome in {None, Outcome.INTERRUPTED, Outcome.STOPPED}:
+        final_step = submission.spec.training and submission.spec.training.final_step
+        if final_step and (attempt.last_step or 0) < final_step:
+            reached = (
+                "no checkpoint" if attempt.last_step is None else f"its last checkpoint at step {attempt.last_step}"
+            )
+            detail = f"the trainer exited with 0 and {reached}, but the plan ends at step {final_step}"
+            return {} if attempt.outcome else {"outcome": Outcome.STOPPED_EARLY, "detail": detail}
+        return {"outcome": Outcome.FINISHED, "detail": ""}
+    if attempt.outcome:
+        return {}
+    for report in exits:
+        if report.status and not report.interrupted:
+            detail = f"rank {report.rank} on {report.node} {describe_status(report.status)}"
+            return {"outcome": Outcome.CRASHED, "detail": detail, "failed_rank": report.rank}
+    if silent := sorted(set(range(submission.tasks)) - {report.rank for report in exits}):
+        detail = f"rank {silent[0]} ended without a report: it was killed, or could not start"
+        return {"outcome": Outcome.CRASHED, "detail": detail, "failed_rank": silent[0]}
+    return {"outcome": Outcome.INTERRUPTED, "detail": "its tasks were signalled, as before a preemption"}

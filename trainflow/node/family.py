@@ -1,0 +1,58 @@
+"""All the processes that a command started.
+
+They are known by a variable in their environment, which survives `setsid` and the death of a parent. Without cgroups,
+Slurm loses track of such processes, and one of them would train on beside the next attempt.
+"""
+
+import ctypes
+import hashlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+VARIABLE = "TRAINFLOW_FAMILY"
+_PR_SET_PDEATHSIG = 1
+
+
+def mark(folder: Path, attempt: int, rank: int | None = None) -> str:
+    """The value that marks a rank's processes. Without a rank, the start of every rank's."""
+    work = hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
+    return f"{work}:{attempt}:" if rank is None else f"{work}:{attempt}:{rank}:"
+
+
+def members(marked: str) -> dict[int, int]:
+    """The parent of each process on this node that bears the mark."""
+    needle, found = f"\0{VARIABLE}={marked}".encode(), {}
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if needle in b"\0" + (process / "environ").read_bytes():
+                found[int(process.name)] = int((process / "stat").read_bytes().rpartition(b") ")[2].split()[1])
+    return found
+
+
+def send(pid: int, number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def kill_all(marked: str) -> None:
+    while found := members(marked):
+        for pid in found:
+            send(pid, signal.SIGKILL)
+        time.sleep(0.05)
+
+
+def dying_with_parent(number: int) -> Callable[[], None]:
+    """A `preexec_fn` for a child that gets this signal when we die, and does not die of Slurm's warning."""
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+    def prepare() -> None:
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+        if prctl:
+            prctl(_PR_SET_PDEATHSIG, number)
+
+    return prepare

@@ -1,0 +1,202 @@
+"""One task of a job: it starts the user's command, passes signals on, and reports how it ended."""
+
+import fcntl
+import os
+import resource
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from trainflow.jobs.folder import JobFolder, tail
+from trainflow.jobs.spec import fill
+from trainflow.node import family
+from trainflow.node.reports import BEAT_SECONDS, Ending, Exit, Reports
+
+_TICK = 0.05
+_HEALTH_SECONDS = 600
+_CANNOT_START = 127
+
+
+def run_task(folder: JobFolder, attempt: int) -> int:
+    return Task(folder, attempt).run()
+
+
+def check_health(folder: JobFolder, attempt: int) -> int:
+    return Task(folder, attempt).check_health()
+
+
+class Task:
+    def __init__(self, folder: JobFolder, attempt: int) -> None:
+        self.signalled = False
+        for number in signal.SIGTERM, signal.SIGUSR2, signal.SIGINT:
+            signal.signal(number, self._note_signal)
+        signal.signal(signal.SIGUSR1, lambda *_: None)  # `scancel -s USR1` is meant for the command, and hits us too.
+        self.folder, self.attempt, self.reports = folder, attempt, Reports(folder, attempt)
+        self.submission = folder.submission(folder.attempt(attempt).submission)
+        self.spec = self.submission.spec
+        if self.submission.executor == "slurm":
+            rank, local_rank, node_rank = (os.environ[f"SLURM_{name}"] for name in ("PROCID", "LOCALID", "NODEID"))
+        else:
+            rank, local_rank, node_rank = os.environ["RANK"], os.environ["RANK"], "0"
+        self.rank, self.node = int(rank), os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+        self.start = self.reports.start()
+        self.values = self.start.values | {"rank": rank, "local_rank": local_rank, "node_rank": node_rank}
+        self.mark = family.mark(folder.path, attempt, self.rank)
+        self.log_path = folder.rank_log(attempt, self.rank)
+        self._beat_due = 0.0
+        self._save_request = folder.save_request()
+
+    def run(self) -> int:
+        self.reports.beat(self.rank)
+        for earlier in range(max(1, self.attempt - 3), self.attempt):
+            family.kill_all(family.mark(self.folder.path, earlier))
+        status = 0
+        self.signalled |= bool(self.reports.ending()) or self.folder.has_attempt(self.attempt + 1)
+        with self.log_path.open("ab", buffering=0) as log:
+            try:
+                with self._work_dir() as work_dir:
+                    if not self.signalled:
+                        status = self._supervise(self._spawn(self.spec.command, work_dir, log))
+            except OSError as error:
+                status = _CANNOT_START
+                log.write(f"trainflow: cannot run the command on {self.node}: {error}\n".encode(errors="replace"))
+            finally:
+                family.kill_all(self.mark)
+        ended = time.time()
+        # Slurm signals the command and us at about the same time, so its death may be the first that we hear of it.
+        while status and not self.signalled and time.time() < ended + 1:
+            time.sleep(_TICK)
+        self.reports.write_exit(Exit(self.rank, self.node, status, self.signalled, ended))
+        # srun ends all tasks when one fails, which must not cut short those that are saving.
+        return 1 if status and not self.signalled else 0
+
+    def check_health(self) -> int:
+        if self.values["local_rank"] != "0":
+            return 0
+        path = self.log_path.with_name(f"health-{self.node}.log")
+        with path.open("ab") as log:
+            try:
+                child = self._spawn(self.spec.limits.health_check or [], Path(self.start.work_dir), log)
+                deadline = time.monotonic() + _HEALTH_SECONDS
+                while child.poll() is None and not self.signalled and time.monotonic() < deadline:
+                    time.sleep(_TICK)
+                problem = "did not end" if child.returncode is None else describe_status(child.returncode)
+                healthy = child.returncode == 0
+            except OSError as error:
+                healthy, problem = False, f"cannot run: {error}"
+            finally:
+                family.kill_all(self.mark)
+        if not healthy and not self.signalled:
+            self.reports.write_unhealthy(self.rank, self.node, f"the health check {problem}. {tail(path, 3)}".strip())
+        return 0
+
+    def _note_signal(self, _number: int, _frame: object) -> None:
+        self.signalled = True
+
+    def _spawn(self, command: list[str], work_dir: Path, log: BinaryIO) -> "subprocess.Popen[bytes]":
+        values = self.values
+        environment = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", **os.environ, "PWD": str(work_dir)}
+        environment |= {f"TRAINFLOW_{name.upper()}": value for name, value in values.items()}
+        for name in "rank", "local_rank", "world_size", "master_addr", "master_port":
+            environment[name.upper()] = values[name]
+        environment |= {name: fill(value, values) for name, value in self.spec.env.items()}
+        return subprocess.Popen(
+            [fill(argument, values) for argument in command],
+            cwd=work_dir,
+            env=environment | {family.VARIABLE: self.mark},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            preexec_fn=family.dying_with_parent(signal.SIGKILL),
+        )
+
+    def _supervise(self, child: "subprocess.Popen[bytes]") -> int:
+        while child.poll() is None and not self.signalled:
+            self._tick(child)
+        if not self.signalled:
+            return child.wait()
+        ending = self.reports.ending() or Ending(self.spec.limits.grace)
+        if ending.dump_stacks:
+            self._dump_stacks()
+        number, began = signal.Signals[self.spec.limits.signal], time.monotonic()
+        child.send_signal(number)
+        told: set[int] = set()
+        while time.monotonic() < began + ending.grace:
+            if child.poll() is not None:
+                # A wrapper script dies of the signal without passing it on. What it started deserves its time too.
+                if not (left := family.members(self.mark)):
+                    break
+                for pid in {pid for pid, parent in left.items() if parent not in left} - told:
+                    family.send(pid, number)
+                    told.add(pid)
+            if self._tick(child):
+                ending = self.reports.ending() or ending  # A cancel cuts a save short.
+        child.kill()
+        return child.wait()
+
+    def _tick(self, child: "subprocess.Popen[bytes]") -> bool:
+        """Wait a moment. Every few seconds, show life and read the folder, and return True."""
+        time.sleep(_TICK)
+        if time.monotonic() < self._beat_due:
+            return False
+        self._beat_due = time.monotonic() + BEAT_SECONDS
+        with suppress(OSError):  # A file system that stalls must not end the training.
+            self.reports.beat(self.rank)
+            if self.folder.has_attempt(self.attempt + 1):
+                # Slurm has given this node up and started the job elsewhere. The new attempt waits for our silence.
+                self.signalled = True
+                child.kill()
+                family.kill_all(self.mark)
+            self.signalled |= bool(self.reports.ending())  # In case a container's wrapper swallowed the signal.
+            if (request := self.folder.save_request()) != self._save_request and self.spec.limits.save_signal:
+                self._save_request = request
+                child.send_signal(signal.Signals[self.spec.limits.save_signal])
+        return True
+
+    def _dump_stacks(self) -> None:
+        """Python prints every thread's stack into the log on SIGABRT, since PYTHONFAULTHANDLER is set."""
+        for pid in family.members(self.mark):
+            if sys.platform == "linux":
+                with suppress(OSError):
+                    resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
+            family.send(pid, signal.SIGABRT)
+            family.send(pid, signal.SIGCONT)
+        deadline = time.monotonic() + 5
+        while family.members(self.mark) and time.monotonic() < deadline:
+            time.sleep(_TICK)
+
+    @contextmanager
+    def _work_dir(self) -> Iterator[Path]:
+        if not self.spec.node_local:
+            yield Path(self.start.work_dir)
+            return
+        # The first task on a node copies the code, and the last to leave removes it.
+        scratch = Path(tempfile.gettempdir(), f"trainflow-{self.submission.token}-{self.submission.index}-{self.node}")
+        scratch.mkdir(mode=0o700, exist_ok=True)
+        with (scratch / "users").open("w") as users, (scratch / "copier").open("w") as copier:
+            fcntl.flock(users, fcntl.LOCK_SH)
+            fcntl.flock(copier, fcntl.LOCK_EX)
+            if not (scratch / "code").exists():
+                shutil.rmtree(scratch / "partial", ignore_errors=True)
+                shutil.copytree(self.start.work_dir, scratch / "partial", symlinks=True).rename(scratch / "code")
+            fcntl.flock(copier, fcntl.LOCK_UN)
+            try:
+                yield scratch / "code"
+            finally:
+                with suppress(BlockingIOError):
+                    fcntl.flock(users, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(scratch / "code", ignore_errors=True)
+
+
+def describe_status(status: int) -> str:
+    if status >= 0:
+        return f"exited with {status}"
+    return f"was killed by {signal.Signals(-status).name if -status in set(signal.Signals) else f'signal {-status}'}"
