@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from functools import lru_cache, reduce
+from functools import reduce
 from operator import add
 
 import numpy as np
@@ -37,7 +37,7 @@ class Reader:
 
     def __init__(self, manifests: Sequence[Manifest], round_size: int, seed: int | None, multi_pass: bool) -> None:
         self._manifests, self._round_size, self._seed, self._multi_pass = manifests, round_size, seed, multi_pass
-        self._orders = lru_cache(maxsize=_TRIES)(self._shuffle)
+        self._last_orders: dict[int, list[tuple[Integers, Integers]]] = {}
 
     def take(self, needs: Sequence[int], cursors: Sequence[int]) -> list[Draw]:
         if not self._multi_pass:
@@ -72,9 +72,12 @@ class Reader:
             )
         return draws
 
-    def _shuffle(self, pass_index: int) -> list[tuple[Integers, Integers]]:
-        seed = None if self._seed is None else self._seed + pass_index
-        return [pass_order(manifest, seed) for manifest in self._manifests]
+    def _orders(self, pass_index: int) -> list[tuple[Integers, Integers]]:
+        if (orders := self._last_orders.get(pass_index)) is None:
+            seed = None if self._seed is None else self._seed + pass_index
+            orders = [pass_order(manifest, seed) for manifest in self._manifests]
+            self._last_orders = {pass_index: orders}
+        return orders
 
 
 def pass_order(manifest: Manifest, seed: int | None) -> tuple[Integers, Integers]:

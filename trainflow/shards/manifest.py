@@ -15,6 +15,7 @@ from typing import Any
 import fsspec
 import numpy as np
 from numpy.typing import NDArray
+from pydantic_core import from_json
 
 from trainflow.errors import InputError, TransientError
 
@@ -22,7 +23,7 @@ Integers = NDArray[np.int64]
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
-_EXAMPLE = '{"shard": "00000000", "num_sequences": 8192}'
+_ONE_A_LINE = 'Write one line for each shard, such as {"shard": "00000000", "num_sequences": 8192}.'
 _GZIP_MAGIC = b"\x1f\x8b"
 _MAX_SAMPLES = 2**40  # keeps every sum far inside 64 bits
 # WebDataset runs a name that starts with `pipe:` in a shell.
@@ -112,11 +113,12 @@ def _parse_lines(location: str, text: str) -> Manifest:
 
 def _line_row(line: str) -> tuple[str, int]:
     try:
-        row = json.loads(line)
-    except (ValueError, RecursionError):
-        row = None
+        row = from_json(line, cache_strings="keys")  # several times faster than json.loads on short lines
+    except ValueError as error:
+        cause = re.sub(r"line \d+ ", "", str(error))
+        raise _BadRow(f"this line is not a JSON object: {cause}. {_ONE_A_LINE}") from None
     if not isinstance(row, dict):
-        raise _BadRow(f"this line is not a JSON object. Write one for each shard, such as {_EXAMPLE}.")
+        raise _BadRow(f"this line is not a JSON object. {_ONE_A_LINE}")
     name = _name(row, "shard")
     size = _size(row, "num_chunks" if "num_sequences" not in row and "num_chunks" in row else "num_sequences")
     return (name if name.endswith(TAR_SUFFIXES) else name + ".tar"), size
@@ -179,7 +181,7 @@ def _name(row: dict[str, Any], key: str) -> str:
 def _size(row: dict[str, Any], key: str) -> int:
     size = row.get(key)
     # Data frames write whole numbers as 8192.0.
-    if isinstance(size, bool) or not isinstance(size, int | float) or not 0 <= size <= _MAX_SAMPLES or size % 1:
+    if not isinstance(size, (int, float)) or isinstance(size, bool) or not 0 <= size <= _MAX_SAMPLES or size % 1:
         raise _BadRow(f"{_found(row, key)} Give the number of samples there, as a whole number of 0 or more.")
     return int(size)
 

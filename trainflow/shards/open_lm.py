@@ -17,6 +17,8 @@ from trainflow.shards.segments import Draw
 
 __all__ = ["get_shards_for_chunk", "get_string_for_epoch"]
 
+_reader = lru_cache(maxsize=1)(Reader)
+
 
 def get_string_for_epoch(
     num_samples: int,
@@ -39,7 +41,7 @@ def get_string_for_epoch(
         raise ValueError(f"Each source needs one starting point of 0 or more, not {list(starting_points)}.")
     if min(num_workers_per_gpu, world_size) < 1:
         raise ValueError("num_workers_per_gpu and world_size must be at least 1.")
-    reader = Reader([_manifest(p) for p in paths], num_workers_per_gpu * world_size, shard_shuffle_seed, multi_epoch)
+    reader = _reader(tuple(map(_manifest, paths)), num_workers_per_gpu * world_size, shard_shuffle_seed, multi_epoch)
     draws = reader.take(needs_per_source(num_samples, weights, len(paths)), starting_points)
     return [_shard_string(draw) for draw in draws], [draw.samples for draw in draws], [draw.next for draw in draws]
 

@@ -17,8 +17,10 @@ code:
   exclude: [/data/] # each run gets a frozen copy of everything else
 
 resources:
+  executor: local
   tasks_per_node: 2
   # On a cluster, for example:
+  # executor: slurm
   # nodes: 2
   # gpus_per_node: 2
   # partition: learn
@@ -39,6 +41,7 @@ evaluations:
 
 recovery:
   save_signal: SIGUSR1 # what `trainflow save` sends
+  hang_timeout: 10m
 
 # Without this, uploads go to the folder `store` beside this file.
 # store: {url: s3://bucket/runs}

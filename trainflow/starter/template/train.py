@@ -28,19 +28,23 @@ def main() -> None:
     params = yaml.safe_load(Path(os.environ["TRAINFLOW_PARAMS"]).read_text())
     plan = json.loads(Path(os.environ["TRAINFLOW_PLAN"]).read_text())
     checkpoint_dir = Path(os.environ["TRAINFLOW_CHECKPOINT_DIR"])
-    resume_from = os.environ.get("TRAINFLOW_RESUME_FROM")
-
-    segment_ends = [segment["step"] for segment in plan["segments"]]
-    first_step, last_step = checkpoint.step_of(Path(resume_from)) if resume_from else 0, segment_ends[-1]
-    if first_step >= last_step:
+    resume_from = Path(folder) if (folder := os.environ.get("TRAINFLOW_RESUME_FROM")) else None
+    if resume_from and checkpoint.step_of(resume_from) >= plan["segments"][-1]["step"]:
         return
 
-    device = join_ranks()
+    train(params, plan, checkpoint_dir, resume_from, device=join_ranks())
+    # Only now that DDP is gone: where DDP outlives the process group, freeing it can deadlock with gloo's threads.
+    dist.destroy_process_group()
+
+
+def train(params: dict, plan: dict, checkpoint_dir: Path, resume_from: Path | None, device: torch.device) -> None:
+    segment_ends = [segment["step"] for segment in plan["segments"]]
+    first_step, last_step = checkpoint.step_of(resume_from) if resume_from else 0, segment_ends[-1]
     torch.manual_seed(plan["seed"] or 0)
     model = GPT(params["width"], params["layers"], params["heads"], plan["seq_len"]).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=params["lr"], betas=(0.9, 0.95))
     if resume_from:
-        checkpoint.load(Path(resume_from), model, optimizer)
+        checkpoint.load(resume_from, model, optimizer)
         log(f"resumed at step {first_step}")
     ddp = DistributedDataParallel(model)
     # DDP regroups the gradients after its first backward pass, which changes how their sums are rounded.
@@ -66,7 +70,6 @@ def main() -> None:
             log(f"saved {checkpoint.save(checkpoint_dir, step, model, optimizer)}")
         if stop:
             break
-    dist.destroy_process_group()
 
 
 def join_ranks() -> torch.device:
