@@ -9,7 +9,7 @@ import pytest
 from awscrt.checksums import crc64nvme
 
 from tests.store.samples import LARGE, SMALL, flip_a_bit, make_checkpoint, publish, stored, tree
-from trainflow.checkpoints import CheckpointGone
+from trainflow.checkpoints import CheckpointGone, Scanner
 from trainflow.errors import InputError, TransientError
 from trainflow.store.content import MAX_PARTS, cut, part_size_for
 from trainflow.store.errors import Conflict, SourceChanged, StoreError
@@ -106,7 +106,8 @@ def test_files_cleaned_up_here_stay_published(store, tmp_path):
     whole = tree(checkpoint.path)
     publish(store, checkpoint)
     shutil.rmtree(checkpoint.path / "state")
-    assert not publish(store, checkpoint).committed
+    [smaller] = Scanner(tmp_path).complete()
+    assert not publish(store, smaller).committed
     assert stored(store, "opt_step-1") == whole
 
 
@@ -134,21 +135,22 @@ def test_objects_without_a_manifest_are_adopted_only_if_their_bytes_are_right(st
 
 
 @pytest.mark.parametrize(
-    "change",
+    ("change", "error"),
     [
-        lambda path: (path / "model.bin").write_bytes(bytes(LARGE["model.bin"])),
-        lambda path: (path / "model.bin").write_bytes(b"shorter"),
-        lambda path: (path / "state/rank 0.pt").write_bytes(bytes(1001)),
-        lambda path: (path / "late").touch(),
-        lambda path: (path / "state/empty").unlink(missing_ok=True),
+        (lambda path: (path / "model.bin").write_bytes(bytes(LARGE["model.bin"])), SourceChanged),
+        (lambda path: (path / "model.bin").write_bytes(b"shorter"), SourceChanged),
+        (lambda path: (path / "state/rank 0.pt").write_bytes(bytes(1001)), SourceChanged),
+        (lambda path: (path / "late").touch(), SourceChanged),
+        (lambda path: (path / "state/empty").unlink(missing_ok=True), CheckpointGone),  # As a deletion begins.
     ],
     ids=["rewritten", "cut", "grown", "added", "removed"],
 )
-def test_checkpoint_that_changes_during_its_upload_is_not_committed(store, tmp_path, change):
+def test_checkpoint_that_changes_during_its_upload_is_not_committed(store, tmp_path, change, error):
     checkpoint = make_checkpoint(tmp_path, 1, LARGE)
-    with pytest.raises(SourceChanged):
+    with pytest.raises(error):
         publish(store, checkpoint, progress=lambda *_: change(checkpoint.path))
     assert not store.published()
+    [checkpoint] = Scanner(tmp_path).complete()
     restore(store, publish(store, checkpoint).manifest, tmp_path / "back")
     assert tree(tmp_path / "back") == tree(checkpoint.path)
 

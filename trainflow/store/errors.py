@@ -27,6 +27,10 @@ class NotFound(StoreError, FileNotFoundError):
     """There is no such object."""
 
 
+class DamagedUpload(StoreError):
+    """The store does not have what a manifest lists."""
+
+
 class Conflict(StoreError):
     """The name is taken by other content, or by another run."""
 

@@ -12,7 +12,7 @@ from awscrt.checksums import crc64nvme
 from trainflow.checkpoints import Checkpoint, Scanner
 from trainflow.errors import InputError, TransientError
 from trainflow.store.content import Part, Source, crc_of
-from trainflow.store.errors import Hiccup, NotFound, StoreError, os_errors, patiently
+from trainflow.store.errors import DamagedUpload, Hiccup, NotFound, os_errors, patiently
 from trainflow.store.manifest import Manifest
 from trainflow.store.run_store import RunStore
 from trainflow.store.verify import differing
@@ -105,7 +105,9 @@ def _fetch_file(store: RunStore, manifest: Manifest, name: str, path: Path, work
         if (crc, offset) == (expected, part.start + part.size):
             return
         if (part, crc) in wrong:  # The same wrong bytes twice are not the network's doing.
-            raise StoreError(f"{store.backend.url_of(key)} has other bytes than were uploaded. Restore another step.")
+            raise DamagedUpload(
+                f"{store.backend.url_of(key)} has other bytes than were uploaded. Restore another step."
+            )
         wrong.add((part, crc))
         raise Hiccup(f"{store.backend.url_of(key)} arrived damaged.")
 
@@ -122,7 +124,7 @@ def _fetch_file(store: RunStore, manifest: Manifest, name: str, path: Path, work
             # With its old times, a restored checkpoint has its old fingerprint, and is known to be published.
             os.utime(descriptor, ns=(file.mtime_ns, file.mtime_ns))
     except NotFound as error:
-        raise StoreError(f"{error} Its manifest lists it, so the upload is damaged. Restore another step.") from None
+        raise DamagedUpload(f"{error} Its manifest lists it, so the upload is damaged. Restore another step.") from None
     finally:
         with os_errors(path):  # A network file system reports a full disk here.
             os.close(descriptor)

@@ -23,6 +23,8 @@ class Decision:
     reason: str
     size: int = 0
     """The bytes that deleting it frees."""
+    in_doubt: bool = False
+    """It stays only because the store could not be shown to have it."""
 
 
 def kept_by_policy(checkpoints: Sequence[Checkpoint], keep_last: int | None, keep_every: int | None) -> dict[str, str]:
@@ -70,7 +72,10 @@ def prune(
             continue
         except OSError as error:
             reason = f"it cannot be deleted: {error}"
-        decisions.append(Decision(name, checkpoint.step, not reason, reason or "the store has it whole", size))
+        in_doubt = bool(reason) and name not in kept
+        decisions.append(
+            Decision(name, checkpoint.step, not reason, reason or "the store has it whole", size, in_doubt)
+        )
     return decisions
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from trainflow.errors import InputError
-from trainflow.store.backend import Credentials, open_backend
+from trainflow.store.backend import Credentials, Entry, open_backend
 from trainflow.store.errors import NotFound
 from trainflow.store.folder import Folder
 from trainflow.store.manifest import EXPORTS, DamagedRecord, Manifest, decode, encode, escape
@@ -43,6 +43,14 @@ class RunStore:
             "Give URL/NAME or URL/NAME/CHECKPOINT of an upload that has finished."
         )
 
+    @classmethod
+    def find(cls, url: str, credentials: Credentials | None = None) -> tuple[Self, Manifest]:
+        """The upload at a URL, or the newest checkpoint of the run there."""
+        store, name = cls.locate(url, credentials)
+        if not (manifest := store.manifest(name) if name else store.newest()):
+            raise NotFound(f"No checkpoint is published at {url}. Name an export as URL/NAME/exports/CHECKPOINT.")
+        return store, manifest
+
     def url_of(self, name: str) -> str:
         return self.backend.url_of(escape(name))
 
@@ -68,7 +76,12 @@ class RunStore:
         """The name of each upload, with its manifest's tag. This is one listing, however many there are."""
         entries = self.backend.entries(MANIFESTS)
         names = {key.removeprefix(f"{MANIFESTS}/"): entry for key, entry in entries.items() if key.endswith(".json")}
-        return {name.removesuffix(".json"): entry.tag or str(entry.size) for name, entry in names.items()}
+        return {name.removesuffix(".json"): _version(entry) for name, entry in names.items()}
+
+    def manifest_tag(self, name: str) -> str | None:
+        """What `published` gives for this name."""
+        entry = self.backend.stat(self.manifest_key(name))
+        return _version(entry) if entry else None
 
     def manifest(self, name: str) -> Manifest | None:
         key = self.manifest_key(name)
@@ -118,3 +131,7 @@ class RunStore:
             stored = self.backend.root / escape(f"{name}/{file}")
             if stored.is_symlink() or os.path.realpath(stored) == os.path.realpath(path):
                 raise InputError(f"{stored} is {path} itself, or a link, and no second copy. Choose another store.")
+
+
+def _version(entry: Entry) -> str:
+    return entry.tag or str(entry.size)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from trainflow.checkpoints import Scanner
 from trainflow.store.backend import Entry
 from trainflow.store.content import Source
 from trainflow.store.errors import Overtaken, SourceChanged
@@ -23,6 +24,23 @@ LONGEST_PAUSE = 3600
 _ROLLING = re.compile(r"(^|/)[^/]*(latest|last)[^/]*\.(pt|pth|ckpt|bin|safetensors)$")
 # A file system's clock ticks slowly, so a file this young can change again and keep its times.
 _SETTLED_NS = 2 * 10**9
+
+
+def run_files(
+    store: RunStore, folder: Path, scanner: Scanner, include: Sequence[str], exclude: Sequence[str], *, ended: bool
+) -> dict[str, Path]:
+    """What to sync of a run. Trainers also log beside their checkpoints, so that folder is laid over the run's."""
+    checkpoints = scanner.complete(ended=True)
+    names = [
+        *scanner.incomplete(ended=True),
+        *(name for one in checkpoints for name in (one.path.name, *one.companions)),
+    ]
+    skip = [scanner.directory / name for name in names] + [Path(store.url), Path(store.url).parent]
+    files = select(folder, include, exclude, ended=ended, skip=[*skip, scanner.directory])
+    if scanner.directory.resolve() != folder.resolve():
+        for name, path in select(scanner.directory, include, exclude, ended=ended, skip=[*skip, folder]).items():
+            files[f"checkpoints/{name}" if name in files else name] = path
+    return files
 
 
 def select(
@@ -69,7 +87,7 @@ def sync(store: RunStore, files: Mapping[str, Path], progress: Progress | None =
             if os.access(path, os.R_OK):
                 sources[name] = Source.at(path, growing=True)
     settled_before = time.time_ns() - _SETTLED_NS
-    current, sent, unsettled = dict(known), [], []
+    current, sent, unsettled = dict(known), list[str](), list[Exception]()
 
     def send(name: str) -> None:
         source, entry, last = sources[name], entries.get(escape(name)), known.get(name)
@@ -102,7 +120,7 @@ def sync(store: RunStore, files: Mapping[str, Path], progress: Progress | None =
 
 def pause_after(failures: int, interval: float) -> float:
     """Seconds until the next sync, after this many in a row have failed."""
-    return min(interval * 2 ** min(failures, 20), max(interval, LONGEST_PAUSE))  # type: ignore[no-any-return]
+    return min(interval * 2.0 ** min(failures, 20), max(interval, LONGEST_PAUSE))
 
 
 def _known(store: RunStore) -> dict[str, StoredFile]:

@@ -6,13 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from trainflow.checkpoints import CheckpointGone
 from trainflow.errors import InputError, TrainflowError
 from trainflow.store.backend import Level
 from trainflow.store.content import Source
 from trainflow.store.errors import Conflict, Overtaken, SourceChanged, StoreError, os_errors
-from trainflow.store.manifest import DamagedRecord, Manifest, StoredFile, encode, escape
+from trainflow.store.manifest import DamagedRecord, Manifest, StoredFile, encode, escape, export_name
 from trainflow.store.run_store import RESERVED, RunStore
 from trainflow.store.verify import differing, has_bytes, verify
 from trainflow.store.workers import Progress, Workers
@@ -33,6 +34,10 @@ class Upload:
     sent: int = 0
     adopted: int = 0
     """How many files were in the store without a manifest, and proved to be right."""
+
+    def to_json(self) -> dict[str, Any]:
+        counts = {"sent": self.sent, "adopted": self.adopted}
+        return {"committed": self.committed, "size": self.manifest.size, "level": str(self.manifest.level), **counts}
 
 
 def upload(
@@ -56,6 +61,16 @@ def upload(
     if result.committed:
         _tidy(store, name)
     return result
+
+
+def standing(store: RunStore, name: str, files: Files) -> Upload | None:
+    """The upload of these very files, where that shows without reading any of them."""
+    sources = _snapshot(store, name, files)
+    with suppress(DamagedRecord):
+        if (manifest := store.manifest(name)) and manifest.files.keys() == sources.keys():
+            untouched = all(manifest.files[file].came_from(source) for file, source in sources.items())
+            return Upload(manifest, committed=False) if untouched and not verify(store, manifest) else None
+    return None
 
 
 def _upload(store: RunStore, name: str, step: int, files: Files, force: bool, progress: Progress | None) -> Upload:
@@ -83,6 +98,8 @@ def _upload(store: RunStore, name: str, step: int, files: Files, force: bool, pr
         raise SourceChanged(f"Files came or went in {name} during its upload.")
     for source in sources.values():
         source.require_unchanged()
+    if old and force and not old.is_export and not old.same_bytes(manifest):
+        store.backend.delete(store.manifest_key(export_name(name)))  # It was made from what we have just replaced.
     manifest = _commit(store, manifest, replace=adding)
     for file in old.files.keys() - manifest.files.keys() if old else ():
         store.backend.delete(manifest.key(file))  # Or a plain S3 client would fetch a mix of the two versions.

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextvars import copy_context
 from typing import Self, TypeVar
 
 T = TypeVar("T")
@@ -63,7 +64,7 @@ class Workers:
                     running = wait(running, return_when=FIRST_COMPLETED).not_done
                 if self._failure:
                     break
-                running.add(pool.submit(run, index))
+                running.add(pool.submit(copy_context().run, run, index))  # So that its logs reach the right flow.
             wait(running)
         except BaseException as interruption:
             self._failure = interruption

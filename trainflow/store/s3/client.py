@@ -174,11 +174,12 @@ def _connect(options: dict[str, Any]) -> Any:
     # A new session finds credentials afresh. It shares the parsed service models, which are most of its cost.
     session = botocore.session.get_session()
     session.register_component("data_loader", _loader())
-    theirs = options.pop("config", None) or Config()
+    given = options.pop("config", None) or {}
+    theirs: Any = given if isinstance(given, Config) else Config(**given)  # A job reads its options from JSON.
     # The checksum is in a signed header, so signing the body too would only hash it a second time.
-    unsigned = Config(s3={**(theirs.s3 or {}), "payload_signing_enabled": False})
+    s3: Any = {**(theirs.s3 or {}), "payload_signing_enabled": False}
     try:
-        client = session.create_client("s3", config=theirs.merge(_CONFIG).merge(unsigned), **options)
+        client = session.create_client("s3", config=theirs.merge(_CONFIG).merge(Config(s3=s3)), **options)
     except ValueError as error:
         raise StoreError(f"{error}. Write the endpoint as https://host:port.") from None
     client.meta.events.register_last("before-call.s3", _skip_handshake)

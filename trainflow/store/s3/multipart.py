@@ -141,7 +141,8 @@ class Multipart:
         """Raises `Overtaken` where the upload is no more, which after a lost reply can mean that it went well."""
         whole = Sums.joined([part.sums for part in parts])
         listed = [{"PartNumber": n, "ETag": part.etag, **part.sums.crc_field} for n, part in enumerate(parts, 1)]
-        checks = whole.crc_field and {**whole.crc_field, "ChecksumType": "FULL_OBJECT", "MpuObjectSize": whole.size}
+        full_object = {"ChecksumType": "FULL_OBJECT", "MpuObjectSize": whole.size}
+        checks = {**whole.crc_field, **full_object} if whole.crc_field else {}
         arguments = {"MultipartUpload": {"Parts": listed}, **checks, **condition, **self._which}
         try:
             reply: Mapping[str, Any] = self._client.request("complete_multipart_upload", **arguments)

@@ -1,0 +1,91 @@
+"""`trainflow publish`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+from flows.cli.output import JsonFlag, emit
+from trainflow.errors import InputError
+
+
+def publish(
+    directory: Annotated[Path, Parameter(name="DIR")],
+    /,
+    *,
+    to: str | None = None,
+    name: str | None = None,
+    layout: str | None = None,
+    no_convert: Annotated[bool, Parameter(name=["--no-convert", "--skip-conversion-check"])] = False,
+    dtype: Literal["fp32", "bf16", "fp16"] | None = None,
+    require_converted: bool = False,
+    force: Annotated[bool, Parameter(name=["--force", "-f"])] = False,
+    ended: bool = False,
+    credentials: str | None = None,
+    include: list[str] | None = None,
+    exclude: list[str] | None = None,
+    work_dir: Path | None = None,
+    json: JsonFlag = False,
+) -> None:
+    """Convert and upload each complete checkpoint that the store lacks, newest first, and sync the logs.
+
+    Parameters
+    ----------
+    directory
+        The folder of the checkpoints, or of a run, whose settings are then the defaults.
+    to
+        The store: s3://bucket/prefix, a folder, or any fsspec URL.
+    name
+        The run's name in the store. The default is the folder's.
+    layout
+        m4, hf, deepspeed, dcp, megatron, lightning, open_lm or vjepa. The default is to recognise it.
+    no_convert
+        Upload the checkpoints only, and make no exports.
+    dtype
+        Cast the exports' floating tensors.
+    require_converted
+        Skip each checkpoint until it holds a converted model, such as unwrapped_model/.
+    force
+        Convert and upload again, over what is in the store. Unfinished checkpoints are still skipped.
+    ended
+        No trainer is running, so files that it overwrites in place, such as latest.pt, go too.
+    credentials
+        An AWS Credentials or MinIO Credentials block. The default is the usual AWS environment.
+    include
+        Also sync the files that match this pattern, written as in .gitignore.
+    exclude
+        Never sync the files that match this pattern.
+    work_dir
+        Where exports and results are kept. The default is DIR/.trainflow.
+    """
+    from trainflow.config.store import LogSync
+    from trainflow.store.survey import PublishFailed, checked, describe
+
+    if dtype and no_convert:
+        raise InputError("--dtype has no effect with --no-convert. Remove one.")
+    subject = describe(directory, to, name, layout, None, credentials, None, work_dir)  # Before Prefect's slow import.
+    request: dict[str, Any] = {"to": subject.store.url, "name": name, "layout": layout, "credentials": credentials}
+    if include or exclude:
+        logs = subject.store.logs
+        patterns = {"include": [*logs.include, *(include or ())], "exclude": [*logs.exclude, *(exclude or ())]}
+        request["logs"] = checked(LogSync, patterns)
+    if dtype:
+        from trainflow.config.checkpoints import Convert
+
+        request["convert"] = checked(
+            Convert, {**(subject.convert or Convert()).model_dump(), "dtype": dtype}, "--dtype"
+        )
+    elif no_convert:
+        request["convert"] = False
+
+    from flows.publish import publish as flow
+
+    choices: dict[str, Any] = {"require_converted": require_converted, "force": force, "ended": ended}
+    try:
+        summary = flow(subject.path, **request, **choices, work_dir=work_dir and subject.work_dir)
+    except PublishFailed as failure:
+        if json:
+            emit(failure.summary)
+        raise
+    if json:
+        emit(summary)

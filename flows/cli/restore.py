@@ -1,0 +1,39 @@
+"""`trainflow restore`."""
+
+import re
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from flows.cli.output import JsonFlag, emit, out
+from flows.cli.transfers import CredentialsFlag, access, bar
+from trainflow.errors import InputError
+
+
+def restore(url: str, dest: Path, /, *, credentials: CredentialsFlag = None, json: JsonFlag = False) -> None:
+    """Fetch a checkpoint and check every byte. If it is broken off, the same command goes on from there.
+
+    Parameters
+    ----------
+    url
+        URL/NAME/CHECKPOINT, URL/NAME/exports/CHECKPOINT, or URL/NAME for the newest checkpoint.
+    dest
+        The folder to make, which will hold the checkpoint's files. It appears only once it is whole.
+    """
+    from trainflow.store.restore import restore as fetch
+    from trainflow.store.run_store import RunStore
+
+    if re.match(r"\w+:/", str(dest)):
+        raise InputError("DEST is a local folder, and the URL comes first: trainflow restore URL DEST.")
+    with access(credentials) as keys:
+        store, manifest = RunStore.find(url, keys)
+        with bar(f"Restoring {manifest.name}") as report:
+            fetched = fetch(store, manifest, dest, report)
+    source = store.url_of(manifest.name)
+    if json:
+        facts = {"step": manifest.step, "files": len(manifest.files), "size": manifest.size}
+        emit({"url": source, "name": manifest.name, **facts, "dest": dest.absolute(), "fetched": fetched})
+    elif fetched:
+        out.print(f"Restored {source} to {dest} ({decimal(manifest.size)}, checked).", soft_wrap=True)
+    else:
+        out.print(f"{dest} already holds {source}.", soft_wrap=True)

@@ -1,0 +1,65 @@
+"""`trainflow verify`."""
+
+from typing import TYPE_CHECKING, Any
+
+from rich.filesize import decimal
+from rich.text import Text
+
+from flows.cli.output import JsonFlag, emit, out
+from flows.cli.transfers import CredentialsFlag, access, bar
+
+if TYPE_CHECKING:
+    from trainflow.store.run_store import RunStore
+
+
+def verify(url: str, /, *, deep: bool = False, credentials: CredentialsFlag = None, json: JsonFlag = False) -> int:
+    """Check uploads against their manifests. The exit status is 1 if any is not whole.
+
+    Parameters
+    ----------
+    url
+        URL/NAME/CHECKPOINT, or URL/NAME for all of a run's checkpoints and exports.
+    deep
+        Read every byte. Without it, an object that is unchanged since it was checked counts as whole.
+    """
+    from trainflow.store.run_store import RunStore
+
+    rows = []
+    with access(credentials) as keys:
+        store, only = RunStore.locate(url, keys)
+        for name in [only] if only else sorted(store.published(), key=lambda name: ("/" in name, len(name), name)):
+            rows.append(_check(store, name, deep))
+            if not json:
+                _show(rows[-1])
+    whole = not any(row["problems"] for row in rows)
+    if json:
+        emit({"url": store.url, "deep": deep, "whole": whole, "uploads": rows})
+    return int(not whole)
+
+
+def _check(store: "RunStore", name: str, deep: bool) -> dict[str, Any]:
+    from trainflow.store.manifest import DamagedRecord
+    from trainflow.store.verify import verify as problems_of
+
+    try:
+        manifest = store.manifest(name)
+    except DamagedRecord as error:
+        return {"name": name, "problems": [str(error)]}
+    if not manifest:
+        return {"name": name, "problems": ["its manifest was removed just now"]}
+    with bar(f"Verifying {name}") as report:
+        problems = [
+            f"{file} {problem}" for file, problem in problems_of(store, manifest, deep=deep, progress=report).items()
+        ]
+    facts = {"step": manifest.step, "files": len(manifest.files), "size": manifest.size, "level": manifest.level}
+    return {"name": name, **facts, "problems": problems}
+
+
+def _show(row: dict[str, Any]) -> None:
+    if not row["problems"]:
+        facts = f"{row['files']} file{'s' * (row['files'] > 1)}, {decimal(row['size'])}"
+        out.print(Text.assemble(("whole    ", "green"), f"{row['name']} ({facts})"), soft_wrap=True)
+        return
+    out.print(Text.assemble(("DAMAGED  ", "bold red"), row["name"]), soft_wrap=True)
+    for problem in row["problems"]:
+        out.print(f"         {problem}".encode(errors="replace").decode(), soft_wrap=True)
