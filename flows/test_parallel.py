@@ -1,0 +1,54 @@
+"""Run a test suite over groups of devices, in the least time: `python -m flows.test_parallel --help`."""
+
+import sys
+
+if __name__ == "__main__":
+    from flows.cli import main
+
+    sys.exit(main(["test", *sys.argv[1:]]))
+
+from pathlib import Path
+from typing import Any
+
+from flows.base import flow
+from tasks.run_tests import publish_summary, run_here
+from trainflow.config.resources import Resources
+from trainflow.testrun.output import say
+from trainflow.testrun.session import plan_session
+from trainflow.testrun.settings import Settings
+from trainflow.testrun.summary import SuiteFailed
+
+_DEFAULTS = Settings()
+
+
+@flow(name="test-parallel")
+def test_parallel(
+    files: list[str],
+    command: list[str],
+    working_dir: Path = Path(),
+    settings: Settings = _DEFAULTS,
+    resources: Resources | None = None,
+) -> dict[str, Any]:
+    """Run each test file once, on groups of devices, and merge the results. The flow fails if any file does.
+
+    Args:
+        files: The test files, as globs such as `tests/**/test_*.py`.
+        command: The program and its arguments. `{files}`, `{port}` and `{junit}` are replaced.
+        working_dir: The folder that the command runs in, and that globs and paths start at. A deployment
+            starts in an empty folder, so give it an absolute path.
+        settings: How to divide the devices, and what to do about failures.
+        resources: Run as a Slurm job array, with a member for each of `nodes`. The default is this machine.
+    """
+    session = plan_session(files, command, working_dir, settings, resources)
+    session.open()
+    try:
+        while pending := session.pending():
+            with session.round() as folder:
+                run_here(session.suite, pending, folder)
+    finally:
+        summary = session.close()
+        say(summary.text())
+    publish_summary(summary.markdown())
+    if not summary.ok:
+        raise SuiteFailed(summary.headline, summary.to_json())
+    return summary.to_json()

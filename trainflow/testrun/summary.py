@@ -1,0 +1,110 @@
+"""How a session ended: for the terminal, for the Prefect UI and for scripts."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainflow.errors import TrainflowError
+from trainflow.records import write_record
+from trainflow.testrun.results import Outcome, Result, printable
+
+_MOST_SHOWN = 100
+
+
+@dataclass(frozen=True)
+class Summary:
+    results: Sequence[Result]
+    seconds: float
+    seed: int | None
+    junit: Path
+    folder: Path
+
+    @property
+    def ok(self) -> bool:
+        return all(result.outcome.ok for result in self.results) and not self._empty
+
+    @property
+    def headline(self) -> str:
+        counts = Counter(result.outcome for result in self.results)
+        parts = ", ".join(f"{counts[outcome]} {outcome}" for outcome in Outcome if counts[outcome])
+        files, tests = _count(len(self.results), "file"), sum(len(result.cases) for result in self.results)
+        if self._empty:
+            return f"No test was selected in {files}."
+        return f"{files}{' with ' + _count(tests, 'test') if tests else ''} in {self.seconds:.1f} s: {parts}."
+
+    def to_json(self) -> dict[str, Any]:
+        files = [
+            {
+                "file": result.file,
+                "outcome": str(result.outcome),
+                "seconds": round(result.seconds, 3),
+                "tests": len(result.cases),
+                "reason": result.reason,
+                "log": result.log or None,
+            }
+            for result in self.results
+        ]
+        places = {"junit": str(self.junit), "logs": str(self.folder)}
+        return {"ok": self.ok, "seconds": round(self.seconds, 3), "seed": self.seed, **places, "files": files}
+
+    def write(self) -> None:
+        write_record(self.folder / "summary.json", self.to_json())
+
+    def text(self) -> str:
+        lines = [""]
+        for result in self._notable:
+            lines.append(f"{result.outcome.upper():<17}{result.file}: {_shorten(result.reason)}")
+            lines += [f"{'':<17}{result.log}"] if result.log else []
+        lines += [f"Logs: {self.folder}", f"JUnit: {self.junit}"]
+        lines += [f"Replay this order with --seed {self.seed}."] if self.seed is not None else []
+        return "\n".join(map(printable, [*lines, self.headline]))
+
+    def markdown(self) -> str:
+        lines = [f"**{self.headline}**", "", f"Logs: {_code(str(self.folder))}", ""]
+        if self.seed is not None:
+            lines += [f"Replay this order with `--seed {self.seed}`.", ""]
+        slowest = sorted((each for each in self.results if each.outcome is Outcome.PASSED), key=lambda r: -r.seconds)
+        for title, results in ("Did not pass at once", self._notable[:_MOST_SHOWN]), ("Slowest", slowest[:10]):
+            if results:
+                lines += [f"### {title}", "", "| file | outcome | seconds | why |", "|---|---|--:|---|"]
+                lines += [
+                    f"| {_code(each.file)} | {each.outcome} | {each.seconds:.1f} | {_code(_shorten(each.reason))} |"
+                    for each in results
+                ]
+                lines.append("")
+        return "\n".join(lines)
+
+    @property
+    def _notable(self) -> list[Result]:
+        return [result for result in self.results if result.outcome not in (Outcome.PASSED, Outcome.NOT_RUN)]
+
+    @property
+    def _empty(self) -> bool:
+        """Pytest fails a run that selects no test, so that a mistyped `-k` does not pass. So do we."""
+        return all(result.outcome.ok and result.counted and not result.cases for result in self.results)
+
+
+class SuiteFailed(TrainflowError):
+    """Some file did not pass. `summary` is what the flow would have returned."""
+
+    def __init__(self, message: str, summary: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.summary = summary
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= 160 else text[:157] + "..."
+
+
+def _code(text: str) -> str:
+    """A table cell that shows any text as it is."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    cell = printable(text).replace("|", "\\|")
+    return f"{fence} {cell} {fence}" if text else ""
