@@ -21,7 +21,7 @@ MINIO_INSTALL = "micromamba create -p DIR -c conda-forge minio-server=2025.01.20
 
 
 def isolate(home):
-    """Cut this process and its children off from the user's Prefect, AWS and Slurm. Call it before importing Prefect."""
+    """Cut this process and its children off from the user's Prefect, AWS and Slurm. Call it before Prefect loads."""
     for name in list(os.environ):
         if name.startswith(("PREFECT_", "AWS_", "SLURM_", "SBATCH_", "TRAINFLOW_")) and name != "TRAINFLOW_TEST_HOME":
             del os.environ[name]

@@ -77,7 +77,7 @@ def entries_for(path: Path, layouts: Iterable[Layout], siblings: Sequence[str]) 
             entries.append(Entry(path, layout, None, True, None, ()))
             continue
         marker = layout.marker_of(path, match[1])
-        companions = set()
+        companions: set[str] = set()
         if layout.companions:
             companions.update(filter(re.compile(fill(layout.companions, step=match[1])).fullmatch, siblings))
         if marker and "/" not in marker and not path.is_dir():

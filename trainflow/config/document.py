@@ -1,7 +1,7 @@
 """YAML as people type it, with the place of every value.
 
-PyYAML follows YAML 1.1, where `1e-4` is text, `12:00:00` is 43200, `no` is false and `010` is 8. So it only parses here,
-and plain scalars get their meaning from the rules below.
+PyYAML follows YAML 1.1, where `1e-4` is text, `12:00:00` is 43200, `no` is false and `010` is 8. So it only parses
+here, and plain scalars get their meaning from the rules below.
 """
 
 import re

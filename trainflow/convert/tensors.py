@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -109,10 +109,10 @@ class Tensor(NamedTuple):
                 block, filled = buffer[: math.prod(shape)], 0
                 origin = np.array(corner, np.int64)
                 low, high = np.maximum(firsts, origin), np.minimum(ends, origin + np.array(shape, np.int64))
-                for index in np.flatnonzero((low < high).all(axis=1)):
+                for index in np.flatnonzero((low < high).all(axis=1)).tolist():
                     view = pieces[index].view.box((low - firsts)[index].tolist(), (high - low)[index].tolist())
-                    window = map(slice, low[index] - origin, high[index] - origin)
-                    reader.fill(block.reshape(shape)[(*window, ...)], view)
+                    window: Any = (*map(slice, low[index] - origin, high[index] - origin), ...)
+                    reader.fill(block.reshape(shape)[window], view)
                     filled += view.numel
                 if filled != block.size:
                     raise Unconvertible(f"The partitions of a tensor of shape {self.shape} do not add up to it.")

@@ -157,7 +157,7 @@ def _frozen_stage3(folder: Path, model: dict[str, Any], ranks: int, skip: Collec
                 "two saves are mixed."
             )
         fragments.append(other.get("frozen_param_fragments"))
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, shape in (model.get("frozen_param_shapes") or {}).items():
         tensors |= _cut_stage3({name: shape}, [rank[name] for rank in fragments])
     return tensors
@@ -169,7 +169,7 @@ def _with_untrained(folder: Path, model: dict[str, Any], found: dict[str, Tensor
     module = {name: value for name, value in model["module"].items() if isinstance(value, View)}
     tensors = {}
     for name in {**module, **found}:
-        tensor = found.get(name) or found.get(tied.get(name))
+        tensor = found.get(name) or found.get(tied.get(name, name))
         if tensor is None:
             if stage3 and not module[name].numel and name not in model["buffer_names"]:
                 raise Unconvertible(f"{folder} holds no values for {name}: it is neither frozen nor in the optimizer.")

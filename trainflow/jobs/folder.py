@@ -112,8 +112,8 @@ class JobFolder:
 
     def submission(self, number: int) -> Submission:
         fields = read_record(self._record("submission", number))
-        parts = {"submitter": Process(**fields["submitter"]), "spec": Spec.from_json(fields["spec"])}
-        return Submission(**fields | parts)
+        fields |= {"submitter": Process(**fields["submitter"]), "spec": Spec.from_json(fields["spec"])}
+        return Submission(**fields)
 
     def current_submission(self) -> Submission | None:
         """The last one that Slurm did not refuse."""
@@ -128,7 +128,8 @@ class JobFolder:
     def receipt(self, number: int) -> Receipt | None:
         if not (fields := read_if_there(self._record("receipt", number))):
             return None
-        return Receipt(**fields | {"dispatcher": fields["dispatcher"] and Process(**fields["dispatcher"])})
+        fields["dispatcher"] = fields["dispatcher"] and Process(**fields["dispatcher"])
+        return Receipt(**fields)
 
     def add_end(self, number: int, end: End) -> None:
         create_record(self._record("end", number), asdict(end))
@@ -143,7 +144,8 @@ class JobFolder:
         if not (number := self.last("claim")):
             return None
         fields = read_record(self._record("claim", number))
-        return Claim(**fields | {"process": Process(**fields["process"])})
+        fields["process"] = Process(**fields["process"])
+        return Claim(**fields)
 
     def add_attempt(self, attempt: Attempt) -> bool:
         return create_record(self._record("attempt", attempt.number), asdict(attempt))
@@ -153,8 +155,8 @@ class JobFolder:
 
     def attempt(self, number: int) -> Attempt:
         fields = read_record(self._record("attempt", number))
-        parts = {"outcome": fields["outcome"] and Outcome(fields["outcome"]), "saved": [*map(tuple, fields["saved"])]}
-        return Attempt(**fields | parts)
+        fields |= {"outcome": fields["outcome"] and Outcome(fields["outcome"]), "saved": [*map(tuple, fields["saved"])]}
+        return Attempt(**fields)
 
     def has_attempt(self, number: int) -> bool:
         return self._record("attempt", number).exists()

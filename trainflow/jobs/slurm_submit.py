@@ -74,7 +74,7 @@ class _Executor(submitit.SlurmExecutor):
     job_class = _UnwatchedJob
 
     def __init__(self, batch: Batch, scratch: Path) -> None:
-        self.batch = batch
+        self._request = batch
         super().__init__(scratch)
         self.update_parameters(
             job_name=batch.name,
@@ -90,15 +90,15 @@ class _Executor(submitit.SlurmExecutor):
         return 2  # A dry run needs no Slurm.
 
     def _num_tasks(self) -> int:
-        return self.batch.resources.tasks
+        return self._request.resources.tasks
 
     def script(self) -> str:
-        return self._make_submission_file_text(self.batch.command(srun_command(self.batch.resources)), "")
+        return self._make_submission_file_text(self._request.command(srun_command(self._request.resources)), "")
 
     def sbatch(self) -> str | None:
         """Return the job's id, or None if Slurm gave no clear answer."""
         try:
-            return self._submit_command(self.batch.command(srun_command(self.batch.resources))).job_id
+            return self._submit_command(self._request.command(srun_command(self._request.resources))).job_id
         except (FailedJobError, FailedSubmissionError) as error:
             if _NO_CLEAR_ANSWER.search(str(error)):
                 return None
@@ -106,12 +106,12 @@ class _Executor(submitit.SlurmExecutor):
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
         # SBATCH_ variables beat the script's flags, so a site's default stays only where the config is silent.
-        flags = sbatch_flags(self.batch)
+        flags = sbatch_flags(self._request)
         kept = {f"SBATCH_{key.upper()}" for key in _SITE_DEFAULTS if key not in flags}
         dropped = [name for name in os.environ if not is_inherited(name) and name not in kept]
         dropped += ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"]
         command = ["env", *(f"-u{name}" for name in dropped), "sbatch", str(submission_file_path)]
-        if not (secrets := self.batch.first.secrets):
+        if not (secrets := self._request.first.secrets):
             return command
         # An argument would show in `ps`. The folder is private, and the file is gone before sbatch starts.
         exports = submission_file_path.with_name("environment")
@@ -134,7 +134,7 @@ def sbatch_flags(batch: Batch) -> dict[str, Any]:
         flags["array"] = f"0-{len(batch.members) - 1}%{batch.throttle}"
     if limits.dependents:
         # Jobs of one name run one at a time, whichever of them is cancelled. An `afternotok` chain does not.
-        flags["dependency"] = ",".join(filter(None, (flags.get("dependency"), "singleton")))
+        flags["dependency"] = f"{flags['dependency']},singleton" if "dependency" in flags else "singleton"
     return flags
 
 
