@@ -3,11 +3,14 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from prefect import Flow
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.logging.handlers import APILogHandler
+from prefect.runtime import deployment, flow_run
 from prefect.settings import (
     PREFECT_API_AUTH_STRING,
     PREFECT_API_URL,
@@ -17,8 +20,10 @@ from prefect.settings import (
     get_current_settings,
     temporary_settings,
 )
+from prefect.states import Cancelled
 
 from flows import server
+from trainflow.errors import FlowCancelled, InputError
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -28,6 +33,8 @@ log = logging.getLogger("trainflow")
 log.setLevel(logging.INFO)
 _to_ui = APILogHandler()
 _to_ui.addFilter(lambda _record: bool(FlowRunContext.get() or TaskRunContext.get()))
+# Weeks of the trainer's output would swamp the server. An artifact holds its end.
+_to_ui.addFilter(lambda record: record.name not in {"trainflow.output", "trainflow.progress"})
 log.addHandler(_to_ui)
 
 HEARTBEAT_SECONDS = 30
@@ -70,4 +77,35 @@ class ConnectedFlow(Flow[P, R]):
 
 def flow(**options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:
     """Prefect's `flow` decorator, for a `ConnectedFlow`."""
-    return lambda function: ConnectedFlow(function, **options)
+
+    def decorate(function: Callable[P, R]) -> Flow[P, R]:
+        @wraps(function)
+        def body(*args: P.args, **kwargs: P.kwargs) -> Any:
+            if not deployment.id and (link := flow_run.ui_url):
+                logging.getLogger("trainflow.output").info("In the Prefect UI: %s", link)
+            try:
+                return function(*args, **kwargs)
+            except FlowCancelled as cancel:
+                return Cancelled(message=str(cancel), data=cancel)
+
+        return ConnectedFlow(body, **options)
+
+    return decorate
+
+
+def name_after(verb: str, parameter: str) -> Callable[[], str]:
+    """Names a flow run for the file that a parameter gives, with its folder, since many are `experiment.yaml`."""
+
+    def name() -> str:
+        given = flow_run.parameters[parameter]
+        first, *others = (given or ["nothing"]) if isinstance(given, list) else [given]
+        return f"{verb} {'/'.join(Path(first).parts[-2:])}" + f" and {len(others)} more" * bool(others)
+
+    return name
+
+
+def require_reachable(paths: list[Path]) -> list[Path]:
+    """A worker starts each flow in an empty folder."""
+    if deployment.id and (relative := next((path for path in paths if not path.expanduser().is_absolute()), None)):
+        raise InputError(f"{relative} is a relative path, and a deployment has no folder to start at. Give all of it.")
+    return paths

@@ -11,12 +11,13 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from flows.base import flow
+from flows.base import flow, name_after, require_reachable
 from tasks.background import interruptible
 from tasks.credentials import Destination
 from tasks.publishing import Publishing, list_published, publish_checkpoint
 from tasks.sync_logs import sync_logs
 from tasks.upload import is_uploaded
+from trainflow.checkpoints import Scanner
 from trainflow.config.checkpoints import Convert, CustomLayout, LayoutName
 from trainflow.config.store import LogSync
 from trainflow.errors import TrainflowError
@@ -26,7 +27,7 @@ AT_ONCE = 4
 """Checkpoints in progress. With all of them submitted at once, the newest would not come first."""
 
 
-@flow(name="publish", flow_run_name="publish {directory}")
+@flow(name="publish", flow_run_name=name_after("publish", "directory"))
 def publish(
     directory: Path,
     to: str | None = None,
@@ -58,6 +59,7 @@ def publish(
         logs: Which other files to sync.
         work_dir: Where exports and results are kept. The default is `.trainflow` in the folder.
     """
+    require_reachable([directory])
     subject = describe(directory, to, name, layout, convert, credentials, logs, work_dir)
     destination = Destination(subject.store, subject.name, subject.owner)
     ended = ended or subject.ended
@@ -86,7 +88,9 @@ def publish(
         for publishing in running:
             report.settle(publishing.checkpoint.name, publishing.wait())
     try:
-        report.synced = sync_logs(destination, subject.path, subject.checkpoint_dir, subject.layout, ended=ended)
+        report.synced = sync_logs(
+            destination, subject.path, Scanner(subject.checkpoint_dir, subject.layout), ended=ended
+        )
     except TrainflowError as error:
         report.sync_error = str(error)
     return report.conclude()

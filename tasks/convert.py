@@ -8,7 +8,8 @@ from typing import Any
 
 from prefect import Task, task
 
-from tasks.background import in_child, in_job, job_folder, log, turn
+from tasks.background import log, turn
+from tasks.elsewhere import in_child, in_job, job_folder
 from tasks.policy import LeaseBusy, recall, remembered, retrying, slug
 from tasks.upload import Outcome
 from trainflow.checkpoints import Checkpoint, CheckpointGone

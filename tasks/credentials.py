@@ -4,12 +4,13 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import httpx
 
 from trainflow.config.store import Store
 from trainflow.errors import InputError, TransientError
+from trainflow.runs.run import Run
 from trainflow.store.backend import Credentials
 from trainflow.store.run_store import RunStore
 
@@ -25,6 +26,10 @@ class Destination:
     name: str
     owner: str
     """Tells this run from another of the same name."""
+
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        return cls(run.experiment.store, run.name, run.identity.owner)
 
     @property
     def url(self) -> str:

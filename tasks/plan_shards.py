@@ -1,7 +1,7 @@
 """Plan the data of the whole run."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from prefect import get_run_logger, task
@@ -17,20 +17,24 @@ _MAX_SEGMENTS = 500
 
 
 # Never cached: the manifests may have changed, and the run folder keeps the plan that a run was launched with.
-@task(name="plan_shards", cache_policy=NO_CACHE, persist_result=False)
+@task(name="plan_shards", task_run_name="plan shards", cache_policy=NO_CACHE, persist_result=False)
 def _plan_shards(data: Data, world_size: int) -> dict[str, Any]:
     """Return the plan as `trainflow plan --json` prints it, and show it in the UI."""
     plan = make_plan(data, world_size).to_json()
     for warning in plan["warnings"]:
         get_run_logger().warning("%s", warning)
-    create_markdown_artifact(_markdown(plan), key="shard-plan", description="Which data each checkpoint trains on.")
+    show_plan(plan)
     return plan
 
 
 plan_shards = retrying(_plan_shards, times=3)
 
 
-def _markdown(plan: dict[str, Any]) -> str:
+def show_plan(plan: Mapping[str, Any]) -> None:
+    create_markdown_artifact(_markdown(plan), key="shard-plan", description="Which data each checkpoint trains on.")
+
+
+def _markdown(plan: Mapping[str, Any]) -> str:
     blocks = [f"> **Warning:** {_text(warning)}" for warning in plan["warnings"]]
     for table in plan_tables(plan, _MAX_SEGMENTS):
         lines = [_row(table.header), "|" + " ---: |" * len(table.header), *map(_row, table.rows)]

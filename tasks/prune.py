@@ -1,38 +1,45 @@
 """Delete the local checkpoints that the retention settings let go."""
 
-import logging
-from collections.abc import Collection
-from pathlib import Path
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from prefect import task
+from prefect import allow_failure, task
 from prefect.cache_policies import NO_CACHE
+from prefect.futures import PrefectFuture
 from rich.filesize import decimal
 
+from tasks.background import log
 from tasks.credentials import Destination
-from trainflow.checkpoints import Scanner
-from trainflow.config.checkpoints import Checkpoints
-from trainflow.store import retention
+from tasks.ledger import Arrival
+from tasks.publishing import Publishing
+from trainflow.runs.retention import prune_run
+from trainflow.runs.run import Run
 
-log = logging.getLogger("trainflow.publish")
+_one_at_a_time = threading.Lock()
 
 
 # Never cached or retried: it asks the store afresh each time, and what it keeps in doubt it looks at again next time.
-@task(name="prune", task_run_name="prune {destination.name}", cache_policy=NO_CACHE, persist_result=False)
-def prune(
-    destination: Destination, folder: Path, checkpoint_dir: Path, settings: Checkpoints, needed: Collection[str]
-) -> list[str]:
-    """Return the names that were deleted. `needed` are those that a conversion or an evaluation has yet to read."""
-    decisions = retention.prune(
-        Scanner(checkpoint_dir, settings.layout_spec),
-        destination.open(),
-        keep_last=settings.keep_last,
-        keep_every=settings.keep_every,
-        needed=needed,
-        exports=folder / "exports",
-    )
+@task(name="prune", task_run_name="prune {run.name}", cache_policy=NO_CACHE, persist_result=False)
+def prune(run: Run) -> list[str]:
+    """Return the names that were deleted."""
+    with _one_at_a_time:
+        decisions = prune_run(run, Destination.of(run).open())
     for decision in decisions:
         if decision.delete:
             log.info("%s: deleted here (%s), since the store has it whole", decision.checkpoint, decimal(decision.size))
         elif decision.in_doubt:
             log.warning("%s: not deleted, since %s", decision.checkpoint, decision.reason)
     return [decision.checkpoint for decision in decisions if decision.delete]
+
+
+def prune_after(
+    published: Mapping[Arrival, Publishing], scoring: Sequence[PrefectFuture[None]]
+) -> list[PrefectFuture[list[str]]]:
+    """Submit a `prune` for each run that asks for it, to follow this work whether that succeeds or not."""
+    before: dict[Run, list[PrefectFuture[Any]]] = {}
+    for arrival, publishing in published.items():
+        if (settings := arrival.run.experiment.checkpoints).keep_last or settings.keep_every:
+            before.setdefault(arrival.run, [*scoring]).extend(publishing.futures)
+    waits: dict[Run, Any] = {run: [*map(allow_failure, futures)] for run, futures in before.items()}
+    return [prune.submit(run, return_state=False, wait_for=futures) for run, futures in waits.items()]

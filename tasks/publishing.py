@@ -1,13 +1,13 @@
 """What follows a complete checkpoint, in `pretrain` and in `publish`: upload it | convert it -> upload the export."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
-from prefect.futures import PrefectFuture
+from prefect.futures import PrefectConcurrentFuture, PrefectFuture
 
 from tasks import convert, upload
 from tasks.credentials import Destination
@@ -15,7 +15,8 @@ from tasks.policy import retrying
 from tasks.upload import Outcome
 from trainflow.checkpoints import Checkpoint
 from trainflow.config.checkpoints import Convert
-from trainflow.errors import TrainflowError
+from trainflow.errors import TrainflowError, TransientError
+from trainflow.runs.overview import Row, stored_rows
 from trainflow.store.manifest import escape, export_name
 
 
@@ -32,18 +33,28 @@ class Publishing:
     def futures(self) -> list[PrefectFuture[Outcome]]:
         return [future for future in (self.upload, self.conversion, self.export_upload) if future]
 
-    def wait(self) -> dict[str, Outcome]:
-        """The outcome of each step by its name. One that failed has the status `failed` and an `error`."""
-        outcomes: dict[str, Outcome] = {}
-        for step, future in (
-            ("upload", self.upload),
-            ("convert", self.conversion),
-            ("upload_export", self.export_upload),
-        ):
-            if future and not (step == "upload_export" and outcomes["convert"]["status"] == "failed"):
-                result: Any = future.result(raise_on_failure=False)
-                outcomes[step] = result if isinstance(result, dict) else {"status": "failed", "error": _words(result)}
+    def has(self, step: str) -> bool:
+        return self._steps()[step] is not None
+
+    def outcomes(self) -> dict[str, Outcome]:
+        """Of each step that has ended. One that failed has the status `failed`, an `error` and `can_pass`."""
+        outcomes = {step: _outcome(future) for step, future in self._steps().items() if future and is_over(future)}
+        if outcomes.get("convert", {}).get("status") == "failed":
+            outcomes.pop("upload_export", None)
         return outcomes
+
+    def wait(self) -> dict[str, Outcome]:
+        for future in self.futures:
+            future.wait()
+        return self.outcomes()
+
+    def _steps(self) -> dict[str, PrefectFuture[Outcome] | None]:
+        return {"upload": self.upload, "convert": self.conversion, "upload_export": self.export_upload}
+
+
+def is_over(future: PrefectFuture[Any]) -> bool:
+    """Without asking the Prefect server, which may be down, and hears of a task's end only late."""
+    return isinstance(future, PrefectConcurrentFuture) and future.wrapped_future.done()
 
 
 @task(name="list_published", task_run_name="list {destination.name}", cache_policy=NO_CACHE, persist_result=False)
@@ -56,6 +67,17 @@ def _list_published(destination: Destination) -> dict[str, str]:
 def list_published(destination: Destination) -> dict[str, str]:
     """Claim the run's NAME in the store, and list its manifests. This also shows that the store can be reached."""
     return retrying(_list_published, destination.store.retries)(destination)
+
+
+@task(name="list_published", task_run_name="list {destination.name}", cache_policy=NO_CACHE, persist_result=False)
+def _survey_store(destination: Destination, local: frozenset[str]) -> tuple[dict[str, str], list[Row]]:
+    published = _list_published.fn(destination)
+    return published, stored_rows(destination.open(), published, local)
+
+
+def survey_store(destination: Destination, local: Collection[str]) -> PrefectFuture[tuple[dict[str, str], list[Row]]]:
+    """Submit `list_published`, which then also describes the checkpoints that are not among the `local` ones."""
+    return retrying(_survey_store, destination.store.retries).submit(destination, frozenset(local))
 
 
 def publish_checkpoint(
@@ -102,5 +124,12 @@ def publish_checkpoint(
     return Publishing(checkpoint, uploading, converting, exporting)
 
 
-def _words(error: object) -> str:
-    return str(error) if isinstance(error, TrainflowError) else repr(error)
+def _outcome(future: PrefectFuture[Outcome]) -> Outcome:
+    try:
+        result: Any = future.result(raise_on_failure=False)
+    except Exception as error:  # Such as a task that never started, because the one before it failed.
+        result = error
+    if isinstance(result, dict):
+        return result
+    words = str(result) if isinstance(result, TrainflowError) else repr(result)
+    return {"status": "failed", "error": words, "can_pass": isinstance(result, TransientError)}

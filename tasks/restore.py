@@ -1,8 +1,6 @@
 """Get checkpoints back from the store: to resume from, or to evaluate."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
@@ -10,17 +8,19 @@ from prefect.cache_policies import NO_CACHE
 from tasks.background import log, reporter
 from tasks.credentials import Destination, credentials
 from tasks.policy import retrying
-from trainflow.checkpoints import Checkpoint, Scanner
+from trainflow.checkpoints import Checkpoint
 from trainflow.config.store import Store
+from trainflow.runs.run import Run
+from trainflow.runs.seeding import copy_in, local_origin, stored_origin
 from trainflow.store.errors import DamagedUpload
 from trainflow.store.restore import restore, restore_into
 from trainflow.store.run_store import RunStore
 
 
-@task(name="restore_newest", task_run_name="restore {destination.name}", cache_policy=NO_CACHE, persist_result=False)
-def _restore_newest(destination: Destination, scanner: Scanner) -> Checkpoint | None:
-    store = destination.open()
-    store.require_free_for(destination.owner)
+@task(name="restore_start", task_run_name="restore {run.name}", cache_policy=NO_CACHE, persist_result=False)
+def restore_start(run: Run) -> Checkpoint | None:
+    """Give a run that has no checkpoint here its newest whole one from the store, or else the one it was made from."""
+    store, scanner = Destination.of(run).open(), run.scanner()
     manifests = store.manifests(exports=False)
     for manifest in reversed(manifests):
         log.info("%s has no complete checkpoint. Restoring %s", scanner.directory, store.url_of(manifest.name))
@@ -30,31 +30,24 @@ def _restore_newest(destination: Destination, scanner: Scanner) -> Checkpoint | 
             if manifest is manifests[0]:
                 raise  # Training from nothing would only collide with what is published.
             log.warning("%s", error)
-    return None
-
-
-def restore_newest(
-    destination: Destination, checkpoint_dir: Path, layout: str | Mapping[str, Any]
-) -> Checkpoint | None:
-    """Where no complete checkpoint is left here, fetch the newest whole one. Call it only while no trainer runs."""
-    scanner = Scanner(checkpoint_dir, layout)
-    if scanner.complete(ended=True):
+    if not (origin := run.identity.origin):
         return None
-    return retrying(_restore_newest, destination.store.retries)(destination, scanner)
+    log.info("%s starts from step %d of %s", run.name, origin.step, origin.folder)
+    if checkpoint := local_origin(origin):
+        return copy_in(checkpoint, run)
+    store = Destination.of(Run.open(Path(origin.folder))).open()
+    return restore_into(store, stored_origin(origin, store), scanner, reporter(f"step {origin.step}: restoring"))
 
 
 @task(name="restore", task_run_name="restore {url}", cache_policy=NO_CACHE, persist_result=False)
-def _restore_upload(url: str, parent: Path, settings: Store) -> tuple[Path, int]:
+def _restore_upload(url: str, parent: Path, settings: Store) -> Path:
     store, manifest = RunStore.find(url, credentials(settings.credentials))
     dest = parent / manifest.name
     if restore(store, manifest, dest, reporter(f"{manifest.name}: restoring")):
         log.info("Restored %s to %s", store.url_of(manifest.name), dest)
-    return dest, manifest.step
+    return dest
 
 
-def restore_upload(url: str, parent: Path, settings: Store) -> tuple[Path, int]:
-    """Fetch `URL/NAME[/exports]/CHECKPOINT`, or the newest of `URL/NAME`, to `parent/[exports/]CHECKPOINT`.
-
-    Returns that folder and the step. Of `settings`, only the credentials and the retries are used.
-    """
+def restore_upload(url: str, parent: Path, settings: Store) -> Path:
+    """Fetch `URL/NAME[/exports]/CHECKPOINT` to `parent/[exports/]CHECKPOINT`, and return that folder."""
     return retrying(_restore_upload, settings.retries)(url, parent, settings)

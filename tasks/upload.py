@@ -10,8 +10,9 @@ from prefect import Task, task
 from prefect.events import emit_event
 from rich.filesize import decimal
 
-from tasks.background import in_job, job_folder, log, reporter, turn
+from tasks.background import log, reporter, turn
 from tasks.credentials import Destination, for_job
+from tasks.elsewhere import in_job, job_folder
 from tasks.policy import LeaseBusy, recall, remembered, retrying, slug
 from trainflow.checkpoints import Checkpoint, CheckpointGone
 from trainflow.config.resources import Resources

@@ -9,6 +9,7 @@ from trainflow.errors import InputError, TrainflowError
 COMMANDS = {
     "pretrain": "Train, and publish and evaluate each checkpoint.",
     "publish": "Convert and upload the checkpoints of a folder.",
+    "evaluate": "Score a run's checkpoints, or any other.",
     "test": "Run a test suite in parallel over GPUs.",
     "init": "Write a starter project.",
     "manifest": "Write the manifest of a folder of tar shards.",
@@ -18,9 +19,16 @@ COMMANDS = {
     "restore": "Fetch a checkpoint from the store.",
     "status": "Show runs, their jobs and their uploads.",
     "logs": "Show a run's output.",
+    "save": "Ask a run for a checkpoint now.",
+    "stop": "Have a run save and end, so that a later launch resumes it.",
     "cancel": "End a run now.",
     "prune": "Delete local checkpoints that the store holds.",
+    "report": "Show where a run's time went.",
+    "doctor": "Check a config and this machine, before hours in the queue.",
     "server": "Start, stop or show the local Prefect server.",
+    "deploy": "Create the work pool, the deployments and the automations.",
+    "worker": "Run the deployments' flows on this machine.",
+    "reconcile": "Carry out cancels, and replace flows that have died.",
 }
 _INTERRUPTED = 130
 

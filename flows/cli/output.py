@@ -4,7 +4,7 @@ import json
 import logging
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,16 +13,25 @@ from cyclopts import Parameter
 from rich.console import Console
 from rich.text import Text
 
-from trainflow.errors import TrainflowError
+from trainflow.errors import FlowFailed, TrainflowError
 
 if TYPE_CHECKING:
-    from rich.progress import Progress
+    from rich.progress import Progress, TaskID
 
 # Without markup, a user's `[bold]` or `[/x]` stays text. Style with `Text` or `style=`.
 out = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
 
 JsonFlag = Annotated[bool, Parameter(name="--json", help="Print one JSON document.")]
+SetFlag = Annotated[
+    tuple[str, ...],
+    Parameter(name="--set", consume_multiple=False, help="Change a setting, as KEY=VALUE. May be repeated."),
+]
+RunArgument = Annotated[
+    str, Parameter(name="RUN", help="A config file, a run's folder, a name, a signature or a job id.")
+]
+
+_STYLES = dict.fromkeys(["failed", "crashed", "hung", "changed", "stopped early"], "red") | {"finished": "green"}
 
 
 def emit(document: Any) -> None:
@@ -42,25 +51,86 @@ def progress() -> "Progress":
     return Progress(*columns, console=err, transient=True, disable=not err.is_terminal, redirect_stdout=False)
 
 
+def print_table(table: Sequence[Mapping[str, str]]) -> None:
+    from rich import box
+    from rich.table import Column, Table
+
+    from trainflow.runs.tables import without_empty_columns
+
+    if rows := without_empty_columns([dict(row) for row in table]):
+        # A metric's name breaks after the evaluation's, which keeps its column narrow.
+        columns = [Column(Text(name.replace("/", "/\n", 1)), overflow="fold") for name in rows[0]]
+        drawn = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        for row in rows:
+            drawn.add_row(*(Text(cell, style=_STYLES.get(cell.partition(":")[0], "")) for cell in row.values()))
+        out.print(drawn)
+
+
 class TerminalHandler(logging.Handler):
-    """Our own log lines. Prefect's account of each state change stays in its UI."""
+    """Our own log lines, and progress bars. Prefect's account of each state change stays in its UI."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._bars: Progress | None = None
+        self._tasks: dict[str, TaskID] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.name.startswith("trainflow") or "prefect" not in PurePath(record.pathname).parts[-5:-1]:
+        if moved := getattr(record, "progress", None):
+            self._move(record.msg, *moved)
+        elif record.levelno >= logging.INFO and (
+            record.name.startswith("trainflow") or "prefect" not in PurePath(record.pathname).parts[-5:-1]
+        ):
             style = "red" if record.levelno >= logging.ERROR else "yellow" if record.levelno >= logging.WARNING else ""
             clock = time.strftime("%H:%M:%S ", time.localtime(record.created))
-            err.print(Text.assemble((clock, "dim"), (record.getMessage(), style)))
+            text = record.getMessage().replace("\n", "\n" + " " * len(clock))
+            err.print(
+                Text.assemble((clock, "dim"), (text, style or ("cyan" if record.name == "trainflow.output" else "")))
+            )
+
+    def _move(self, name: str, done: float, total: float) -> None:
+        if not self._bars:
+            self._bars = progress()
+            self._bars.start()
+        if name not in self._tasks:
+            self._tasks[name] = self._bars.add_task(name)
+        self._bars.update(self._tasks[name], completed=done, total=total)
+        if done >= total:
+            self._bars.remove_task(self._tasks.pop(name))
+
+    def clear_bars(self) -> None:
+        if self._bars:
+            self._bars.stop()
+        self._bars, self._tasks = None, {}
 
 
 @contextmanager
 def terminal() -> Iterator[None]:
     """Show log lines as plain timed lines."""
-    handler, root = TerminalHandler(logging.INFO), logging.getLogger()
+    handler, root = TerminalHandler(), logging.getLogger()
     # Prefect leaves the root logger alone only if it finds a handler there that has a formatter and a public name.
     handler.setFormatter(logging.Formatter())
     previous, root.handlers = root.handlers, [handler]
     logging.getLogger("trainflow").setLevel(logging.INFO)
+    logging.getLogger("trainflow.progress").setLevel(logging.DEBUG if err.is_terminal else logging.INFO)
     try:
         yield
     finally:
+        handler.clear_bars()
         root.handlers = previous
+
+
+def run_flow(call: Callable[[], Any], show: Callable[[Any], None], as_json: bool) -> None:
+    """Call a flow, and print its summary, also where it failed or was cancelled."""
+
+    def finish(summary: Any) -> None:
+        for handler in logging.getLogger().handlers:
+            if isinstance(handler, TerminalHandler):
+                handler.clear_bars()
+        if summary is not None:
+            (emit if as_json else show)(summary)
+
+    try:
+        finish(call())
+    except FlowFailed as failure:
+        finish(failure.summary)
+        raise

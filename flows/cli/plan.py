@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from cyclopts import Parameter
 from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from flows.cli.output import JsonFlag, emit, err, out
+from flows.cli.output import JsonFlag, SetFlag, emit, err, out
 
 _MAX_SEGMENTS = 40
 
@@ -18,7 +17,7 @@ def plan(
     config: Path,
     /,
     *,
-    overrides: Annotated[tuple[str, ...], Parameter(name="--set", consume_multiple=False)] = (),
+    overrides: SetFlag = (),
     as_json: JsonFlag = False,
 ) -> None:
     """Show which data each checkpoint will train on. This needs no server and no cluster.
@@ -27,8 +26,6 @@ def plan(
     ----------
     config
         The experiment file.
-    overrides
-        KEY=VALUE, such as data.checkpoints=20. May be repeated.
     """
     from trainflow.config import load_experiment
     from trainflow.errors import InputError

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
-from flows.cli.output import JsonFlag, emit
+from flows.cli.output import JsonFlag, run_flow
 from trainflow.errors import InputError
 
 
@@ -59,7 +59,7 @@ def publish(
         Where exports and results are kept. The default is DIR/.trainflow.
     """
     from trainflow.config.store import LogSync
-    from trainflow.store.survey import PublishFailed, checked, describe
+    from trainflow.store.survey import checked, describe
 
     if dtype and no_convert:
         raise InputError("--dtype has no effect with --no-convert. Remove one.")
@@ -81,11 +81,5 @@ def publish(
     from flows.publish import publish as flow
 
     choices: dict[str, Any] = {"require_converted": require_converted, "force": force, "ended": ended}
-    try:
-        summary = flow(subject.path, **request, **choices, work_dir=work_dir and subject.work_dir)
-    except PublishFailed as failure:
-        if json:
-            emit(failure.summary)
-        raise
-    if json:
-        emit(summary)
+    choices["work_dir"] = work_dir and subject.work_dir
+    run_flow(lambda: flow(subject.path, **request, **choices), lambda _: None, json)

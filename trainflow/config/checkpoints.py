@@ -76,6 +76,15 @@ class Convert(Section):
         return self
 
 
+class Best(Section):
+    """The metric that picks a run's best checkpoint."""
+
+    metric: str = Field(pattern=r"^[^/]+/.+$")
+    """The evaluation's name, a slash, and the metric's: `perplexity/loss`."""
+    mode: Literal["min", "max"]
+    """Whether the lowest or the highest value is the best."""
+
+
 class Checkpoints(Section):
     """The checkpoints that the trainer writes."""
 
@@ -89,6 +98,8 @@ class Checkpoints(Section):
     """Delete local checkpoints that are whole in the store, except the newest N. By default all stay."""
     keep_every: PositiveInt | None = None
     """Delete local checkpoints that are whole in the store, except those whose step is a multiple of N."""
+    best: Best | None = None
+    """Mark the checkpoint that scores best, and never delete it."""
 
     @field_validator("convert", mode="before")
     @classmethod

@@ -68,6 +68,10 @@ def read_document(path: Path) -> Value:
     return _parse(content, str(path), numbered=True)
 
 
+def parse_document(text: str, name: str) -> Value:
+    return _parse(text, name, numbered=False)
+
+
 def apply_override(document: Value, override: str) -> Value:
     """Apply `KEY=VALUE`. The value is YAML if it opens with a bracket or a quote, and otherwise one scalar."""
     key, equals, text = override.partition("=")

@@ -1,9 +1,9 @@
 """The experiment file."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from trainflow.config.checkpoints import Checkpoints
 from trainflow.config.data import Data
@@ -52,6 +52,13 @@ class Experiment(Section):
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"two evaluations are named {twice}. Rename one.")
         return evaluations
+
+    @model_validator(mode="after")
+    def _best_is_measured(self) -> Self:
+        names = [evaluation.name for evaluation in self.evaluations]
+        if (best := self.checkpoints.best) and (name := best.metric.partition("/")[0]) not in names:
+            raise ValueError(f"checkpoints.best.metric: no evaluation is named {name}. Write EVALUATION/METRIC.")
+        return self
 
     @property
     def checkpoint_dir(self) -> Path:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from trainflow.config import vjepa
@@ -24,9 +24,15 @@ def load_experiment(path: Path | str, overrides: Sequence[str] = ()) -> Experime
     return experiments[0]
 
 
-def load_experiments(paths: Sequence[Path | str], overrides: Sequence[str] = ()) -> list[Experiment]:
+def load_experiments(
+    paths: Sequence[Path | str], overrides: Sequence[str] = (), use_fname_as_folder: bool = False
+) -> list[Experiment]:
     by_folder: dict[Path, tuple[Path, Experiment]] = {}
     for path, document in _documents([Path(path) for path in paths], ()):
+        if vjepa.is_launcher_file(document):
+            document = vjepa.translate(document, path, use_fname_as_folder)
+        elif use_fname_as_folder:
+            raise InputError(f"{path}: --use_fname_as_folder is for V-JEPA 2's files. Set run_dir instead.")
         for experiment in _members(document, overrides, Path(os.path.abspath(path)).parent):  # noqa: PTH100
             first, other = by_folder.setdefault(experiment.run_dir, (path, experiment))
             if other != experiment:
@@ -39,10 +45,23 @@ def load_experiments(paths: Sequence[Path | str], overrides: Sequence[str] = ())
 
 def relocated(experiment: Experiment, suffix: str) -> Experiment:
     """The experiment as another run, with folders of its own."""
-    run_dir = experiment.run_dir.with_name(f"{experiment.run_dir.name}-{suffix}")
+    return _renamed(experiment, lambda path: Path(f"{path}-{suffix}"))
+
+
+def before_relocation(experiment: Experiment, suffix: str) -> Experiment:
+    return _renamed(experiment, lambda path: Path(str(path).removesuffix(f"-{suffix}")))
+
+
+def moved_to(experiment: Experiment, run_dir: Path) -> Experiment:
+    """The experiment of a run whose folder was moved."""
+    return _renamed(experiment, lambda path: run_dir if path == experiment.run_dir else path)
+
+
+def _renamed(experiment: Experiment, rename: Callable[[Path], Path]) -> Experiment:
+    run_dir = rename(experiment.run_dir)
     if (folder := experiment.checkpoints.dir) is not None:
         inside = folder.is_relative_to(experiment.run_dir)
-        folder = run_dir / folder.relative_to(experiment.run_dir) if inside else Path(f"{folder}-{suffix}")
+        folder = run_dir / folder.relative_to(experiment.run_dir) if inside else rename(folder)
     checkpoints = experiment.checkpoints.model_copy(update={"dir": folder})
     return experiment.model_copy(update={"run_dir": run_dir, "checkpoints": checkpoints})
 
@@ -53,7 +72,7 @@ def _documents(paths: Sequence[Path], listed_by: tuple[Path, ...]) -> Iterator[t
             raise InputError(f"{path} lists itself. Remove it from the list.")
         document = read_document(path)
         if isinstance(document.content, dict):
-            yield path, vjepa.translate(document, path) if vjepa.is_training_file(document) else document
+            yield path, document
         elif isinstance(document.content, list) and document.content:
             yield from _documents([_listed(entry, path) for entry in document.content], (*listed_by, path.resolve()))
         else:

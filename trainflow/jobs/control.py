@@ -1,46 +1,54 @@
 """Ending work. The wish is written first, so that it holds for a job that is being submitted or requeued just then."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
+from trainflow.errors import TransientError
 from trainflow.jobs.folder import JobFolder, Wish
 from trainflow.jobs.queue import Job
-from trainflow.jobs.watch import QUEUES, Phase, Status, Watcher
+from trainflow.jobs.watch import QUEUES, Phase, Status
+from trainflow.jobs.watcher import Watcher
 
 
-def cancel(status: Status) -> None:
-    """End the job now, and let no other follow."""
-    if status.submission and not status.phase.is_over:
-        status.folder.write_wish(Wish.CANCEL, status.submission.series)
-        _cancel_job(status)
+def cancel(statuses: Sequence[Status]) -> None:
+    """End the jobs now, and let no other follow."""
+    _cancel_jobs(_wish(Wish.CANCEL, statuses))
 
 
-def stop(status: Status) -> None:
-    """Have the trainer save and exit. The job's runner reads the wish and sends the signal."""
-    if status.submission and not status.phase.is_over:
-        status.folder.write_wish(Wish.STOP, status.submission.series)
-        if status.phase is Phase.QUEUED:
-            _cancel_job(status)
+def stop(statuses: Sequence[Status]) -> None:
+    """Have the trainers save and exit. A job's runner reads the wish and sends the signal."""
+    _cancel_jobs([status for status in _wish(Wish.STOP, statuses) if status.phase is Phase.QUEUED])
 
 
-def await_ends(folders: Sequence[JobFolder]) -> list[Status]:
-    """Wait until no job of these is left, seeing to any that a stop or a cancel has missed."""
-    watcher = Watcher(folders)
+def await_ends(folders: Sequence[JobFolder], pause: Callable[[float], None] = time.sleep) -> list[Status]:
+    """Wait for the jobs that were told to stop or were cancelled, seeing to any that the request has missed."""
+    watcher = Watcher()
     while True:
-        statuses = watcher.poll()
-        if not any(status.phase.is_live for status in statuses):
+        statuses = watcher.poll(folders)
+        if not any(status.phase.is_live and status.wish in {Wish.STOP, Wish.CANCEL} for status in statuses):
             return statuses
-        for status in statuses:
-            enforce_wish(status)
-        time.sleep(0.5)
+        enforce_wishes(statuses)
+        pause(0.5)
 
 
-def enforce_wish(status: Status) -> None:
-    """Take a job out of the queue if it is no longer wanted. A running one ends by itself."""
-    if status.phase is Phase.QUEUED and status.wish in {Wish.STOP, Wish.CANCEL}:
-        _cancel_job(status)
+def enforce_wishes(statuses: Sequence[Status]) -> None:
+    """Take the jobs that are no longer wanted out of the queue. A running one ends by itself."""
+    with suppress(TransientError):
+        _cancel_jobs([one for one in statuses if one.phase is Phase.QUEUED and one.wish in {Wish.STOP, Wish.CANCEL}])
 
 
-def _cancel_job(status: Status) -> None:
-    if status.submission and status.phase.is_live:
-        QUEUES[status.submission.executor].cancel(Job(status.folder, status.submission, None))
+def _wish(wish: Wish, statuses: Sequence[Status]) -> list[Status]:
+    """Returns those that it binds. A stop never softens a cancel."""
+    bound = [status for status in statuses if not status.phase.is_over]
+    for status in bound:
+        if status.submission and status.wish is not Wish.CANCEL:
+            status.folder.write_wish(wish, status.submission.series)
+    return bound
+
+
+def _cancel_jobs(statuses: Sequence[Status]) -> None:
+    jobs = [Job(one.folder, one.submission, None) for one in statuses if one.submission and one.phase.is_live]
+    for executor, queue in QUEUES.items():
+        if own := [job for job in jobs if job.submission.executor == executor]:
+            queue.cancel(own)

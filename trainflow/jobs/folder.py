@@ -191,12 +191,16 @@ def read_if_there(path: Path) -> dict[str, Any] | None:
 
 
 def tail(path: Path, lines: int = 20) -> str:
-    """The end of a log, as a terminal would show it: a progress bar leaves its last state only."""
     try:
         with path.open("rb") as log:
             log.seek(max(0, log.seek(0, os.SEEK_END) - 2**16))
-            text = log.read().decode(errors="replace")
+            return readable(log.read(), lines)
     except FileNotFoundError:
         return ""
+
+
+def readable(output: bytes, lines: int) -> str:
+    """The last lines as a terminal would show them: a progress bar leaves its last state only."""
+    text = output.decode(errors="replace")
     shown = (line.rstrip().rpartition("\r")[2] for line in text.rstrip().split("\n")[-lines:])
     return "\n".join(re.sub(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f]", "", line)[:1000] for line in shown)

@@ -25,11 +25,11 @@ class LocalQueue:
     def states(self, jobs: Sequence[Job]) -> list[JobState]:
         return [_state(job) for job in jobs]
 
-    def cancel(self, job: Job) -> None:
-        record = job.folder.inputs(job.submission.token) / _PROCESS
-        if create_record(record, {"process": None}) or not (process := _process(record)):
-            return
-        process.signal(signal.SIGTERM)
+    def cancel(self, jobs: Sequence[Job]) -> None:
+        # Last first, so that none is started in the room that another leaves.
+        for record in (job.folder.inputs(job.submission.token) / _PROCESS for job in reversed(jobs)):
+            if not create_record(record, {"process": None}) and (process := _process(record)):
+                process.signal(signal.SIGTERM)
 
     def has_ended(self, job: Job, claim: Claim) -> bool:
         return claim.process.is_here and not claim.process.is_alive()

@@ -40,7 +40,7 @@ class Queue(Protocol):
     def states(self, jobs: Sequence[Job]) -> list[JobState]:
         """One query for all."""
 
-    def cancel(self, job: Job) -> None: ...
+    def cancel(self, jobs: Sequence[Job]) -> None: ...
 
     def has_ended(self, job: Job, claim: Claim) -> bool:
         """Whether the holder of a claim has provably ended."""

@@ -123,8 +123,9 @@ class SlurmQueue:
             accounts = None
         return [_state(job.submission, queue, accounts) for job in jobs]
 
-    def cancel(self, job: Job) -> None:
-        cancel_rows(queue_listing([job.submission]).rows(job.submission))
+    def cancel(self, jobs: Sequence[Job]) -> None:
+        queue = queue_listing([job.submission for job in jobs])
+        cancel_rows([row for job in jobs for row in queue.rows(job.submission)])
 
     def has_ended(self, job: Job, claim: Claim) -> bool:
         try:

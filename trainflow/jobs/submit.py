@@ -50,24 +50,22 @@ def check_resources(resources: Resources) -> None:
     SUBMITTERS[executor_of(resources)].check(resources)
 
 
-def submit(requests: Sequence[tuple[Work, Status]]) -> None:
+def submit(requests: Sequence[tuple[Work, Status]]) -> dict[Path, InputError]:
     """Give each work a new job, unless someone else has since its status was observed.
 
     Work with equal resources goes as one array, in the order given. Work that was over starts a new series, with a
-    fresh failure budget. A refusal is raised once the other batches have been submitted.
+    fresh failure budget. Returns the refusal of each work that was refused, by its folder.
     """
     if live := [status for _, status in requests if status.phase.is_live]:
         raise ValueError(f"{live[0].folder} still has a job")
-    for resources in {work.resources.model_dump_json(): work.resources for work, _ in requests}.values():
-        check_resources(resources)
-    refusals = []
+    refusals: dict[Path, InputError] = {}
     for group, throttle in _groups(requests):
         try:
+            check_resources(group[0][0].resources)
             _submit_group(group, throttle)
         except InputError as refusal:
-            refusals.append(refusal)
-    if refusals:
-        raise refusals[0]
+            refusals |= {work.folder.path: refusal for work, _ in group}
+    return refusals
 
 
 def preview(requests: Sequence[tuple[Work, Status]]) -> list[str]:
@@ -132,7 +130,8 @@ def _submit_group(group: Sequence[tuple[Work, Status]], throttle: int) -> None:
 def _prepare(work: Work, status: Status, token: str, job_name: str, index: int) -> Submission:
     inputs = work.folder.inputs(token)
     inputs.mkdir(parents=True)
-    work.folder.job_log.parent.mkdir(exist_ok=True)
+    for folder in work.folder.job_log.parent, *work.outputs:
+        folder.mkdir(parents=True, exist_ok=True)
     values = {"python": work.resources.python or sys.executable, **work.spec.values}
     for name, text in work.files.items():
         (inputs / name).write_text(text, encoding="utf-8")

@@ -69,9 +69,9 @@ class Status:
     def wish(self) -> Wish:
         return self.folder.wish(self.submission.series) if self.submission else Wish.RUN
 
-    def log_tail(self, lines: int = 20) -> str:
-        """The end of the log that best explains the last attempt: the failing rank's, or else the job's own."""
-        last = self.attempts[-1] if self.attempts else None
+    def log_tail(self, lines: int = 20, attempt: Attempt | None = None) -> str:
+        """The end of the log that best explains an attempt, by default the last: the failing rank's, or the job's."""
+        last = attempt or (self.attempts[-1] if self.attempts else None)
         output = last and tail(self.folder.rank_log(last.number, last.failed_rank or 0), lines)
         return output or tail(self.folder.job_log, lines)
 
@@ -170,28 +170,3 @@ def _status(folder: JobFolder, count: int, submission: Submission, state: JobSta
     unusual = state.state.lower() if state.state not in {"PENDING", "RUNNING"} else ""
     detail = state.reason or unusual or ("not in the queue yet" if state.presence is Presence.ABSENT else "")
     return Status(folder, phase, count, submission, state.job_id, detail, attempts)
-
-
-class Watcher:
-    """Observes folders again and again, sparing Slurm's controller: it asks often only while records are changing."""
-
-    CALM_SECONDS, BUSY_SECONDS, BUSY_SPELL = 10, 1, 20
-
-    def __init__(self, folders: Sequence[JobFolder]) -> None:
-        self._folders = list(folders)
-        self._statuses: list[Status] = []
-        self._stamps: list[int] = []
-        self._asked = self._changed = -float("inf")
-
-    def poll(self, now: bool = False) -> list[Status]:
-        stamps = [folder.records.stat().st_mtime_ns if folder.records.exists() else 0 for folder in self._folders]
-        clock = time.monotonic()
-        if stamps != self._stamps:
-            self._stamps, self._changed = stamps, clock
-        on_slurm = any(one.submission and one.submission.executor == "slurm" for one in self._statuses)
-        busy = clock - self._changed < self.BUSY_SPELL
-        # Many runs are never all calm, and reading them all takes a while.
-        interval = min(self.BUSY_SECONDS + len(self._folders) / 50, self.CALM_SECONDS) if busy else self.CALM_SECONDS
-        if now or not on_slurm or clock - self._asked >= interval:
-            self._statuses, self._asked = observe(self._folders), time.monotonic()
-        return self._statuses

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
@@ -43,6 +43,8 @@ class Work:
     """Where the `setup` lines run."""
     files: Mapping[str, str] = field(default_factory=dict)
     """Texts that are frozen with each submission. `params.yaml` becomes the value `{params}`."""
+    outputs: Sequence[Path] = ()
+    """Folders that are made before it starts."""
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Variables that reach the job through its environment alone, and no record."""
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from trainflow.node.reports import stamp
 
+_OURS = {"code", "evaluations", "exports", "jobs", "publishing", "reports", "restored", "results"}
+
 
 class Stopwatch:
     """Counts the seconds in which this process ran. Slurm suspends the leader along with the trainer."""
@@ -60,4 +62,4 @@ class HangDetector:
 
 def _is_ours(folder: Path) -> bool:
     """Some trainers save straight into the run's folder, where our own heartbeats would pass for progress."""
-    return bool(folder.parts) and folder.parts[0] in {"jobs", "exports", "evaluations", "results", "reports"}
+    return bool(folder.parts) and folder.parts[0] in _OURS

@@ -2,7 +2,7 @@
 
 import secrets
 import shutil
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,14 +47,13 @@ def prune(
     *,
     keep_last: int | None,
     keep_every: int | None,
-    needed: Collection[str] = (),
+    needed: Mapping[str, str] | None = None,
     exports: Path | None = None,
     preview: bool = False,
 ) -> list[Decision]:
     """Delete the checkpoints that the policy lets go, no one needs, and the store has whole, each with its export."""
     checkpoints = scanner.complete()
-    kept = dict.fromkeys(needed, "a conversion or an evaluation still needs it")
-    kept |= kept_by_policy(checkpoints, keep_last, keep_every)
+    kept = {**(needed or {}), **kept_by_policy(checkpoints, keep_last, keep_every)}
     decisions = []
     for checkpoint in checkpoints:
         name, size = checkpoint.name, 0

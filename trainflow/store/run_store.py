@@ -69,7 +69,7 @@ class RunStore:
         if record is not None and record.get("owner") != owner:
             raise InputError(
                 f"{self.url} belongs to another run ({record.get('owner')}; this one is {owner}). Choose another name "
-                f"or store. If the run has only moved, delete {self.backend.url_of(OWNER)}."
+                f"or store, or launch with --fresh. If the run has only moved, delete {self.backend.url_of(OWNER)}."
             )
 
     def published(self) -> dict[str, str]:
@@ -95,7 +95,7 @@ class RunStore:
             raise DamagedRecord(f"{self.backend.url_of(key)} is damaged: {error}.") from None
         return manifest
 
-    def manifests(self, *, exports: bool = True) -> list[Manifest]:
+    def manifests(self, *, exports: bool = True, among: Iterable[str] | None = None) -> list[Manifest]:
         """Every upload, oldest step first. One whose manifest is damaged is left out, with a warning."""
 
         def read(name: str) -> Manifest | None:
@@ -105,8 +105,9 @@ class RunStore:
                 log.warning("%s", error)
                 return None
 
+        names = self.published() if among is None else among
         with Workers() as workers:
-            found = workers.files(read, (name for name in self.published() if exports or "/" not in name))
+            found = workers.files(read, (name for name in names if exports or "/" not in name))
         return sorted(filter(None, found), key=lambda one: (one.step, one.is_export, one.published, one.name))
 
     def newest(self) -> Manifest | None:

@@ -15,7 +15,10 @@ from trainflow.config.checkpoints import Convert, CustomLayout
 from trainflow.config.fields import Name
 from trainflow.config.store import LogSync, Store
 from trainflow.convert import existing_export
-from trainflow.errors import InputError, TrainflowError
+from trainflow.errors import FlowFailed, InputError, TrainflowError
+from trainflow.jobs.watch import observe
+from trainflow.runs.preparing import code_in_use
+from trainflow.runs.run import Run, is_run_folder
 from trainflow.store.backend import open_backend
 from trainflow.store.manifest import escape, export_name
 
@@ -74,7 +77,17 @@ def describe(
 
 
 def _launched(directory: Path) -> Subject | None:
-    return None
+    """A run of ours shares its results, its exports and its place in the store with `pretrain`."""
+    if not (folder := next(filter(is_run_folder, (directory, directory.parent)), None)):
+        return None
+    run = Run.open(folder)
+    experiment = run.experiment
+    if directory != folder and directory.resolve() != experiment.checkpoint_dir.resolve():
+        return None
+    [status] = observe([run.jobs])
+    places = run.folder, experiment.checkpoint_dir, experiment.checkpoints.layout_spec, run.folder
+    settings = experiment.store, experiment.checkpoints.convert
+    return Subject(*places, run.name, run.identity.owner, *settings, code_in_use(run), run.values, status.phase.is_over)
 
 
 def checked(kind: Any, value: object, flag: str = "") -> Any:
@@ -148,12 +161,6 @@ def decide(
             yield Decision(checkpoint.name, str(error), "failed")
 
 
-class PublishFailed(TrainflowError):
-    def __init__(self, message: str, summary: Mapping[str, Any] | None = None) -> None:
-        super().__init__(message)
-        self.summary = summary
-
-
 @dataclass
 class Report:
     """What became of each checkpoint: `published`, `skipped`, `busy` or `failed`, with the reason."""
@@ -184,7 +191,7 @@ class Report:
             row.update(status="skipped", reason="already published")
 
     def conclude(self) -> dict[str, Any]:
-        """The summary, or `PublishFailed` with it."""
+        """The summary, or `FlowFailed` with it."""
         rows = [{"name": name, **row} for name, row in self.checkpoints.items()]
         summary = {"url": self.url, "checkpoints": rows, "synced": self.synced, "sync_error": self.sync_error}
         counts = Counter(row["status"] for row in rows)
@@ -192,5 +199,5 @@ class Report:
         failed = [row["name"] for row in rows if row["status"] == "failed"]
         problems = [f"Not published: {', '.join(failed)}. The reasons are above."] if failed else []
         if problems := problems + ([f"Logs were not synced: {self.sync_error}"] if self.sync_error else []):
-            raise PublishFailed(" ".join(problems), summary)
+            raise FlowFailed(" ".join(problems), summary)
         return summary

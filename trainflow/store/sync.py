@@ -11,6 +11,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from trainflow.checkpoints import Scanner
+from trainflow.runs.run import is_run_folder
 from trainflow.store.backend import Entry
 from trainflow.store.content import Source
 from trainflow.store.errors import Overtaken, SourceChanged
@@ -18,7 +19,10 @@ from trainflow.store.manifest import DamagedRecord, StoredFile, encode, escape
 from trainflow.store.run_store import RESERVED, SYNCED, RunStore
 from trainflow.store.workers import Progress, Workers
 
-DEFAULT_PATTERNS = "/logs", "/tb_run_*", "/config.yaml", "/plan.json", "/evaluations/**/metrics.json", "/reports"
+DEFAULT_PATTERNS = (
+    *("/logs", "/tb_run_*", "/config.yaml", "/plan.json", "/reports"),
+    *("/evaluations/**/metrics.json", "/evaluations/**/results*.json"),
+)
 LONGEST_PAUSE = 3600
 
 _ROLLING = re.compile(r"(^|/)[^/]*(latest|last)[^/]*\.(pt|pth|ckpt|bin|safetensors)$")
@@ -36,6 +40,8 @@ def run_files(
         *(name for one in checkpoints for name in (one.path.name, *one.companions)),
     ]
     skip = [scanner.directory / name for name in names] + [Path(store.url), Path(store.url).parent]
+    if is_run_folder(folder):
+        skip += [folder / name for name in ("code", "exports", "jobs", "publishing", "restored", "results")]
     files = select(folder, include, exclude, ended=ended, skip=[*skip, scanner.directory])
     if scanner.directory.resolve() != folder.resolve():
         for name, path in select(scanner.directory, include, exclude, ended=ended, skip=[*skip, folder]).items():

@@ -1,0 +1,26 @@
+"""Printing how runs stand, for `status` and at the end of `pretrain`."""
+
+from collections.abc import Sequence
+
+from flows.cli.output import out, print_table
+from trainflow.runs import tables
+
+
+def print_runs(runs: Sequence[tables.Overview]) -> None:
+    """One run in full, or several side by side."""
+    if len(runs) != 1:
+        return print_table(tables.runs_table(runs))
+    [run] = runs
+    job = f" ({run['executor']} job {run['job_id']})" if run["job_id"] else ""
+    state = run["state"] + ", detached" * run["detached"] + job + (f": {run['detail']}" if run["detail"] else "")
+    out.print(f"{run['name']}: {state}", style="bold", soft_wrap=True)
+    for table in tables.attempts_table(runs), tables.checkpoints_table(runs):
+        if table:
+            out.print()
+            print_table(table)
+    places = {"folder": run["folder"], "store": run["store"]}
+    for name, key in ("last upload", "url"), ("last export", "export_url"):
+        if urls := [row[key] for row in run["checkpoints"] if row[key]]:
+            places[name] = urls[-1]
+    out.print("".join(f"\n{name:<12} {place}" for name, place in places.items()), soft_wrap=True)
+    return None

@@ -1,0 +1,107 @@
+"""`trainflow pretrain`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Group, Parameter
+
+from flows.cli.output import JsonFlag, SetFlag, err, run_flow
+from trainflow.errors import InputError
+
+DEMO = Path("trainflow-demo")
+VJEPA = Group("V-JEPA 2's launcher flags", sort_key=9)
+LauncherFlag = Annotated[str | None, Parameter(group=VJEPA, help="Sets the resource of this name.")]
+
+
+def pretrain(
+    *configs: Annotated[Path, Parameter(name="CONFIG")],
+    overrides: SetFlag = (),
+    dry_run: bool = False,
+    demo: bool = False,
+    retry: bool = False,
+    replace: bool = False,
+    replace_done: bool = False,
+    fresh: bool = False,
+    from_step: Annotated[int | None, Parameter(name="--from")] = None,
+    json: JsonFlag = False,
+    fname: Annotated[Path | None, Parameter(group=VJEPA)] = None,
+    batch_launch: Annotated[bool, Parameter(group=VJEPA)] = False,
+    folder: Annotated[Path | None, Parameter(group=VJEPA)] = None,
+    use_fname_as_folder: Annotated[bool, Parameter(name="--use_fname_as_folder", group=VJEPA)] = False,
+    account: LauncherFlag = None,
+    partition: LauncherFlag = None,
+    qos: LauncherFlag = None,
+    time: LauncherFlag = None,
+    exclude: LauncherFlag = None,
+) -> None:
+    """Train, and publish and evaluate each checkpoint. Run again, it attaches. Ctrl-C detaches.
+
+    Parameters
+    ----------
+    configs
+        Experiment files, files that list them, or the folders of runs.
+    dry_run
+        Print the resolved config, the plan, the batch script and the destinations, and change nothing.
+    demo
+        Write the starter into ./trainflow-demo, and train it.
+    retry
+        Resubmit a failed or cancelled run, with the code as it is now.
+    replace
+        Have the live job save and stop, and submit another with the code as it is now.
+    replace_done
+        Rerun a finished run, in a new folder.
+    fresh
+        Start from nothing, in a new folder.
+    from_step
+        Go back to the checkpoint of this step, in a new folder. The later checkpoints stay.
+    fname
+        A config, as CONFIG is.
+    batch_launch
+        Not needed: a file that lists configs is recognised.
+    folder
+        Replaces the run's folder.
+    use_fname_as_folder
+        Adds each file's name to its folder.
+    """
+    from trainflow.config.vjepa import launcher_overrides
+    from trainflow.runs.launch import Mode, Request, decide
+
+    flags = {Mode.RETRY: retry, Mode.REPLACE: replace, Mode.REPLACE_DONE: replace_done, Mode.FRESH: fresh}
+    modes = [mode for mode, given in flags.items() if given]
+    if len(modes) + (from_step is not None) > 1:
+        raise InputError("Give only one of --retry, --replace, --replace-done, --fresh and --from.")
+    paths = [path.expanduser() for path in (*configs, *filter(None, [fname]))]
+    if demo:
+        paths = [_demo(paths, dry_run)]
+    resources = {"account": account, "partition": partition, "qos": qos, "time": time, "exclude": exclude}
+    changes = [*launcher_overrides("resources", folder, use_fname_as_folder, **resources), *overrides]
+    mode = modes[0] if modes else Mode.LAUNCH
+    decision = decide(Request(paths, changes, mode, from_step, use_fname_as_folder))  # Before Prefect's slow import.
+    if dry_run:
+        from flows.cli.dry_run import print_dry_run
+
+        print_dry_run(decision, json)
+        return
+
+    from flows.cli.overviews import print_runs
+    from flows.pretrain import pretrain as flow
+
+    config: Any = decision.request.paths if len(paths) > 1 else decision.request.paths[0]
+    run_flow(
+        lambda: flow(config, changes, mode, from_step, use_fname_as_folder), lambda done: print_runs(done["runs"]), json
+    )
+
+
+def _demo(paths: list[Path], dry_run: bool) -> Path:
+    from trainflow.starter import EXPERIMENT, create
+
+    if paths:
+        raise InputError("--demo brings its own experiment file. Give a CONFIG or --demo, not both.")
+    if not (DEMO / EXPERIMENT).exists():
+        if dry_run:
+            raise InputError(
+                f"A dry run writes nothing, and there is no {DEMO} yet. Run `trainflow init {DEMO}` first."
+            )
+        err.print(f"Writing the starter to {DEMO}")
+        create(DEMO)
+    return DEMO / EXPERIMENT

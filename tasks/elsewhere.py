@@ -1,0 +1,65 @@
+"""A conversion or an upload that runs away from the flow: in a child process, or as a job."""
+
+import hashlib
+import json
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tasks.background import log, pause
+from tasks.jobs import run_job
+from tasks.policy import slug
+from trainflow.config.resources import Resources
+from trainflow.errors import TrainflowError, TransientError
+from trainflow.jobs.folder import JobFolder
+from trainflow.jobs.spec import Spec
+from trainflow.jobs.watch import Phase
+from trainflow.jobs.work import Work
+from trainflow.store import job
+
+
+def in_child(request: Mapping[str, Any]) -> dict[str, Any]:
+    """Do a conversion in a process of its own, so that running out of memory does not take the flow along."""
+    with tempfile.TemporaryDirectory(prefix="trainflow-") as name, Path(name, "output").open("wb") as output:
+        command = job.prepare(Path(name), request)
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=0)
+        try:
+            while child.poll() is None:
+                pause(0.05)
+        except BaseException:
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+            raise
+        if (result := job.take_answer(Path(name))) is not None:
+            return result
+        tail = Path(name, "output").read_text(errors="replace")[-2000:].strip()
+    if child.returncode < 0:
+        raise TransientError(f"The {request['work']} process was killed by signal {-child.returncode}. {tail}".strip())
+    raise TrainflowError(f"The {request['work']} process failed: {tail}")
+
+
+def job_folder(folder: Path, request: Mapping[str, Any]) -> Path:
+    """The same request has the same folder, which is how a later flow finds its job."""
+    identity = hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:8]
+    return folder / "publishing" / f"{request['work']}-{slug(request['checkpoint']['name'])}-{identity}"
+
+
+def in_job(
+    place: Path, request: Mapping[str, Any], resources: Resources, secrets: Mapping[str, str] | None = None
+) -> dict[str, Any]:
+    """Do a conversion or an upload as a job, which outlives the flow. The next flow adopts it, or takes its answer."""
+    what = f"{request['work']} {request['checkpoint']['name']}"
+    spec = Spec(job.prepare(place, request, "{python}"), work_dir=str(place))
+    work = Work(JobFolder(place), what, spec, resources, launch_dir=request.get("cwd"), secrets=secrets or {})
+    log.info("%s: as a job, with its logs in %s", what, place / "logs")
+    status = run_job(work, again=lambda _: not job.has_answer(place))
+    if (result := job.take_answer(place)) is not None:
+        return result
+    kind = TrainflowError if status.phase is Phase.CANCELLED else TransientError
+    raise kind(f"The job to {what} ended without an answer: {status}\n{status.log_tail()}".strip())

@@ -1,0 +1,1 @@
+"""Evaluations: which pairs of checkpoint and evaluation there are, and what each scored."""

@@ -1,0 +1,56 @@
+"""Each metric against steps. It draws on a bare Figure, since pyplot's state is shared between threads."""
+
+import io
+import math
+from collections.abc import Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from trainflow.evaluations.metrics import headline
+from trainflow.evaluations.scores import Score
+
+_COLUMNS, _MOST_LABELS = 3, 10
+
+
+def plotted_metrics(scores: Sequence[Score]) -> list[str]:
+    return headline((name for score in scores if not score.subject.origin for name in score.named_metrics), most=24)
+
+
+def plot_scores(scores: Sequence[Score]) -> bytes | None:
+    """A PNG with a panel for each metric and a line for each run, or None while there is nothing to draw."""
+    if not (names := plotted_metrics(scores)):
+        return None
+    columns = min(len(names), _COLUMNS)
+    rows = math.ceil(len(names) / columns)
+    figure = Figure(figsize=(max(3.8 * columns, 6), 2.8 * rows), layout="constrained")
+    for place, name in enumerate(names, 1):
+        draw_metric(figure.add_subplot(rows, columns, place), name, scores)
+    if 1 < len({score.run for score in scores}) <= _MOST_LABELS:
+        lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+        lines = {label: line for label, line in lines.items() if not str(label).startswith("_")}
+        figure.legend(lines.values(), map(str, lines), loc="outside lower center", ncols=3, frameon=False)
+    return png(figure)
+
+
+def draw_metric(axes: Axes, name: str, scores: Sequence[Score]) -> None:
+    for number, run in enumerate(sorted({score.run for score in scores})):
+        own = [one for one in scores if one.run == run and not one.subject.origin and name in one.named_metrics]
+        points = sorted((one.subject.step, one.named_metrics[name]) for one in own)
+        colour, steps = f"C{number % 10}", [step for step, _ in points]
+        axes.plot(steps, [value for _, value in points], marker="o", markersize=3, color=colour, label=run)
+        for step in (step for step, value in points if not math.isfinite(value)):
+            axes.axvline(step, color=colour, linestyle=":")
+            axes.annotate("NaN or inf", (step, 0.5), xycoords=axes.get_xaxis_transform(), rotation=90, ha="right")
+    axes.set_title(name[-48:], fontsize=10, parse_math=False)
+    axes.set_xlabel("step")
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def png(figure: Figure) -> bytes:
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=90)
+    return image.getvalue()

@@ -1,0 +1,114 @@
+"""What each pair scored, read from its job's records and its output."""
+
+import csv
+import io
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from trainflow.config.checkpoints import Best
+from trainflow.evaluations.metrics import BadMetrics, read_metrics, strict
+from trainflow.jobs.folder import JobFolder
+from trainflow.jobs.watch import Phase, Status, observe
+from trainflow.records import read_record
+from trainflow.runs.run import Run
+
+DEFINITION = "definition.json"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A checkpoint to evaluate."""
+
+    name: str
+    step: int
+    origin: str = ""
+    """The path or URL of one that is not the run's own."""
+
+
+@dataclass(frozen=True)
+class Score:
+    run: str
+    evaluation: str
+    subject: Subject
+    state: Literal["done", "running", "failed"]
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    problem: str = ""
+    """Why it failed, with the end of its log."""
+
+    @property
+    def named_metrics(self) -> dict[str, float]:
+        return {f"{self.evaluation}/{name}": value for name, value in self.metrics.items()}
+
+    def to_json(self) -> dict[str, Any]:
+        subject = {"checkpoint": self.subject.origin or self.subject.name, "step": self.subject.step}
+        outcome = {"state": self.state, "metrics": strict(self.metrics), "problem": self.problem or None}
+        return {"run": self.run, **subject, "evaluation": self.evaluation, **outcome}
+
+
+def output_dir(folder: JobFolder, series: int) -> Path:
+    return folder.path / f"output-{series}"
+
+
+def score_of(run: Run, status: Status) -> Score | None:
+    """None for a pair that was never submitted."""
+    if not status.submission:
+        return None
+    folder, values = status.folder, status.submission.spec.values
+    known = run.name, folder.path.parent.parent.name, Subject(folder.path.name, int(values["step"]), values["origin"])
+    if not status.phase.is_over:
+        return Score(*known, "running")
+    problem = f"{status.phase}: {status.detail}".removeprefix("failed: ").rstrip(": ")
+    if status.phase is Phase.FINISHED:
+        try:
+            settings = read_record(folder.path.parent / DEFINITION)["settings"]
+            return Score(*known, "done", read_metrics(output_dir(folder, status.submission.series), settings))
+        except BadMetrics as error:
+            problem = str(error)
+    return Score(*known, "failed", problem=f"{problem}\n{status.log_tail()}".strip())
+
+
+def read_scores(runs: Sequence[Run]) -> dict[Path, list[Score]]:
+    """By run folder and then by step: the scores of each evaluation, in the form that it was last used in."""
+    pairs = [(run, JobFolder(path)) for run in runs for folder in _current(run) for path in folder.glob("*/")]
+    scores: dict[Path, list[Score]] = {run.folder: [] for run in runs}
+    for (run, _), status in zip(pairs, observe([folder for _, folder in pairs]), strict=True):
+        scores[run.folder] += filter(None, [score_of(run, status)])
+    return {folder: in_order(found) for folder, found in scores.items()}
+
+
+def pair_folders(run_dir: Path) -> list[JobFolder]:
+    """Those of every evaluation that the run has had."""
+    return [JobFolder(path.parent) for path in run_dir.glob("evaluations/*/*/*/jobs")]
+
+
+def in_order(scores: Iterable[Score]) -> list[Score]:
+    return sorted(scores, key=lambda one: (one.run, one.subject.step, one.subject.name, one.evaluation))
+
+
+def best_of(scores: Sequence[Score], best: Best | None) -> Subject | None:
+    """Of equal ones, the earliest. NaN never wins."""
+    if not best:
+        return None
+    values = [(one.named_metrics.get(best.metric, math.nan), one.subject) for one in scores if not one.subject.origin]
+    ranked = [
+        (value * (1 if best.mode == "min" else -1), subject) for value, subject in values if not math.isnan(value)
+    ]
+    return min(ranked, key=lambda row: (row[0], row[1].step))[1] if ranked else None
+
+
+def as_csv(scores: Sequence[Score]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["run", "checkpoint", "step", "evaluation", "metric", "value"])
+    for score in scores:
+        place = score.run, score.subject.origin or score.subject.name, score.subject.step, score.evaluation
+        writer.writerows([*place, name, value] for name, value in strict(score.metrics).items())
+    return text.getvalue()
+
+
+def _current(run: Run) -> list[Path]:
+    forms = [[*folder.glob(f"*/{DEFINITION}")] for folder in sorted(run.folder.glob("evaluations/*/"))]
+    return [max(paths, key=lambda path: read_record(path)["used"]).parent for paths in forms if paths]

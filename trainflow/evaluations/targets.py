@@ -1,0 +1,113 @@
+"""Which runs and checkpoints `evaluate` is asked for."""
+
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainflow.checkpoints import Checkpoint, identify
+from trainflow.config import Experiment, load_experiments, vjepa
+from trainflow.errors import InputError
+from trainflow.evaluations.scores import Subject
+from trainflow.jobs.submit import check_resources
+from trainflow.jobs.watch import observe
+from trainflow.runs.lineage import current
+from trainflow.runs.overview import Row, stored_row, stored_rows
+from trainflow.runs.run import Identity, Run, read_identity
+from trainflow.store.backend import Credentials
+from trainflow.store.errors import NotFound
+from trainflow.store.run_store import RunStore
+
+
+@dataclass(frozen=True)
+class Target:
+    """A checkpoint on this disk, or at a URL."""
+
+    subject: Subject
+    checkpoint: Checkpoint | None = None
+    url: str | None = None
+    export_url: str | None = None
+
+
+def runs_to_evaluate(config: Path, overrides: Sequence[str], use_fname_as_folder: bool = False) -> list[Run]:
+    """The config's runs, launched or not."""
+    config = Path(os.path.normpath(config.expanduser().absolute()))
+    if config.is_dir():
+        runs = [Run.open(config, overrides)]
+    else:
+        runs = [_run_of(current(one), overrides) for one in load_experiments([config], overrides, use_fname_as_folder)]
+    for run in runs:
+        if not run.experiment.evaluations:
+            raise InputError(f"{config} has no `evaluations`. Add one, with a name and a command.")
+        for evaluation in run.experiment.evaluations:
+            if evaluation.resources:
+                check_resources(evaluation.resources)
+    return runs
+
+
+def find_targets(run: Run, which: str | None, credentials: Credentials | None) -> list[Target]:
+    """`which` is `latest`, `all`, a step, a path or a URL. Newest first."""
+    which = which or vjepa.named_checkpoint(run.experiment) or "latest"
+    if which not in {"latest", "all"} and not which.isdecimal():
+        is_stored = "://" in which or (Path(which).expanduser() / "manifests").is_dir()
+        return [_at_url(run, which, credentials) if is_stored else _at_path(run, Path(which).expanduser())]
+    own = _own(run, lambda: RunStore(run.store_url, credentials), int(which) if which.isdecimal() else None)
+    if which.isdecimal():
+        steps = ", ".join(map(str, sorted(target.subject.step for target in own)[-10:])) or "none"
+        if not (own := [target for target in own if target.subject.step == int(which)]):
+            raise InputError(f"--checkpoint: {run.name} has no checkpoint of step {which}. Its last are: {steps}.")
+    return own if which == "all" else own[:1]
+
+
+def _run_of(experiment: Experiment, overrides: Sequence[str]) -> Run:
+    """A run that was launched keeps its own trainer, checkpoints and store, and takes the file's evaluations."""
+    if not read_identity(experiment.run_dir) or vjepa.only_evaluates(experiment):
+        return Run(experiment, read_identity(experiment.run_dir) or Identity.of(experiment))
+    run = Run.open(experiment.run_dir, [one for one in overrides if one.startswith("store.")])
+    checkpoints = {name: getattr(experiment.checkpoints, name) for name in ("convert", "best")}
+    changes = {name: getattr(experiment, name) for name in ("evaluations", "code", "config_dir")}
+    changes["checkpoints"] = run.experiment.checkpoints.model_copy(update=checkpoints)
+    return Run(run.experiment.model_copy(update=changes), run.identity)
+
+
+def _own(run: Run, open_store: Callable[[], RunStore], step: int | None) -> list[Target]:
+    local = {one.name: one for one in _local(run)}
+    targets = [Target(Subject(one.name, one.step), one) for one in local.values()]
+    if all(one.step != step for one in local.values()):
+        store = open_store()
+        targets += map(_stored, stored_rows(store, store.published(), local))
+    return sorted(targets, key=lambda target: (target.subject.step, target.subject.name), reverse=True)
+
+
+def _local(run: Run) -> list[Checkpoint]:
+    return run.scanner().complete(ended=not observe([run.jobs])[0].phase.is_live)
+
+
+def _stored(row: Row) -> Target:
+    return Target(Subject(row.name, row.step), None, row.url, row.export_url)
+
+
+def _at_path(run: Run, path: Path) -> Target:
+    checkpoint = identify(path)
+    for own in _local(run):
+        if own.path.resolve() == checkpoint.path.resolve():
+            return Target(Subject(own.name, own.step), own)
+    return Target(_other(checkpoint.name, checkpoint.step, str(checkpoint.path), checkpoint.fingerprint()), checkpoint)
+
+
+def _at_url(run: Run, url: str, credentials: Credentials | None) -> Target:
+    try:
+        store, manifest = RunStore.find(url, credentials)
+    except NotFound as error:
+        raise InputError(f"--checkpoint: {error}") from None
+    row, url = stored_row(store, manifest, store.published()), store.url_of(manifest.name)
+    if store.url == RunStore(run.store_url, credentials).url and not manifest.is_export:
+        local = next((one for one in _local(run) if one.name == manifest.name), None)
+        return Target(Subject(local.name, local.step), local) if local else _stored(row)
+    subject = _other(Path(manifest.name).name, manifest.step, url, manifest.published)
+    return Target(subject, None, url, url if manifest.is_export else row.export_url)
+
+
+def _other(name: str, step: int, origin: str, version: str) -> Subject:
+    return Subject(f"{name}-{hashlib.sha256(os.fsencode(origin + version)).hexdigest()[:8]}", step, origin)

@@ -1,0 +1,247 @@
+"""What a launch is to do with each run. Deciding changes nothing, so a dry run and the flow share it."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from trainflow.config import load_experiments, vjepa
+from trainflow.config.experiment import Experiment
+from trainflow.config.loading import before_relocation, relocated
+from trainflow.config.signature import differences
+from trainflow.errors import InputError
+from trainflow.jobs.folder import JobFolder, read_if_there
+from trainflow.jobs.submit import check_resources
+from trainflow.jobs.watch import Phase, Status, observe
+from trainflow.runs.code import Freezer, last_copy, left_behind
+from trainflow.runs.lineage import Successor, current_folder, last_successor, next_successor
+from trainflow.runs.run import CONFIG, Identity, Origin, Run, read_identity
+
+
+class Mode(StrEnum):
+    """What to do with a run that already exists."""
+
+    LAUNCH = "launch"
+    ATTACH = "attach"
+    RETRY = "retry"
+    REPLACE = "replace"
+    REPLACE_DONE = "replace-done"
+    FRESH = "fresh"
+
+
+class Action(StrEnum):
+    SUBMIT = "submit"
+    RESUBMIT = "resubmit"
+    """As SUBMIT, with the code as it is now."""
+    REPLACE = "replace"
+    ATTACH = "attach"
+    NEW_RUN = "new run"
+
+
+def action_for(phase: Phase, mode: Mode) -> Action:
+    if mode is Mode.FRESH or (mode is Mode.REPLACE_DONE and phase is Phase.FINISHED):
+        return Action.NEW_RUN
+    if mode is Mode.REPLACE and (phase.is_live or phase in {Phase.RETRYING, Phase.STOPPED}):
+        return Action.REPLACE
+    if mode is Mode.RETRY and not phase.is_live and phase is not Phase.FINISHED:
+        return Action.RESUBMIT
+    if phase.needs_job or (phase is Phase.STOPPED and mode is not Mode.ATTACH):
+        return Action.SUBMIT
+    return Action.ATTACH
+
+
+class Launch:
+    """One run, and what is to be done with it."""
+
+    def __init__(self, run: Run, status: Status, action: Action, successor: Successor | None = None) -> None:
+        self.run, self.status, self.action, self.successor = run, status, action, successor
+        self.is_new = not read_identity(run.folder)
+        self.had_folder = run.folder.exists()
+        self.has_uploads = False
+        self.sweep: Path | None = None
+        self.code: Path | None = None
+        """The copy that a new job is to start in, once there is one."""
+
+    @property
+    def takes_code(self) -> bool:
+        if self.action is Action.SUBMIT:
+            return not last_copy(self.run.folder)
+        return self.action is not Action.ATTACH
+
+    @property
+    def needs_plan(self) -> bool:
+        return self.run.experiment.data is not None and not self.run.plan_file.exists()
+
+
+@dataclass(frozen=True)
+class Request:
+    configs: Sequence[Path]
+    overrides: Sequence[str] = ()
+    mode: Mode = Mode.LAUNCH
+    from_step: int | None = None
+    use_fname_as_folder: bool = False
+
+    @property
+    def paths(self) -> list[Path]:
+        return [Path(os.path.normpath(path.expanduser().absolute())) for path in self.configs]
+
+
+class Decision:
+    def __init__(self, request: Request, launches: list[Launch], freezer: Freezer, warnings: list[str]) -> None:
+        self.request, self.launches, self.freezer, self.warnings = request, launches, freezer, warnings
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    named: Experiment
+    """As the config gives it, before any successor moves it."""
+    successor: Successor | None
+    sweep: Path | None
+
+    @property
+    def experiment(self) -> Experiment:
+        return relocated(self.named, self.successor.suffix) if self.successor else self.named
+
+
+def decide(request: Request) -> Decision:
+    """Raises InputError for whatever can be refused without a store or a scheduler."""
+    if request.from_step is not None and request.mode not in {Mode.LAUNCH, Mode.FRESH}:
+        raise InputError(f"--from makes a new run, so it does not go with {request.mode}. Give one of them.")
+    wanted = _wanted(request)
+    if request.from_step is not None and len(wanted) > 1:
+        raise InputError(f"--from takes one run, and these are {len(wanted)}. Name its folder.")
+    statuses = observe([JobFolder(one.experiment.run_dir) for one in wanted])
+    launches = [_launch(one, status, request) for one, status in zip(wanted, statuses, strict=True)]
+    freezer, warnings = Freezer([launch.run.experiment for launch in launches]), list[str]()
+    for launch, one in zip(launches, wanted, strict=True):
+        launch.sweep, experiment = one.sweep, launch.run.experiment
+        if launch.takes_code:
+            sources = freezer.sources(experiment)
+            warnings += [
+                text for use in (experiment.trainer, *experiment.evaluations) for text in left_behind(use, sources)
+            ]
+    _require_own_checkpoint_dirs([launch.run for launch in launches])
+    submitted = [launch.run.experiment.resources for launch in launches if launch.action is not Action.ATTACH]
+    for resources in {resources.model_dump_json(): resources for resources in submitted}.values():
+        check_resources(resources)
+    return Decision(request, launches, freezer, list(dict.fromkeys(warnings)))
+
+
+def require_same_run(run: Run) -> None:
+    """Refuse settings under which the trainer would resume from checkpoints that other settings wrote."""
+    first, experiment = run.first_experiment, run.experiment
+    changes = differences(first, experiment)
+    if run.identity.steps and run.identity.world_size != experiment.resources.world_size:
+        changes.append(
+            f"ranks, which its plan is made for: {run.identity.world_size} -> {experiment.resources.world_size}"
+        )
+    if _checkpoint_place(first) != _checkpoint_place(experiment):
+        changes.append(f"checkpoints.dir: {first.checkpoint_dir} -> {experiment.checkpoint_dir}")
+    if changes:
+        raise InputError(
+            f"{run.folder} holds a run with other settings:" + "".join(f"\n  {line}" for line in changes) + "\n"
+            "Give this one another name, or start anew with --fresh. A key that does not change the training may go "
+            "into signature_exclude."
+        )
+
+
+def owner_file(run: Run) -> Path | None:
+    """Says which run saves into a checkpoint folder that lies outside its own."""
+    folder = run.experiment.checkpoint_dir
+    return None if folder.is_relative_to(run.folder) else folder.parent / ".trainflow" / f"{folder.name}.owner.json"
+
+
+def require_own_checkpoint_dir(run: Run) -> None:
+    if (path := owner_file(run)) and (record := read_if_there(path)) and record["owner"] != run.identity.owner:
+        raise InputError(
+            f"checkpoints.dir: {run.experiment.checkpoint_dir} belongs to the run {record['owner']}. "
+            f"Choose another folder, or delete {path} if that run is gone."
+        )
+
+
+def _wanted(request: Request) -> list[_Wanted]:
+    if not (paths := request.paths):
+        raise InputError("Name an experiment file: trainflow pretrain CONFIG. For a first run, try --demo.")
+    found: dict[Path, _Wanted] = {}
+    for path in paths:
+        if path.is_dir():
+            members = [_of_folder(Run.open(path, request.overrides))]
+        else:
+            experiments = load_experiments([path], request.overrides, request.use_fname_as_folder)
+            sweep = path if len(experiments) > 1 else None
+            members = [_Wanted(one, last_successor(one.run_dir), sweep) for one in experiments]
+        for member in members:
+            if vjepa.only_evaluates(member.named):
+                raise InputError(
+                    f"{path} is a V-JEPA 2 evaluation, and trains nothing. Give it to `trainflow evaluate`."
+                )
+            if found.setdefault(member.experiment.run_dir, member).experiment != member.experiment:
+                raise InputError(f"{path}: two runs would share {member.experiment.run_dir}. Give each its own name.")
+    return list(found.values())
+
+
+def _of_folder(run: Run) -> _Wanted:
+    """A folder stands for that very run. A new run that is made from it becomes the one that its config refers to."""
+    base = Path(run.identity.base)
+    if run.folder.parent != base.parent or not run.folder.name.startswith(f"{base.name}-"):
+        return _Wanted(run.experiment, None, None)
+    suffix = run.folder.name.removeprefix(f"{base.name}-")
+    return _Wanted(before_relocation(run.experiment, suffix), Successor(0, suffix, run.identity.origin), None)
+
+
+def _launch(wanted: _Wanted, status: Status, request: Request) -> Launch:
+    experiment, base = wanted.experiment, wanted.named.run_dir
+    action, identity = action_for(status.phase, request.mode), read_identity(experiment.run_dir)
+    is_taken = experiment.run_dir.exists() and not status.phase.is_live and status.phase is not Phase.RETRYING
+    if request.mode is Mode.LAUNCH and is_taken and vjepa.starts_afresh(experiment):
+        action = Action.NEW_RUN
+    if action is Action.NEW_RUN or request.from_step is not None:
+        return _new_run(wanted, status, request.from_step)
+    if identity:
+        run = Run(experiment, identity)
+        require_same_run(run)
+        return Launch(run, status, action)
+    _require_usable(experiment.run_dir)
+    origin = wanted.successor.origin if wanted.successor else None
+    return Launch(Run(experiment, Identity.of(experiment, base, origin)), status, action)
+
+
+def _new_run(wanted: _Wanted, status: Status, from_step: int | None) -> Launch:
+    old, base = wanted.experiment.run_dir, wanted.named.run_dir
+    for other in status, *(observe([JobFolder(latest)]) if (latest := current_folder(base)) != old else ()):
+        if other.phase.is_live or other.phase is Phase.RETRYING:
+            raise InputError(
+                f"{other.folder.path} is {other}, and would train on beside the new run. "
+                f"End it first: trainflow stop {shlex.quote(str(other.folder.path))}"
+            )
+    if from_step is not None and not read_identity(old):
+        raise InputError(f"--from: there is no run in {old} to start from.")
+    origin = None if from_step is None else Origin(str(old), from_step)
+    successor = next_successor(base, origin)
+    experiment = relocated(wanted.named, successor.suffix)
+    _require_usable(experiment.run_dir)
+    run = Run(experiment, Identity.of(experiment, base, origin))
+    return Launch(run, Status(run.jobs, Phase.NEW, 0), Action.SUBMIT, successor)
+
+
+def _require_usable(folder: Path) -> None:
+    if (folder / CONFIG).exists() and not read_identity(folder):
+        raise InputError(f"run_dir: {folder} has a {CONFIG} that trainflow would overwrite. Choose another folder.")
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"run_dir: {nearest} is not a folder that you can write to. Choose another.")
+
+
+def _require_own_checkpoint_dirs(runs: Sequence[Run]) -> None:
+    seen: dict[Path, Run] = {}
+    for run in runs:
+        require_own_checkpoint_dir(run)
+        if (other := seen.setdefault(folder := run.experiment.checkpoint_dir.resolve(), run)) is not run:
+            raise InputError(f"checkpoints.dir: {other.name} and {run.name} would both save into {folder}.")
+
+
+def _checkpoint_place(experiment: Experiment) -> Path:
+    folder = experiment.checkpoint_dir
+    return folder.relative_to(experiment.run_dir) if folder.is_relative_to(experiment.run_dir) else folder.resolve()

@@ -1,0 +1,66 @@
+"""Writing a launch's run folder, and taking it away again if Slurm refuses the first job."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trainflow.errors import InputError
+from trainflow.records import create_record, read_record
+from trainflow.runs.code import Freezer, last_copy
+from trainflow.runs.launch import Action, Launch, owner_file, require_own_checkpoint_dir, require_same_run
+from trainflow.runs.lineage import add_successor, remove_successor
+from trainflow.runs.registry import register
+from trainflow.runs.run import Run, read_identity
+
+
+def inherited_plan(run: Run) -> dict[str, Any] | None:
+    """A run that starts from another's checkpoint keeps its plan, unless the data or the ranks were changed."""
+    if not (origin := run.identity.origin) or not read_identity(Path(origin.folder)):
+        return None
+    old = Run.open(Path(origin.folder))
+    same = (old.experiment.data, old.identity.world_size) == (run.experiment.data, run.identity.world_size)
+    return read_record(old.plan_file) if same and old.plan_file.exists() else None
+
+
+def prepare(launch: Launch, plan: Mapping[str, Any] | None, freezer: Freezer) -> None:
+    """Safe to repeat, and beside another launch of the same config."""
+    run = launch.run
+    if launch.successor and not add_successor(Path(run.identity.base), launch.successor):
+        raise InputError(f"Another launch has just made a new run of {run.identity.base}. See `trainflow status`.")
+    if launch.is_new:
+        if plan:
+            run.identity = replace(run.identity, steps=[segment["step"] for segment in plan["segments"]])
+        if not run.create():
+            launch.is_new, run.identity = False, read_identity(run.folder) or run.identity
+            require_same_run(run)
+    if path := owner_file(run):
+        create_record(path, {"owner": run.identity.owner})
+        require_own_checkpoint_dir(run)
+    if plan:
+        run.freeze_plan(plan)
+    run.write_config()
+    if launch.action is not Action.ATTACH:
+        run.experiment.checkpoint_dir.mkdir(parents=True, exist_ok=True)
+        launch.code = freezer.freeze(run.experiment) if launch.takes_code else None
+    register(run, launch.sweep)
+
+
+def discard(launch: Launch) -> None:
+    """Remove a run that this launch made and no job ever had, so that the corrected config finds its name free."""
+    run = launch.run
+    if launch.is_new and not launch.had_folder and not run.jobs.current_submission():
+        if launch.successor:
+            remove_successor(Path(run.identity.base), launch.successor)
+        if path := owner_file(run):
+            path.unlink(missing_ok=True)
+        shutil.rmtree(run.folder, ignore_errors=True)
+
+
+def code_in_use(run: Run) -> Path:
+    """The copy that the last job started in."""
+    submission = run.jobs.current_submission()
+    if not (copy := run.folder / "code" / Path(submission.spec.work_dir).name if submission else last_copy(run.folder)):
+        raise InputError(f"{run.folder} has no copy of its code. Launch it with --retry.")
+    return copy

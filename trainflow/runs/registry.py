@@ -1,0 +1,99 @@
+"""The list of the user's runs, and finding the ones that a command means."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from trainflow.config import load_experiments
+from trainflow.errors import InputError, TrainflowError
+from trainflow.home import home
+from trainflow.jobs.folder import read_if_there
+from trainflow.records import write_record
+from trainflow.runs.lineage import current, current_folder
+from trainflow.runs.run import Run, read_identity
+
+log = logging.getLogger(__name__)
+
+
+def register(run: Run, sweep: Path | None = None) -> None:
+    """`sweep` is the file that lists this run among others."""
+    known = read_if_there(_entry(run.folder))
+    fields = {"folder": str(run.folder), "sweep": str(sweep) if sweep else known and known["sweep"]}
+    if fields != known:
+        write_record(_entry(run.folder), fields)
+
+
+def all_runs() -> list[Run]:
+    """Oldest first. A run whose folder is gone is left out, but stays on the list: its disk may only be unmounted."""
+    runs = []
+    for folder, _ in _entries():
+        try:
+            runs += [Run.open(folder)] if read_identity(folder) else []
+        except (TrainflowError, OSError) as error:
+            log.warning("%s", error)
+    return sorted(runs, key=lambda run: run.identity.created)
+
+
+def no_longer_listed(files: Sequence[Path], runs: Sequence[Run]) -> list[Path]:
+    """The folders of runs that these sweep files once listed, and now do not."""
+    bases, names = {run.identity.base for run in runs}, {str(file) for file in files}
+    folders = [folder for folder, sweep in _entries() if sweep in names]
+    return sorted(folder for folder in folders if (known := read_identity(folder)) and known.base not in bases)
+
+
+def find_runs(text: str) -> list[Run]:
+    """The runs of a config file, or the one with this folder, name, signature or job id. A sweep's name finds all."""
+    path = Path(os.path.normpath(Path(text).expanduser().absolute()))
+    if read_identity(path):
+        return [Run.open(path)]
+    if path.is_file():
+        folders = [current(experiment).run_dir for experiment in load_experiments([path])]
+        if runs := [Run.open(folder) for folder in folders if read_identity(folder)]:
+            return runs
+        raise InputError(f"{text} has not been launched: there is no run in {folders[0]}. See `trainflow status`.")
+    known = all_runs()
+    runs = [run for run in known if text in (run.name, run.experiment.name, run.identity.signature)]
+    runs = [run for run in runs if current_folder(Path(run.identity.base)) == run.folder] or runs
+    if not (runs := runs or _with_job(known, text)):
+        raise InputError(f"No run has the config, folder, name, signature or job id {text}. See `trainflow status`.")
+    if len({run.folder.parent for run in runs}) > 1:
+        raise _ambiguous(text, runs)
+    return runs
+
+
+def find_run(text: str) -> Run:
+    if len(runs := find_runs(text)) > 1:
+        raise _ambiguous(text, runs)
+    return runs[0]
+
+
+def _ambiguous(text: str, runs: Sequence[Run]) -> InputError:
+    folders = "".join(f"\n  {run.folder}" for run in runs[:20])
+    return InputError(f"{text} could mean {len(runs)} runs. Name one by its folder:{folders}")
+
+
+def _with_job(runs: Sequence[Run], job_id: str) -> list[Run]:
+    """The id of an array finds all its members. Slurm gives ids out again, so only the latest use counts."""
+    found: list[tuple[float, str, Run]] = []
+    for run in runs if job_id[:1].isdigit() else ():
+        attempts = run.jobs.attempts()
+        for number in range(1, run.jobs.last("submission") + 1):
+            receipt = run.jobs.receipt(number)
+            ids = {receipt and receipt.job_id, *(one.job_id for one in attempts if one.submission == number)}
+            if any(one and job_id in (one, one.partition("_")[0]) for one in ids):
+                submission = run.jobs.submission(number)
+                found.append((submission.created, submission.token, run))
+    latest = max(found, key=lambda row: row[0])[1] if found else None
+    return [run for _, token, run in found if token == latest]
+
+
+def _entries() -> Iterator[tuple[Path, str | None]]:
+    for path in (home() / "runs").glob("*.json"):
+        if fields := read_if_there(path):
+            yield Path(fields["folder"]), fields["sweep"]
+
+
+def _entry(folder: Path) -> Path:
+    return home() / "runs" / f"{hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]}.json"

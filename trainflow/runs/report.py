@@ -1,0 +1,91 @@
+"""A run's goodput as a table, a few lines, and a picture."""
+
+from collections.abc import Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from trainflow.evaluations.plot import draw_metric, plotted_metrics, png
+from trainflow.evaluations.scores import Score
+from trainflow.records import write_atomically, write_record
+from trainflow.runs.goodput import METHODS, Goodput, Use
+from trainflow.runs.run import Run
+from trainflow.runs.tables import Table, span
+
+_COLOURS = {
+    Use.QUEUED: "#c7ccd4",
+    Use.STARTING: "#f0c05a",
+    Use.PRODUCTIVE: "#2f9e73",
+    Use.UNSAVED: "#a5dcc6",
+    Use.LOST: "#d9534f",
+    Use.HUNG: "#7a4fa3",
+    Use.NO_JOB: "#5c6470",
+}
+
+
+def goodput_table(goodput: Goodput) -> Table:
+    return [
+        {
+            "time spent": str(use),
+            "time": span(goodput.seconds(use)),
+            "share": f"{goodput.seconds(use) / (goodput.wall or 1):.1%}",
+            "GPU-hours": f"{goodput.gpu_hours(use):.2f}" if goodput.gpu_hours(*Use) else "",
+            "how it is known": METHODS[use],
+        }
+        for use in Use
+        if goodput.seconds(use) or use not in {Use.UNSAVED, Use.NO_JOB}
+    ]
+
+
+def findings(goodput: Goodput) -> list[str]:
+    lines = [
+        f"Wall time: {span(goodput.wall)}. Attempts: {len(goodput.attempts)}. GPU-hours: {goodput.gpu_hours(*Use):.2f}."
+    ]
+    if not (between := goodput.between_failures):
+        return [*lines, "No unplanned failure so far, so there is nothing to base a checkpoint interval on."]
+    lines.append(f"Mean time between failures: {span(between)} of running, from {goodput.failures} of them.")
+    if goodput.best_interval is None:
+        return [*lines, "Give --save-time to learn the checkpoint interval that would lose least."]
+    saving = f"if a save holds training up for {goodput.save_seconds:.3g} s"
+    return [*lines, f"A checkpoint every {span(goodput.best_interval)} would lose least (an estimate), {saving}."]
+
+
+def write_report(run: Run, goodput: Goodput, scores: Sequence[Score]) -> bytes:
+    """Write `reports/goodput.json` and `reports/timeline.png`, and return the picture."""
+    names = plotted_metrics(scores)[:3]
+    height = min(1.6 + 0.28 * len(goodput.attempts), 7)
+    figure = Figure(figsize=(11, height + 2.6 * bool(names)), layout="constrained")
+    grid = figure.add_gridspec(1 + bool(names), len(names) or 1, height_ratios=[height, 2.6][: 1 + bool(names)])
+    _draw_timeline(figure.add_subplot(grid[0, :]), goodput, run.name)
+    for place, name in enumerate(names):
+        draw_metric(figure.add_subplot(grid[1, place]), name, scores)
+    write_record(run.reports / "goodput.json", goodput.to_json())
+    write_atomically(run.reports / "timeline.png", image := png(figure))
+    return image
+
+
+def _draw_timeline(axes: Axes, goodput: Goodput, name: str) -> None:
+    zero, wall = goodput.stretches[0].start if goodput.stretches else 0, goodput.wall
+    unit, size = next(
+        (unit for unit in (("days", 86400), ("hours", 3600), ("minutes", 60)) if wall > 3 * unit[1]), ("seconds", 1)
+    )
+    row = 1
+    for stretch in goodput.stretches:
+        row = stretch.attempt or row
+        left, width = (stretch.start - zero) / size, (stretch.end - stretch.start) / size
+        axes.barh(row, width, left=left, height=0.7, color=_COLOURS[stretch.use])
+    for attempt in goodput.attempts:
+        saves = [(when - zero) / size for _, when in attempt.saved]
+        axes.plot(saves, [attempt.number] * len(saves), "k|", markersize=9)
+    shown = goodput.attempts[:: max(1, len(goodput.attempts) // 20)]
+    axes.set_yticks([one.number for one in shown], [f"{one.number}: {one.outcome or 'running'}" for one in shown])
+    axes.invert_yaxis()
+    axes.set_xlim(left=0)
+    axes.set_xlabel(f"{unit} since the first submission")
+    axes.set_title(f"{name}: {goodput.seconds(Use.PRODUCTIVE) / (wall or 1):.0%} productive", loc="left")
+    axes.spines[["top", "right"]].set_visible(False)
+    keys = [Patch(color=colour, label=str(use)) for use, colour in _COLOURS.items() if goodput.seconds(use)]
+    saved = Line2D([], [], color="k", marker="|", linestyle="", label="checkpoint")
+    axes.legend(handles=[*keys, saved], loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)

@@ -1,0 +1,144 @@
+"""A run is its folder.
+
+run.json       who it is, with the settings of its first launch: created once, by one process
+config.yaml    the resolved settings of the last launch
+plan.json      the shard plan, frozen
+code/N/        a frozen copy of the code; code/N.json and code/N.diff say where it came from
+checkpoints/  exports/  evaluations/  reports/  logs/  jobs/  results/
+"""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import reduce
+from pathlib import Path
+from typing import Any, Self
+
+from trainflow.checkpoints import Scanner
+from trainflow.config.document import apply_override, dump_document, parse_document, read_document
+from trainflow.config.experiment import Experiment
+from trainflow.config.loading import moved_to
+from trainflow.config.signature import signature
+from trainflow.config.validation import validate
+from trainflow.errors import InputError
+from trainflow.jobs.folder import JobFolder, read_if_there
+from trainflow.records import create_record, write_atomically
+
+RECORD, CONFIG, PLAN = "run.json", "config.yaml", "plan.json"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The checkpoint of another run that this one starts from."""
+
+    folder: str
+    step: int
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What is fixed at a run's first launch."""
+
+    owner: str
+    """How the store knows the run. It follows from the config, so a run whose folder was purged is known again."""
+    name: str
+    """Its name in the store."""
+    signature: str
+    created: float
+    base: str
+    """The folder that the config names. A run that `--fresh` or `--from` made has another."""
+    settings: str
+    world_size: int
+    steps: list[int] = field(default_factory=list)
+    """The step that ends each segment of the plan."""
+    origin: Origin | None = None
+
+    @classmethod
+    def of(cls, experiment: Experiment, base: Path | None = None, origin: Origin | None = None) -> Self:
+        folder, signed = experiment.run_dir, signature(experiment)
+        settings, world_size = dump_document(experiment.resolved()), experiment.resources.world_size
+        return cls(
+            f"{folder}@{signed}",
+            folder.name,
+            signed,
+            time.time(),
+            str(base or folder),
+            settings,
+            world_size,
+            [],
+            origin,
+        )
+
+
+class Run:
+    """Not a dataclass, because Prefect would walk through every field of one at each task call."""
+
+    def __init__(self, experiment: Experiment, identity: Identity) -> None:
+        self.experiment, self.identity = experiment, identity
+        self.folder, self.name = experiment.run_dir, identity.name
+        self.jobs = JobFolder(self.folder)
+        self.plan_file, self.reports = self.folder / PLAN, self.folder / "reports"
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r})"
+
+    @classmethod
+    def open(cls, folder: Path, overrides: Sequence[str] = ()) -> Self:
+        """The run with the settings of its last launch. It may have been moved since."""
+        if not (identity := read_identity(folder)):
+            raise InputError(f"{folder} is not the folder of a run. Launch one with `trainflow pretrain CONFIG`.")
+        config = folder / CONFIG
+        document = read_document(config) if config.exists() else parse_document(identity.settings, str(folder / RECORD))
+        experiment = validate(Experiment, reduce(apply_override, overrides, document), Path.cwd())
+        if experiment.run_dir.resolve() != folder.resolve():
+            experiment = moved_to(experiment, folder.absolute())
+        return cls(experiment, identity)
+
+    @property
+    def first_experiment(self) -> Experiment:
+        return validate(Experiment, parse_document(self.identity.settings, str(self.folder / RECORD)), self.folder)
+
+    @property
+    def final_step(self) -> int | None:
+        return self.identity.steps[-1] if self.identity.steps else None
+
+    @property
+    def store_url(self) -> str:
+        return f"{str(self.experiment.store.url).removesuffix('/')}/{self.name}"
+
+    @property
+    def values(self) -> dict[str, str]:
+        """The placeholders that every command of this run has."""
+        return {
+            "run_dir": str(self.folder),
+            "checkpoint_dir": str(self.experiment.checkpoint_dir),
+            "config_dir": str(self.experiment.config_dir),
+            "plan": str(self.plan_file) if self.identity.steps else "",
+        }
+
+    def scanner(self) -> Scanner:
+        return Scanner(self.experiment.checkpoint_dir, self.experiment.checkpoints.layout_spec)
+
+    def create(self) -> bool:
+        """Returns False where another launch was first."""
+        return create_record(self.folder / RECORD, asdict(self.identity))
+
+    def freeze_plan(self, plan: Mapping[str, Any]) -> None:
+        create_record(self.plan_file, plan)
+
+    def write_config(self) -> None:
+        text = dump_document(self.experiment.resolved()).encode()
+        if not (path := self.folder / CONFIG).exists() or path.read_bytes() != text:
+            write_atomically(path, text)
+
+
+def read_identity(folder: Path) -> Identity | None:
+    if not folder.is_dir() or not (fields := read_if_there(folder / RECORD)):
+        return None
+    fields["origin"] = fields["origin"] and Origin(**fields["origin"])
+    return Identity(**fields)
+
+
+def is_run_folder(folder: Path) -> bool:
+    """Other tools write a run.json too."""
+    return (folder / RECORD).is_file() and (folder / CONFIG).is_file() and (folder / "code").is_dir()
