@@ -15,6 +15,7 @@ OWNS_HOME = "TRAINFLOW_TEST_HOME" not in os.environ
 if OWNS_HOME:
     os.environ["TRAINFLOW_TEST_HOME"] = tempfile.mkdtemp(prefix="trainflow-tests-")
 services.isolate(os.environ["TRAINFLOW_TEST_HOME"])
+pytest.register_assert_rewrite("tests.support.project")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -99,3 +100,44 @@ def trainflow_cli(capfd):
         return subprocess.CompletedProcess(arguments, status, *capfd.readouterr())
 
     return run
+
+
+def _project(tmp_path, executor):
+    from tests.support.project import Project
+
+    project = Project(tmp_path / "a project", executor)
+    yield project
+    project.close()
+
+
+@pytest.fixture
+def project(tmp_path):
+    """The toy trainer on the local executor. It fails the test if two of its trainers ever ran at once."""
+    yield from _project(tmp_path, "local")
+
+
+@pytest.fixture
+def on_slurm(tmp_path, slurm):
+    yield from _project(tmp_path, "slurm")
+
+
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.slow) for name in ("local", "slurm")])
+def anywhere(request):
+    """The same on each executor."""
+    return request.getfixturevalue("on_slurm" if request.param == "slurm" else "project")
+
+
+@pytest.fixture
+def fake_command(tmp_path, monkeypatch):
+    """Put a shell script in front of a program. In it, `real` runs that program."""
+    folder = tmp_path / "bin"
+    folder.mkdir()
+
+    def install(name, script):
+        (folder / name).unlink(missing_ok=True)
+        (folder / name).write_text(f'#!/bin/bash\nreal() {{ {shutil.which(name)} "$@"; }}\n{script}\n')
+        (folder / name).chmod(0o755)
+        return folder / name
+
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+    return install

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from flows.server import NO_TELEMETRY
 from tests.support.waiting import wait_for
-from trainflow.processes import free_port
+from trainflow.processes import Process, free_port
 
 ACCESS_KEY, SECRET_KEY = "dummy-access", "dummy-secret-key"
 SANDBOX = Path(__file__).with_name("slurm-sandbox")
@@ -111,7 +112,7 @@ class Slurm:
         return str(self.folder / "slurm.conf")
 
     def run(self, *command):
-        done = subprocess.run(command, env=os.environ | {"SLURM_CONF": self.conf}, capture_output=True, text=True)
+        done = subprocess.run(command, env=self._environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
 
@@ -125,6 +126,45 @@ class Slurm:
 
     def pid(self, daemon):
         return int((self.folder / "pids" / daemon).read_text().split()[0])
+
+    def release(self, job):
+        """Spare a test the seconds for which Slurm holds a requeued job."""
+        wait_for(lambda: self.queue().get(job) == "PENDING", f"job {job} to be requeued")
+        subprocess.run(["scontrol", "update", f"job={job}", "starttime=now"], env=self._environment, check=False)
+
+    def preempt(self):
+        """Take the whole cluster for a moment, from the partition that outranks the default one."""
+        self.run("sbatch", "-p", "high", "-N", "2", "--exclusive", "-o", os.devnull, "--wrap", "true")
+
+    @contextmanager
+    def node_down(self, node):
+        self.run("scontrol", "update", f"nodename={node}", "state=down", "reason=smoke")
+        try:
+            yield
+        finally:
+            self.run("scontrol", "update", f"nodename={node}", "state=resume")
+            wait_for(lambda: not set("*~") & set(self.run("sinfo", "-h", "-o", "%t")), "the node to answer")
+
+    @contextmanager
+    def without(self, daemon):
+        """Stop slurmctld or slurmdbd, and start it again."""
+        process = Process.of(self.pid(daemon))
+        process.signal(signal.SIGTERM)
+        wait_for(lambda: not process.is_alive(), f"{daemon} to stop")
+        try:
+            yield
+        finally:
+            environment = self._environment | {"MYSQL_UNIX_PORT": str(self.folder / "mysql.sock")}
+            with (self.folder / "log" / f"{daemon}.log").open("ab") as log:
+                options = {"cwd": self.folder, "stdout": log, "stderr": log, "start_new_session": True}
+                child = subprocess.Popen([f"/usr/sbin/{daemon}", "-D"], env=environment, **options)
+            (self.folder / "pids" / daemon).write_text(f"{child.pid} {Process.of(child.pid).born}\n")
+            asking = {"slurmctld": "squeue", "slurmdbd": "sacct"}[daemon]
+            wait_for(lambda: not subprocess.run(asking, env=environment, capture_output=True).returncode, daemon)
+
+    @property
+    def _environment(self):
+        return os.environ | {"SLURM_CONF": self.conf}
 
 
 @contextmanager

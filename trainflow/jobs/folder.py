@@ -94,6 +94,11 @@ class JobFolder:
     def inputs(self, token: str) -> Path:
         return self.records / token
 
+    def exit_if_deleted(self, token: str) -> None:
+        """For a job. Whoever deletes a run's folder may launch into it again, and knows nothing of the old job."""
+        if not self.inputs(token).exists():
+            raise SystemExit(f"trainflow: {self.inputs(token)} was deleted, so the job ends.")
+
     def reports(self, attempt: int) -> Path:
         return self.records / f"attempt-{attempt}"
 

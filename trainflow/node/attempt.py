@@ -141,6 +141,7 @@ class AttemptRunner:
         if time.monotonic() < self._next_look:
             return
         self._next_look, seconds = time.monotonic() + 0.5, self._stopwatch.seconds()
+        self.folder.exit_if_deleted(self.submission.token)
         self._look_at_output()
         wish, limit = self.folder.wish(self.submission.series), self.submission.time_limit
         if wish is Wish.CANCEL:
@@ -196,6 +197,7 @@ class AttemptRunner:
             child.send_signal(signal.SIGUSR2)
 
     def _update(self, **changes: Any) -> None:
+        self.folder.exit_if_deleted(self.submission.token)
         self.attempt = replace(self.attempt, **changes)
         self.folder.write_attempt(self.attempt)
 

@@ -74,6 +74,7 @@ class Task:
         # Slurm signals the command and us at about the same time, so its death may be the first that we hear of it.
         while status and not self.signalled and time.time() < ended + 1:
             time.sleep(_TICK)
+        self.folder.exit_if_deleted(self.submission.token)
         self.reports.write_exit(Exit(self.rank, self.node, status, self.signalled, ended))
         # srun ends all tasks when one fails, which must not cut short those that are saving.
         return 1 if status and not self.signalled else 0
@@ -149,6 +150,7 @@ class Task:
             return False
         self._beat_due = time.monotonic() + BEAT_SECONDS
         with suppress(OSError):  # A file system that stalls must not end the training.
+            self.folder.exit_if_deleted(self.submission.token)
             self.reports.beat(self.rank)
             if self.folder.has_attempt(self.attempt + 1):
                 # Slurm has given this node up and started the job elsewhere. The new attempt waits for our silence.
