@@ -10,18 +10,18 @@ if __name__ == "__main__":
 from pathlib import Path
 from typing import Any
 
-from flows.base import flow
-from tasks.run_tests import publish_summary, run_here
+from flows.base import flow, name_after, require_reachable
+from tasks.run_tests import publish_summary, run_here, run_on_nodes
 from trainflow.config.resources import Resources
+from trainflow.errors import FlowFailed
 from trainflow.testrun.output import say
 from trainflow.testrun.session import plan_session
 from trainflow.testrun.settings import Settings
-from trainflow.testrun.summary import SuiteFailed
 
 _DEFAULTS = Settings()
 
 
-@flow(name="test-parallel")
+@flow(name="test-parallel", flow_run_name=name_after("test", "working_dir"))
 def test_parallel(
     files: list[str],
     command: list[str],
@@ -39,16 +39,20 @@ def test_parallel(
         settings: How to divide the devices, and what to do about failures.
         resources: Run as a Slurm job array, with a member for each of `nodes`. The default is this machine.
     """
+    require_reachable([working_dir])
     session = plan_session(files, command, working_dir, settings, resources)
     session.open()
     try:
         while pending := session.pending():
             with session.round() as folder:
-                run_here(session.suite, pending, folder)
+                if resources:
+                    session.lose(run_on_nodes(session.suite, pending, folder, resources))
+                else:
+                    run_here(session.suite, pending, folder)
     finally:
         summary = session.close()
         say(summary.text())
     publish_summary(summary.markdown())
     if not summary.ok:
-        raise SuiteFailed(summary.headline, summary.to_json())
+        raise FlowFailed(summary.headline, summary.to_json())
     return summary.to_json()

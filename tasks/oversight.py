@@ -13,9 +13,12 @@ from uuid import UUID
 from prefect import get_client
 from prefect.client.schemas.objects import StateType
 from prefect.runtime import deployment, flow_run
+from prefect.states import Running
 
 from tasks.background import interruptible, log, meanwhile
 from trainflow.errors import FlowCancelled, InputError
+from trainflow.jobs.folder import JobFolder
+from trainflow.jobs.watch import observe
 from trainflow.runs.charges import Charge
 
 POLL_SECONDS = 3
@@ -31,8 +34,10 @@ def in_charge(runs: Sequence[Path] = (), jobs: Sequence[Path] = ()) -> Iterator[
 
             def look_for_a_cancel() -> float:
                 # Nothing else tells a flow that no worker started.
-                if was_cancelled(charge.flow_run):
+                if _ends_in_a_cancel(history := _history(charge.flow_run)):
                     stop.set()
+                elif history[-1] is StateType.CRASHED:
+                    _come_back(charge.flow_run)
                 return POLL_SECONDS
 
             with meanwhile(look_for_a_cancel):
@@ -45,18 +50,33 @@ def in_charge(runs: Sequence[Path] = (), jobs: Sequence[Path] = ()) -> Iterator[
             charge.remove()
             if isinstance(ending, Exception):
                 raise FlowCancelled("The flow run was cancelled in Prefect.") from None
-        elif isinstance(ending, InputError):
-            charge.remove()  # Another flow would only be refused again.
+        elif isinstance(ending, InputError) or (isinstance(ending, Exception) and not charge.runs):
+            charge.remove()  # No other flow is to follow.
         raise
     charge.remove()
 
 
 def was_cancelled(flow_run_id: str) -> bool:
     """Whether someone asked to cancel it since it last started."""
+    return _ends_in_a_cancel(_history(flow_run_id))
+
+
+def _history(flow_run_id: str) -> list[StateType]:
     with get_client(sync_client=True) as client:
-        states = sorted(client.read_flow_run_states(UUID(flow_run_id)), key=lambda state: state.timestamp)
-    kinds = [state.type for state in states if state.type in {StateType.RUNNING, StateType.CANCELLING}]
-    return kinds[-1:] == [StateType.CANCELLING]
+        states = client.read_flow_run_states(UUID(flow_run_id))
+    return [state.type for state in sorted(states, key=lambda state: state.timestamp)]
+
+
+def _ends_in_a_cancel(history: Sequence[StateType]) -> bool:
+    return [kind for kind in history if kind in {StateType.RUNNING, StateType.CANCELLING}][-1:] == [
+        StateType.CANCELLING
+    ]
+
+
+def _come_back(flow_run_id: str) -> None:
+    """A server that missed our heartbeats has marked us as crashed, and its UI offers no Cancel for that."""
+    with get_client(sync_client=True) as client:
+        client.set_flow_run_state(UUID(flow_run_id), Running(message="It was only cut off."), force=True)
 
 
 def _surely_cancelled(flow_run_id: str) -> bool:
@@ -76,5 +96,5 @@ def _detach(charge: Charge) -> None:
             run if len(charge.runs) == 1 else "CONFIG",
             run,
         )
-    elif charge.jobs:
+    elif any(status.phase.is_live for status in observe([JobFolder(Path(job)) for job in charge.jobs])):
         log.warning("Detached. The jobs go on, and the same command finds them again.")

@@ -1,3 +1,5 @@
+"""`trainflow test`."""
+
 import contextlib
 import glob
 import re
@@ -11,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from flows.cli.output import JsonFlag, emit
 from trainflow.config.resources import Resources
-from trainflow.errors import InputError
+from trainflow.errors import FlowFailed, InputError
 from trainflow.testrun.oneflow import split_arguments
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -37,7 +39,6 @@ def _run(*arguments: Annotated[str, Parameter(allow_leading_hyphen=True)]) -> in
 
     from trainflow.testrun.session import plan_session
     from trainflow.testrun.settings import Settings
-    from trainflow.testrun.summary import SuiteFailed
 
     as_json, working_dir = given.pop("json"), given.pop("working_dir").absolute()
     files = [_as_text(pattern) for pattern in given.pop("files")]
@@ -48,12 +49,13 @@ def _run(*arguments: Annotated[str, Parameter(allow_leading_hyphen=True)]) -> in
 
     from flows.test_parallel import test_parallel
 
-    summary: dict[str, Any] | None
+    summary: Mapping[str, Any] | None
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
         try:
             summary = test_parallel(files, command, working_dir, settings, resources)
-        except SuiteFailed as failure:
-            summary = failure.summary
+        except FlowFailed as failure:
+            if (summary := failure.summary) is None:
+                raise
     if as_json:
         emit(summary)
     return 0 if summary and summary["ok"] else 1

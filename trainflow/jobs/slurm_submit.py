@@ -125,7 +125,7 @@ def sbatch_flags(batch: Batch) -> dict[str, Any]:
     notice = min(limits.grace, (batch.resources.time or float("inf")) * 30, 65535)
     flags = resource_flags(batch.resources) | {
         "signal": f"B:USR2@{max(1, round(notice))}",
-        "no-requeue" if limits.dependents else "requeue": True,
+        "no-requeue" if limits.dependents or not limits.max_requeues else "requeue": True,
         "chdir": "/",
         # Slurm reads % and \ in this name. The script sends its output to the same file itself.
         "output": log.replace("%", "%%") if len(batch.members) == 1 and not re.search(r"[\\\n]", log) else os.devnull,

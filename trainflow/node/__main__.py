@@ -1,3 +1,4 @@
+import importlib
 import logging
 import sys
 from pathlib import Path
@@ -7,6 +8,11 @@ from trainflow.jobs.folder import JobFolder
 
 def main(role: str, path: str, number: str = "0", *launcher: str) -> int:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s trainflow: %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    if role == "check":
+        for module in "dispatch", "job", "task":
+            importlib.import_module(f"trainflow.node.{module}")
+        print(sys.version.split()[0])
+        return 0
     if role == "dispatch":
         from trainflow.node.dispatch import dispatch
 

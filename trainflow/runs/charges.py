@@ -13,7 +13,7 @@ from trainflow.jobs import control
 from trainflow.jobs.folder import JobFolder, Wish, read_if_there
 from trainflow.jobs.watch import Status, observe
 from trainflow.processes import Process
-from trainflow.records import write_record
+from trainflow.records import create_record, write_record
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Charge:
     process: Process | None = field(default_factory=lambda: Process.of(os.getpid()))
     """None for a flow run that has been scheduled, and has not started."""
 
-    def write(self) -> None:
-        write_record(_path(self.flow_run), asdict(self))
+    def write(self, unless_there: bool = False) -> None:
+        (create_record if unless_there else write_record)(_path(self.flow_run), asdict(self))
 
     def remove(self) -> None:
         _path(self.flow_run).unlink(missing_ok=True)

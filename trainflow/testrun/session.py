@@ -6,20 +6,21 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trainflow.config.resources import Resources
 from trainflow.errors import InputError, TrainflowError
+from trainflow.jobs.submit import check_resources
 from trainflow.testrun import junit
 from trainflow.testrun.command import check_program
 from trainflow.testrun.history import History
 from trainflow.testrun.pool import read_results
 from trainflow.testrun.results import Outcome, Result
 from trainflow.testrun.settings import Settings
-from trainflow.testrun.slots import Layout, make_slots
+from trainflow.testrun.slots import Layout, Slot, make_slots
 from trainflow.testrun.suite import Suite, digest, find_files
 from trainflow.testrun.summary import Summary
 
@@ -75,6 +76,11 @@ class Session:
             yield folder
         finally:
             self._collect(folder)
+
+    def lose(self, files: Mapping[str, str]) -> None:
+        """Record files whose nodes were lost, each with the reason."""
+        for file, reason in files.items():
+            self.runs[file].append(Result(file, Outcome.LOST_NODE, reason=reason))
 
     def _collect(self, folder: Path) -> None:
         results, startup = read_results(folder)
@@ -141,10 +147,14 @@ def plan_session(
         settings.master_ports,
         settings.set_devices,
     )
-    check_program(command, working_dir)
-    slots, about_slots = make_slots(layout, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    if resources:
+        slots, about_slots = _slots_of_a_node(layout, resources)
+    else:
+        check_program(command, working_dir)
+        slots, about_slots = make_slots(layout, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    where = f" on each of {resources.node_count} nodes" if resources else ""
     new = sum(file not in history.timings.durations for file in files)
-    notes.append(f"Files: {len(files)}, of which {new} were never timed. Slots: {len(slots)}.")
+    notes.append(f"Files: {len(files)}, of which {new} were never timed. Slots: {len(slots)}{where}.")
     suite = Suite(
         command=tuple(command),
         working_dir=str(working_dir),
@@ -158,6 +168,13 @@ def plan_session(
     )
     logged = [(logging.WARNING, text) for text in warnings + about_slots] + [(logging.INFO, text) for text in notes]
     return Session(suite, settings, resources, folder, report, {file: [] for file in files}, logged)
+
+
+def _slots_of_a_node(layout: Layout, resources: Resources) -> tuple[list[Slot], list[str]]:
+    if not resources.node_count or resources.tasks_per_node not in (None, 1):
+        raise InputError("--resources: each node runs one pool of slots. Give nodes and gpus_per_node, and no tasks.")
+    check_resources(resources.model_copy(update={"nodes": 1, "gpus": None, "gpus_per_node": resources.node_gpus}))
+    return make_slots(layout, ",".join(map(str, range(resources.node_gpus))))
 
 
 def _read_history(state_dir: Path) -> tuple[History, list[str]]:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainflow.errors import TrainflowError
 from trainflow.records import write_record
 from trainflow.testrun.results import Outcome, Result, printable
 
@@ -85,14 +84,6 @@ class Summary:
     def _empty(self) -> bool:
         """Pytest fails a run that selects no test, so that a mistyped `-k` does not pass. So do we."""
         return all(result.outcome.ok and result.counted and not result.cases for result in self.results)
-
-
-class SuiteFailed(TrainflowError):
-    """Some file did not pass. `summary` is what the flow would have returned."""
-
-    def __init__(self, message: str, summary: dict[str, Any] | None = None) -> None:
-        super().__init__(message)
-        self.summary = summary
 
 
 def _count(number: int, noun: str) -> str:

@@ -1,0 +1,129 @@
+"""`trainflow doctor`."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+from rich.text import Text
+
+from flows.cli.output import JsonFlag, SetFlag, emit, out
+from trainflow.errors import InputError, TrainflowError
+
+if TYPE_CHECKING:
+    from trainflow.runs.run import Run
+
+Check = tuple[str, Callable[[], str]]
+
+
+def doctor(
+    config: Annotated[Path | None, Parameter(name="CONFIG")] = None,
+    /,
+    *,
+    overrides: SetFlag = (),
+    json: JsonFlag = False,
+) -> int:
+    """Check this machine and a config, before hours in the queue. It submits nothing. A failure exits with 1.
+
+    Parameters
+    ----------
+    config
+        An experiment file. Of a sweep, the first run is checked in full.
+    """
+    from trainflow.config import load_experiments
+    from trainflow.runs.lineage import current
+    from trainflow.runs.run import Identity, Run, read_identity
+
+    experiments = list(map(current, load_experiments([config], overrides))) if config else []
+    runs = [Run(one, read_identity(one.run_dir) or Identity.of(one)) for one in experiments]
+    rows = []
+    with ExitStack() as connection:
+        for name, check in _checks(runs, connection):
+            try:
+                rows.append({"check": name, "ok": True, "text": check()})
+            except (TrainflowError, OSError) as error:
+                rows.append({"check": name, "ok": False, "text": str(error)})
+            if not json:
+                mark = ("ok      ", "green") if rows[-1]["ok"] else ("FAILED  ", "bold red")
+                text = str(rows[-1]["text"]).replace("\n", "\n" + " " * 8)
+                out.print(Text.assemble(mark, (f"{name}: ", "bold"), text), soft_wrap=True)
+    if json:
+        emit({"ok": all(row["ok"] for row in rows), "checks": rows})
+    return int(not all(row["ok"] for row in rows))
+
+
+def _checks(runs: "list[Run]", connection: ExitStack) -> Iterator[Check]:
+    from tasks.credentials import credentials
+    from tasks.notify import load_block
+    from trainflow.home import home
+    from trainflow.runs import checks
+
+    yield "state folder", partial(checks.check_folder, home())
+    yield "Prefect server", partial(_check_server, connection)
+    if not runs:
+        yield "Slurm", _check_slurm
+        return
+    run, experiment = runs[0], runs[0].experiment
+    yield "run", partial(_check_run, runs)
+    wanted = {
+        resources.model_dump_json(): (name, resources)
+        for one in runs
+        for name, resources in reversed([*checks.all_resources(one.experiment)])
+    }
+    for name, resources in wanted.values():
+        yield f"resources for {name}", partial(checks.check_request, resources)
+        yield f"interpreter for {name}", partial(checks.check_interpreter, resources, experiment.config_dir)
+    yield "run folder", partial(checks.check_folder, run.folder)
+    yield "checkpoint folder", partial(checks.check_checkpoint_folder, run)
+    yield "store", partial(checks.check_store, run, credentials(experiment.store.credentials))
+    yield "data", partial(checks.check_data, run)
+    for block in experiment.notify:
+        yield "notify", partial(lambda name: f"{name} is a {load_block(name).get_block_type_name()} block", block)
+
+
+def _check_run(runs: "list[Run]") -> str:
+    from rich.filesize import decimal
+
+    from trainflow.runs.code import Freezer, left_behind
+    from trainflow.runs.launch import require_same_run
+
+    for run in runs:
+        require_same_run(run)
+    experiment = runs[0].experiment
+    sources = Freezer([run.experiment for run in runs]).sources(experiment)
+    size = decimal(sum(file.st_size for file in sources.files.values()))
+    return "\n".join([f"its code is {len(sources.files)} files, {size}", *left_behind(experiment.trainer, sources)])
+
+
+def _check_slurm() -> str:
+    from trainflow.jobs.slurm_queue import slurm
+
+    if not shutil.which("sbatch"):
+        return "its commands are not on PATH, so jobs run on this machine"
+    return f"it answers, with the partitions {', '.join(slurm('sinfo', '-h', '-o', '%R').split())}"
+
+
+def _check_server(connection: ExitStack) -> str:
+    import httpx
+    from prefect import get_client
+    from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+
+    from flows.base import connected
+
+    connection.enter_context(connected())
+    connection.enter_context(temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 1}))
+    with get_client(sync_client=True) as client:
+        try:
+            settings = client.request("GET", "/admin/settings").json()
+        except httpx.HTTPError as error:
+            remedy = "Check PREFECT_API_URL and PREFECT_API_AUTH_STRING, or unset them to use the local server."
+            raise TrainflowError(f"{client.api_url}: {str(error).splitlines()[0]}. {remedy}") from None
+        if settings["server"]["concurrency"]["lease_storage"].endswith(".memory"):
+            raise InputError(
+                "It keeps leases in memory, so after a restart an upload could wait for ever. Start it with "
+                "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE=prefect.server.concurrency.lease_storage.filesystem"
+            )
+        return f"{client.api_url} answers, and keeps leases across a restart"

@@ -1,0 +1,116 @@
+"""What `doctor` checks of a run. Each check returns what it found, or raises an error with the remedy."""
+
+import os
+import secrets
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from trainflow.config.experiment import Experiment
+from trainflow.config.resources import Resources
+from trainflow.errors import InputError, TrainflowError
+from trainflow.jobs.batch import RUNNER, node_runner
+from trainflow.jobs.slurm_queue import SlurmUnavailable, slurm
+from trainflow.jobs.slurm_submit import resource_flags
+from trainflow.jobs.submit import check_resources
+from trainflow.jobs.work import executor_of, inherited_environment
+from trainflow.records import read_record
+from trainflow.runs.run import Run
+from trainflow.shards import make_plan
+from trainflow.store.backend import Credentials
+from trainflow.store.run_store import RunStore
+
+_LEAST_ROOM = 2**30
+
+
+def all_resources(experiment: Experiment) -> Iterator[tuple[str, Resources]]:
+    convert = experiment.checkpoints.convert
+    wanted = {"training": experiment.resources, "conversion": convert and convert.resources}
+    wanted |= {"uploads": experiment.store.resources, **{one.name: one.resources for one in experiment.evaluations}}
+    return ((name, resources) for name, resources in wanted.items() if resources)
+
+
+def check_request(resources: Resources) -> str:
+    check_resources(resources)
+    if executor_of(resources) == "local":
+        return "this machine can give it (the local executor)"
+    partitions = ", ".join(slurm("sinfo", "-h", "-o", "%R").split())
+    flags = [f"--{flag}" if value is True else f"--{flag}={value}" for flag, value in resource_flags(resources).items()]
+    try:
+        slurm("sbatch", "--test-only", *flags, "--wrap=true")
+    except SlurmUnavailable as refusal:
+        raise InputError(f"{refusal}\nChange `resources`. The partitions are: {partitions}.") from None
+    return "Slurm would take it"
+
+
+def check_interpreter(resources: Resources, launch_dir: Path) -> str:
+    """On this machine, after the `setup` lines. A compute node may still differ."""
+    python = resources.python or sys.executable
+    if any("container" in argument for argument in resources.srun_args):
+        return f"{python} was not tried, since it runs in a container"
+    with tempfile.TemporaryDirectory(prefix="trainflow-") as folder:
+        Path(folder, RUNNER).write_bytes(node_runner())
+        script = "\n".join(["set -e", *resources.setup, shlex.join([python, "-I", f"{folder}/{RUNNER}", "check", ""])])
+        done = subprocess.run(
+            ["bash", "-c", script], cwd=launch_dir, env=inherited_environment(), capture_output=True, errors="replace"
+        )
+    if done.returncode:
+        said = "\n".join(done.stderr.strip().splitlines()[-3:])
+        raise InputError(f"{said}\nSee that resources.setup works, and that resources.python is Python 3.11 or newer.")
+    return f"{python} ({done.stdout.split()[-1]}) runs the node runner"
+
+
+def check_folder(folder: Path, needs: int = 0) -> str:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    try:
+        with tempfile.NamedTemporaryFile(dir=nearest, prefix=".trainflow-") as probe:
+            os.link(probe.name, link := Path(f"{probe.name}.link"))
+            link.unlink()
+    except OSError as error:
+        remedy = "Choose a folder that you can write to, on a file system with hard links."
+        raise InputError(f"{nearest}: {error.strerror}. {remedy}") from None
+    if (free := shutil.disk_usage(nearest).free) < (needs := max(needs, _LEAST_ROOM)):
+        raise InputError(f"{nearest} has {decimal(free)} free, and needs {decimal(needs)}. Make room, or move it.")
+    return f"{folder} is writable, with {decimal(free)} free"
+
+
+def check_checkpoint_folder(run: Run) -> str:
+    newest = run.scanner().complete(ended=True)[-1:]
+    size = sum(path.stat().st_size for checkpoint in newest for path in checkpoint.files().values())
+    return check_folder(run.experiment.checkpoint_dir, needs=2 * size)
+
+
+def check_store(run: Run, credentials: Credentials | None) -> str:
+    store, key, content = (
+        RunStore(run.store_url, credentials),
+        f".trainflow-probe-{secrets.token_hex(4)}",
+        os.urandom(64),
+    )
+    store.require_free_for(run.identity.owner)
+    made = [path for path in (Path(store.url), *Path(store.url).parents) if path.is_absolute() and not path.exists()]
+    store.backend.write(key, content)
+    try:
+        if store.backend.read(key) != content:
+            raise TrainflowError(f"{store.url} gave back other bytes than it took. Choose another store.")
+        return f"{store.url} takes a write, and uploads are checked by {store.backend.level}"
+    finally:
+        store.backend.delete(key)
+        for folder in filter(Path.exists, made):
+            folder.rmdir()
+
+
+def check_data(run: Run) -> str:
+    if not (data := run.experiment.data):
+        return "the trainer finds its own"
+    plan = read_record(run.plan_file) if run.plan_file.exists() else make_plan(data, run.identity.world_size).to_json()
+    shards = {source["shards"][0] for segment in plan["segments"] for source in segment["sources"] if source["shards"]}
+    if missing := sorted(shard for shard in shards if shard.startswith("/") and not Path(shard).exists()):
+        raise InputError(f"{missing[0]} is in a manifest, and not on the disk. Rebuild it with `trainflow manifest`.")
+    last = plan["segments"][-1]
+    return "\n".join([f"enough for {last['step']:,} steps and {last['tokens']:,} tokens", *plan["warnings"]])
