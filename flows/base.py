@@ -59,7 +59,7 @@ def connected() -> Iterator[None]:
         settings |= {
             PREFECT_API_URL: f"{local.url}/api",
             PREFECT_API_AUTH_STRING: local.password,
-            PREFECT_UI_URL: local.url,
+            PREFECT_UI_URL: f"{local.url}/v2",
         }
     with temporary_settings(settings):
         yield
@@ -81,8 +81,8 @@ def flow(**options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:
     def decorate(function: Callable[P, R]) -> Flow[P, R]:
         @wraps(function)
         def body(*args: P.args, **kwargs: P.kwargs) -> Any:
-            if not deployment.id and (link := flow_run.ui_url):
-                logging.getLogger("trainflow.output").info("In the Prefect UI: %s", link)
+            if not deployment.id and (ui := get_current_settings().ui_url):
+                logging.getLogger("trainflow.output").info("In the Prefect UI: %s/runs/flow-run/%s", ui, flow_run.id)
             try:
                 return function(*args, **kwargs)
             except FlowCancelled as cancel:

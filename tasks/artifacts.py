@@ -16,7 +16,6 @@ from prefect.runtime import flow_run
 
 from tasks.await_checkpoint import Watch, fraction_done
 from tasks.background import meanwhile
-from tasks.policy import slug
 from trainflow.evaluations.scores import Score
 from trainflow.jobs.folder import tail
 from trainflow.runs import tables
@@ -28,7 +27,7 @@ class Board:
     """The artifacts of one flow run. `subject` ends their keys, so the UI lists a run's under one name."""
 
     def __init__(self, subject: str) -> None:
-        self._subject, self._flow_run = slug(subject)[-50:].lstrip("-"), flow_run.id and UUID(flow_run.id)
+        self._subject, self._flow_run = re.sub("[^a-z0-9]+", "-", subject.lower()), flow_run.id and UUID(flow_run.id)
         self._shown: dict[str, tuple[UUID, Any]] = {}
         self._plotted: Sequence[Score] = ()
 

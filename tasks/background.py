@@ -11,7 +11,7 @@ from tasks.policy import LeaseBusy, lease
 from trainflow.errors import TrainflowError
 from trainflow.store.workers import Progress
 
-log = logging.getLogger("trainflow.publish")
+log = logging.getLogger("trainflow")
 
 REPORT_SECONDS = 60
 _stop: ContextVar[threading.Event | None] = ContextVar("stop", default=None)

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import re
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,6 +23,7 @@ R = TypeVar("R")
 
 LEASE_SECONDS = 60
 _LONGEST_DELAY = 300
+_asking = threading.Lock()
 
 # Prefect logs a busy slot as an error, though it is the ordinary way to learn that someone else is at work.
 logging.getLogger("prefect._internal.concurrency").addFilter(
@@ -81,11 +83,17 @@ def lease(concern: str, subject: str, *, wait: bool = False) -> Iterator[None]:
     """
     name = f"trainflow-{concern}-{slug(subject)}"
     with ExitStack() as held:
-        while not _acquire(name, held):
+        while not _acquire_in_turn(name, held):
             if not wait:
                 raise LeaseBusy(f"another flow holds the {concern} lease for {subject}")
             time.sleep(2)
         yield
+
+
+def _acquire_in_turn(name: str, held: ExitStack) -> bool:
+    """SQLite turns away one of two requests that come at once, and Prefect's client then waits two seconds."""
+    with _asking:
+        return _acquire(name, held)
 
 
 def _acquire(name: str, held: ExitStack) -> bool:

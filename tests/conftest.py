@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -141,3 +142,18 @@ def fake_command(tmp_path, monkeypatch):
 
     monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
     return install
+
+
+@pytest.fixture
+def inbox(prefect_server):
+    """A notification block's name as `inbox.block`, and the subjects that it was sent as `inbox.kinds()`."""
+    from prefect.blocks.notifications import CustomWebhookNotificationBlock
+
+    with services.webhook() as (url, posted):
+        name, body = f"inbox-{os.urandom(4).hex()}", {"subject": "{{subject}}", "body": "{{body}}"}
+        CustomWebhookNotificationBlock(name=name, url=url, json_data=body).save(name)
+        yield SimpleNamespace(
+            block=f"custom-webhook/{name}",
+            posted=posted,
+            kinds=lambda: sorted(message["subject"].rpartition(" ")[2] for message in posted),
+        )

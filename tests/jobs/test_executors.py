@@ -70,13 +70,10 @@ def test_submitting_twice_from_one_look_makes_one_job(anywhere):
     assert anywhere.await_end().submissions == len(anywhere.starts()) == 1
 
 
-def test_hung_attempt_leaves_its_stack_and_is_restarted_within_the_failure_budget(anywhere, request):
+def test_hung_attempt_leaves_its_stack_and_is_restarted_within_the_failure_budget(anywhere):
     anywhere.configure(recovery={"hang_timeout": "2s", "startup_timeout": "5s", "max_failures": 1})
     anywhere.script(hang={"step": 2})
     anywhere.submit()
-    if "slurm" in request.node.name:
-        wait_for(lambda: anywhere.outcomes() == ["hung"])
-        request.getfixturevalue("slurm").release(anywhere.status().job_id)
     status = anywhere.await_end()
     # The first brought a checkpoint, so only the second counts.
     assert (status.phase, anywhere.outcomes()) == (Phase.FAILED, ["hung", "hung"])

@@ -22,7 +22,6 @@ def resumes(project, slurm, job):
     """The step that the requeued job resumed from."""
     wait_for(lambda: slurm.queue().get(job) == "PENDING", "the requeue")
     project.script(hold=None)
-    slurm.release(job)
     status = project.await_end()
     assert (status.phase, status.job_id, project.outcomes()) == (Phase.FINISHED, job, ["interrupted", "finished"])
     first, second = (event["resumed"] for event in project.events("start", attempt=2))
@@ -89,11 +88,10 @@ def test_failed_node_is_recorded_and_the_job_goes_on_elsewhere(on_slurm, slurm):
     on_slurm.script(hold=2)
     on_slurm.submit()
     on_slurm.await_hold()
-    job, [node] = on_slurm.status().job_id, on_slurm.jobs.attempts()[0].nodes
+    [node] = on_slurm.jobs.attempts()[0].nodes
     with slurm.node_down(node):
         wait_for(lambda: on_slurm.outcomes() != ["None"])
         on_slurm.script(hold=None)
-        slurm.release(job)
         status = on_slurm.await_end()
     assert status.phase is Phase.FINISHED and node not in status.attempts[1].nodes
     assert "smoke" in status.attempts[0].bad_nodes[node]

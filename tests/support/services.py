@@ -1,14 +1,17 @@
 """The real servers that tests and benchmarks start, all on loopback."""
 
+import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from flows.server import NO_TELEMETRY
@@ -127,11 +130,6 @@ class Slurm:
     def pid(self, daemon):
         return int((self.folder / "pids" / daemon).read_text().split()[0])
 
-    def release(self, job):
-        """Spare a test the seconds for which Slurm holds a requeued job."""
-        wait_for(lambda: self.queue().get(job) == "PENDING", f"job {job} to be requeued")
-        subprocess.run(["scontrol", "update", f"job={job}", "starttime=now"], env=self._environment, check=False)
-
     def preempt(self):
         """Take the whole cluster for a moment, from the partition that outranks the default one."""
         self.run("sbatch", "-p", "high", "-N", "2", "--exclusive", "-o", os.devnull, "--wrap", "true")
@@ -188,3 +186,69 @@ def slurm_cluster(**settings):
             yield Slurm(Path(folder))
         finally:
             subprocess.run([SANDBOX, "down", folder], check=True)
+
+
+def postgres_programs():
+    return max(Path("/usr/lib/postgresql").glob("*/bin"), default=None)
+
+
+@contextmanager
+def postgres_server():
+    """Gives the URL of an empty database behind a password."""
+    programs, port, password = postgres_programs(), free_port(), os.urandom(8).hex()
+    user = {"user": "nobody"} if os.geteuid() == 0 else {}  # PostgreSQL refuses to run as root.
+    with tempfile.TemporaryDirectory(prefix="postgres-", dir="/tmp") as folder:
+        Path(folder, "password").write_text(password)
+        if user:
+            shutil.chown(folder, "nobody")
+        quiet = {"stdout": subprocess.DEVNULL, "cwd": folder, **user}
+        setup = ["-U", "prefect", "-A", "scram-sha-256", "--pwfile", "password", "-E", "UTF8", "--no-sync"]
+        subprocess.run([programs / "initdb", "data", *setup], check=True, **quiet)
+        command = [programs / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(port), "-k", folder, "-F"]
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL, **quiet) as process:
+            try:
+                asking = [programs / "pg_isready", "-q", "-h", "127.0.0.1", "-p", str(port)]
+                wait_for(lambda: not subprocess.run(asking).returncode, "PostgreSQL")
+                yield f"postgresql+asyncpg://prefect:{password}@127.0.0.1:{port}/postgres"
+            finally:
+                process.send_signal(signal.SIGQUIT)
+
+
+class Worker:
+    """`trainflow worker`, with the flows that it starts."""
+
+    def __init__(self, log):
+        self.log, self.process = log, None
+
+    def start(self):
+        with self.log.open("ab") as log:
+            command = [sys.executable, "-c", "import flows.cli; flows.cli.main(['worker'])"]
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+
+    def stop(self, number=signal.SIGKILL):
+        """SIGKILL takes its flows along, as the loss of a login node would. Local jobs are in sessions of their own."""
+        with suppress(ProcessLookupError):
+            (os.killpg if number == signal.SIGKILL else os.kill)(self.process.pid, number)
+        self.process.wait()
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+
+
+@contextmanager
+def webhook():
+    """Gives a URL, and the list of the JSON documents that are posted to it."""
+    posted = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            posted.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(200)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/", posted
+        server.shutdown()

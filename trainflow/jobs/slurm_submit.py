@@ -159,7 +159,9 @@ def srun_command(resources: Resources) -> list[str]:
     if cpus := _cpus_per_task(resources):
         command.append(f"--cpus-per-task={cpus}")  # Slurm 22.05 does not pass it on from sbatch.
     if not resources.node_count:
-        command.append("--gpu-bind=none")  # Each task sees all of its node's GPUs, so LOCAL_RANK picks its own.
+        # Each task is to see all of the job's GPUs on its node, so that LOCAL_RANK picks its own. `--gpu-bind=none`
+        # would unset CUDA_VISIBLE_DEVICES, and show those of other jobs too.
+        command[:0] = ["env", "-uSLURM_GPUS_PER_TASK", "-uSLURM_TRES_PER_TASK"]
     return command + list(resources.srun_args)
 
 

@@ -33,7 +33,7 @@ class Row:
 
 def saved_at(checkpoint: Checkpoint) -> float | None:
     with suppress(OSError):
-        return (checkpoint.path.parent / (checkpoint.marker or checkpoint.path.name)).stat().st_mtime
+        return (checkpoint.path.parent / (checkpoint.marker or checkpoint.path.name)).stat().st_mtime_ns / 1e9
     return None
 
 
