@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test check lint
+.PHONY: demo test check lint drill recipes
 
 demo: .venv/has-trainflow
 	$(BIN)/python -m flows.pretrain --demo
@@ -13,6 +13,12 @@ test: lint
 # Needs no server, and takes under a minute.
 check: lint
 	$(BIN)/pytest -n 2 -q -m "not slow"
+
+drill: .venv/has-dev-tools
+	$(BIN)/python -m benchmarks.drill
+
+recipes: .venv/has-dev-tools
+	$(BIN)/pytest tests/recipes.py
 
 lint: .venv/has-dev-tools
 	$(BIN)/ruff check .

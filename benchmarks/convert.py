@@ -10,14 +10,13 @@ import socket
 import statistics
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-DEEPSPEED = "deepspeed==0.20.3"
-VENV = Path(__file__).parents[1] / ".tools" / "deepspeed"
+from benchmarks.peers import python_with
+
 TRAINFLOW = Path(sys.executable).with_name("trainflow")
 ROUNDS = 3
 SPEEDUP, MEMORY_MIB = 3, 512
@@ -36,18 +35,6 @@ class Cost(NamedTuple):
     wall: float
     cpu: float
     anonymous_mib: float
-
-
-def deepspeed_python():
-    """An interpreter that has DeepSpeed and shares our torch."""
-    python = VENV / "bin/python"
-    if not any(VENV.glob("lib/*/site-packages/deepspeed")):
-        subprocess.run([sys.executable, "-m", "venv", VENV], check=True)
-        (next(VENV.glob("lib/*/site-packages")) / "ours.pth").write_text(sysconfig.get_path("purelib"))
-        install = [python, "-m", "pip", "install", "--quiet"]
-        subprocess.run([*install, "--upgrade", "setuptools", "wheel"], check=True)
-        subprocess.run([*install, "--no-build-isolation", DEEPSPEED], check=True, env=ENVIRONMENT)
-    return python
 
 
 def train(python, kind, size, folder):
@@ -87,7 +74,7 @@ def measure(command, output):
 
 def compare(kind, size, scratch):
     source, ours, theirs, copy = (scratch / name for name in ("source", "ours", "theirs", "copy"))
-    python = deepspeed_python() if kind == "zero" else sys.executable
+    python = python_with("deepspeed") if kind == "zero" else sys.executable
     train(python, kind, size, source)
     export = ours / "model.safetensors"
     if kind == "zero":

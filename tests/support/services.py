@@ -136,7 +136,8 @@ class Slurm:
 
     @contextmanager
     def node_down(self, node):
-        self.run("scontrol", "update", f"nodename={node}", "state=down", "reason=smoke")
+        for state in "drain", "down":  # Without the drain, its slurmd would bring it back at once.
+            self.run("scontrol", "update", f"nodename={node}", f"state={state}", "reason=smoke")
         try:
             yield
         finally:

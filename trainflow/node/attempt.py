@@ -125,8 +125,10 @@ class AttemptRunner:
                 for child in self._children:
                     child.kill()
             time.sleep(0.05)
-        if any(statuses) and not self.attempt.outcome and not self.host.restarts_in_place:
-            time.sleep(1)  # srun may hear of a failed node just before we do.
+        cut_short = any(statuses) or any(report.interrupted for report in self.reports.exits())
+        if cut_short and not self.attempt.outcome and not self.host.restarts_in_place:
+            self._update(bad_nodes=self.host.failed_nodes())
+            time.sleep(1)  # srun and the tasks may hear of a failed node just before we do.
         if self.signals.terminated:
             self._look()
 
@@ -177,7 +179,7 @@ class AttemptRunner:
         if cancelled:
             self.host.cancel_followers()
         elif self.attempt.outcome is Outcome.INTERRUPTED:
-            self._update(bad_nodes=self.host.failed_nodes())
+            self._update(bad_nodes=self.attempt.bad_nodes | self.host.failed_nodes())
             if not reason_to_give_up(self.folder.attempts(self.submission.series), self.limits):
                 self.host.requeue()
 

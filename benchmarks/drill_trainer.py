@@ -1,0 +1,27 @@
+"""The starter's trainer, slowed down to last through a drill, and watched for a twin."""
+
+import fcntl
+import os
+import time
+from pathlib import Path
+
+import train  # First, for its signal handlers.
+
+home, rank = Path(os.environ["TRAINFLOW_RUN_DIR"]), os.environ["RANK"]
+lock = (home / f"rank-{rank}.lock").open("w")
+try:
+    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+except BlockingIOError:
+    (home / "two-trainers").touch()
+(home / f"rank-{rank}.pid").write_text(str(os.getpid()))
+
+
+def paced(*arguments, batches=train.batches, **options):
+    for batch in batches(*arguments, **options):
+        time.sleep(0.5 * Path(os.environ["TRAINFLOW_CONFIG_DIR"], "slow").exists())
+        yield batch
+
+
+train.batches = paced
+train.main()
+os._exit(0)  # Before a late signal could look like a crash.

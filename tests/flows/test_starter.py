@@ -1,0 +1,72 @@
+"""The real trainer, end to end."""
+
+import json
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.support.waiting import wait_for
+from trainflow import starter
+from trainflow.jobs.folder import JobFolder, tail
+from trainflow.store.run_store import RunStore
+
+pytestmark = pytest.mark.usefixtures("prefect_server")
+CHECKOUT = Path(__file__).parents[2]
+SMALL = ["trainer.params.width=32", "trainer.params.layers=1", "data.seq_len=64", "data.checkpoints=3"]
+
+
+def test_on_two_nodes_into_minio_a_preemption_and_a_time_limit_change_no_weight(tmp_path, slurm, minio, trainflow_cli):
+    config, url = starter.create(tmp_path), f"s3://{minio.new_bucket()}/runs"
+    changes = [*SMALL, "resources={executor: slurm, nodes: 2}", f"store.url={url}", "trainer.params.log_every=1"]
+
+    def train(*more):
+        done = trainflow_cli("pretrain", config, "--json", *(f"--set={change}" for change in [*changes, *more]))
+        assert done.returncode == 0, done.stderr
+        [run] = json.loads(done.stdout)["runs"]
+        return run, RunStore(run["store"]).backend.read("exports/step-192/model.safetensors")
+
+    def disturb():
+        jobs = JobFolder(tmp_path / "runs" / "disturbed")
+        wait_for(lambda: "loss" in tail(jobs.rank_log(1, 0)), "training", 400)
+        slurm.preempt()
+        wait_for(lambda: "loss" in tail(jobs.rank_log(2, 0)), "training again", 400)
+        slurm.run("scancel", "--batch", "--signal=USR2", jobs.attempt(2).job_id)  # What Slurm sends before the limit.
+
+    calm, expected = train()
+    perplexities = [row["metrics"]["perplexity/perplexity"] for row in calm["checkpoints"]]
+    assert len(perplexities) == 3 and perplexities == sorted(set(perplexities), reverse=True)
+    assert len(calm["attempts"][0]["nodes"]) == 2 and trainflow_cli("verify", calm["store"], "--deep").returncode == 0
+
+    with ThreadPoolExecutor() as pool:
+        faults = pool.submit(disturb)
+        disturbed, weights = train("name=disturbed", "evaluations=[]")
+    faults.result()
+    assert [attempt["outcome"] for attempt in disturbed["attempts"]] == ["interrupted", "interrupted", "finished"]
+    assert weights == expected
+
+
+def test_wheel_runs_the_demo_and_holds_its_deployments_away_from_the_checkout(tmp_path):
+    """It borrows this environment's other packages, so it needs no index."""
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=CHECKOUT, check=True
+    )
+    venv.create(tmp_path / "env")
+    [packages], python = (tmp_path / "env").glob("lib/*/site-packages"), tmp_path / "env" / "bin" / "python"
+    shutil.unpack_archive(next(tmp_path.glob("*.whl")), packages, "zip")
+    (packages / "others.pth").write_text(sysconfig.get_path("purelib"))
+    (empty := tmp_path / "empty").mkdir()
+
+    def run(*arguments):
+        return subprocess.run([python, *arguments], cwd=empty, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+    done = json.loads(run("-m", "flows.pretrain", "--demo", "--json", *(f"--set={change}" for change in SMALL)))
+    rows = done["runs"][0]["checkpoints"]
+    assert len(rows) == 3 and all(Path(row["export_url"]).is_relative_to(empty / "trainflow-demo") for row in rows)
+    shipped = Path(run("-c", "from flows.deploying import shipped; print(shipped('prefect.yaml'))").strip())
+    assert shipped.is_relative_to(packages) and shipped.exists()
