@@ -2,21 +2,24 @@
 
 import hashlib
 import logging
+import os
 import re
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import httpx
 from prefect import Task, get_client
+from prefect.blocks.core import Block
 from prefect.concurrency.sync import concurrency
-from prefect.filesystems import LocalFileSystem
+from prefect.filesystems import LocalFileSystem, WritableFileSystem
 from prefect.results import ResultStore
 
-from trainflow.errors import TrainflowError, TransientError
+from trainflow.errors import InputError, TrainflowError, TransientError
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,10 +40,11 @@ def remembered(task: Task[P, R], results: Path, key: str, *, refresh: bool = Fal
     Give a versioned key that names all that the result depends on, and return plain JSON values. Prefect drops a
     result that it cannot write without a word, so a missing one may only cost time.
     """
+    storage, key = _place(results, key)
     return task.with_options(
         cache_key_fn=lambda _context, _arguments: key,
         persist_result=True,
-        result_storage=results,
+        result_storage=storage,
         result_serializer="json",
         cache_result_in_memory=False,
         refresh_cache=refresh,
@@ -49,11 +53,29 @@ def remembered(task: Task[P, R], results: Path, key: str, *, refresh: bool = Fal
 
 def recall(results: Path, key: str) -> Any | None:
     """What a `remembered` task returned, without the cost of a task run."""
-    store = ResultStore(result_storage=LocalFileSystem(basepath=str(results)), cache_result_in_memory=False)
+    storage, key = _place(results, key)
+    block = LocalFileSystem(basepath=str(storage)) if isinstance(storage, Path) else storage
     try:
-        return store.read(key).result
-    except (ValueError, OSError):
+        return ResultStore(result_storage=block, cache_result_in_memory=False).read(key).result
+    except Exception:  # Each kind of storage has errors of its own, and a miss only costs time.
         return None
+
+
+def _place(results: Path, key: str) -> tuple[Any, str]:
+    """The folder, or the block that TRAINFLOW_RESULTS names, where each folder has a prefix."""
+    if name := os.environ.get("TRAINFLOW_RESULTS"):
+        return _results_block(name), f"{slug(str(results))}/{key}"
+    return results, key
+
+
+@cache
+def _results_block(name: str) -> WritableFileSystem:
+    import prefect_aws  # noqa: F401  It registers the block types, and takes over a second.
+
+    with suppress(ValueError):  # Prefect's word for "no such block".
+        if isinstance(block := Block.load(name), WritableFileSystem):
+            return block
+    raise InputError(f"TRAINFLOW_RESULTS: this Prefect server has no storage block {name}. Write s3-bucket/NAME.")
 
 
 def retrying(task: Task[P, R], times: int, first_delay: float = 2) -> Task[P, R]:

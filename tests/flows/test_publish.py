@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from prefect_aws import AwsClientParameters, AwsCredentials
+from prefect_aws import AwsClientParameters, AwsCredentials, S3Bucket
 
 from flows.publish import publish
 from tasks.policy import lease
@@ -124,3 +124,15 @@ def test_conversion_and_upload_run_as_slurm_jobs_with_a_block_whose_secret_is_wr
     assert jobs == ["convert", "upload", "upload-exports"]
     written = b"".join(tree(on_slurm.folder).values()) + (done.stdout + done.stderr).encode()
     assert services.SECRET_KEY.encode() not in written
+
+
+def test_results_can_live_in_an_s3_block(run, tmp_path, minio, monkeypatch):
+    keys = AwsCredentials(aws_client_parameters=AwsClientParameters(endpoint_url=minio.endpoint))
+    S3Bucket(bucket_name=(bucket := minio.new_bucket()), credentials=keys).save(bucket)
+    monkeypatch.setenv("TRAINFLOW_RESULTS", f"s3-bucket/{bucket}")
+    make_checkpoint(tmp_path / "m4-run", 1)
+    run(tmp_path / "store", "--no-convert")
+    [result] = minio.client().list_objects_v2(Bucket=bucket)["Contents"]
+    assert "/upload/v1/" in result["Key"] and not (tmp_path / "m4-run" / ".trainflow" / "results").exists()
+    run(tmp_path / "store", "--no-convert")
+    assert minio.client().list_objects_v2(Bucket=bucket)["Contents"] == [result]

@@ -1,0 +1,32 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from docs.generate import pages
+from trainflow.config import load_experiments
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_reference_pages_are_what_the_code_says():
+    for path, text in pages():
+        assert path.read_text() == text, "run: python docs/generate.py"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_experiment_examples_load(page, tmp_path):
+    text = page.read_text()
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+    for example in re.findall(r"```yaml\n(?!deployments:)(.*?)```", text, re.DOTALL):
+        rest = {"name": "a", "trainer": "{command: [x]}", "evaluations": "[{name: perplexity, command: [x]}]"}
+        missing = [
+            f"{key}: {value}\n" for key, value in rest.items() if not re.search(f"^{key}:", example, re.MULTILINE)
+        ]
+        (tmp_path / "e.yaml").write_text(example + "".join(missing))
+        assert load_experiments([tmp_path / "e.yaml"])
