@@ -32,7 +32,7 @@ from trainflow.store.verify import verify
 
 ON_THE_JOB = "preemption", "time limit", "node down", "killed rank", "frozen rank"
 AROUND_IT = "killed flow", "killed worker", "prefect restart", "s3 outage", "controller down", "accounting down"
-PATIENCE, OUTAGE, STEPS_PER_FAULT = 600, 25, 100
+PATIENCE, OUTAGE, STEPS_PER_FAULT = 600, 25, 48
 
 
 class Drill:
@@ -61,8 +61,8 @@ class Drill:
             "trainer.params={width: 32, layers: 1, heads: 4, lr: 3e-3, warmup_steps: 16, log_every: 1}",
             *(
                 "data.seq_len=32",
-                f"data.checkpoints={-(-STEPS_PER_FAULT * faults // 128)}",
-                "data.samples_per_checkpoint=2048",
+                f"data.checkpoints={-(-STEPS_PER_FAULT * faults // 32)}",
+                "data.samples_per_checkpoint=512",
             ),
             "resources={executor: slurm, nodes: 2, time: 10h}",
             "recovery={max_failures: 99, max_requeues: 999, hang_timeout: 20s, startup_timeout: 45s}",

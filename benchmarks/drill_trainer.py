@@ -16,10 +16,11 @@ except BlockingIOError:
 (home / f"rank-{rank}.pid").write_text(str(os.getpid()))
 
 
-def paced(*arguments, batches=train.batches, **options):
-    for batch in batches(*arguments, **options):
-        time.sleep(0.5 * Path(os.environ["TRAINFLOW_CONFIG_DIR"], "slow").exists())
-        yield batch
+def paced(plan, *arguments, batches=train.batches, **options):
+    for step, batch in batches(plan, *arguments, **options):
+        if Path(os.environ["TRAINFLOW_CONFIG_DIR"], "slow").exists():
+            time.sleep(0.25 if step < 0.6 * plan["segments"][-1]["step"] else 2)
+        yield step, batch
 
 
 train.batches = paced

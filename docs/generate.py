@@ -51,7 +51,9 @@ def config_tables(model=Experiment, path=""):
 def command_tables():
     for name in COMMANDS:
         module = import_module(f"flows.cli.{name}")
-        app = getattr(module, "_flags", None) or App(default_command=getattr(module, name), default_parameter=Parameter(negative=()))
+        app = getattr(module, "_flags", None) or App(
+            default_command=getattr(module, name), default_parameter=Parameter(negative=())
+        )
         yield f"## `trainflow {name}`\n\n{cell(app.default_command.__doc__.partition('Parameters')[0])}\n"
         yield "| argument | meaning |\n|---|---|"
         for argument in app.assemble_argument_collection(parse_docstring=True):

@@ -1,16 +1,20 @@
 """What every flow shares: it finds a Prefect server, or starts the local one."""
 
+import getpass
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
+from uuid import UUID
 
-from prefect import Flow
+from prefect import Flow, get_client
 from prefect.context import FlowRunContext, TaskRunContext
+from prefect.exceptions import ObjectNotFound
+from prefect.flow_engine import run_flow
 from prefect.logging.handlers import APILogHandler
-from prefect.runtime import deployment, flow_run
+from prefect.runtime import flow_run
 from prefect.settings import (
     PREFECT_API_AUTH_STRING,
     PREFECT_API_URL,
@@ -20,9 +24,11 @@ from prefect.settings import (
     get_current_settings,
     temporary_settings,
 )
-from prefect.states import Cancelled
+from prefect.states import Cancelled, Pending
+from prefect.utilities.callables import get_call_parameters
 
 from flows import server
+from tasks.oversight import on_a_worker
 from trainflow.errors import FlowCancelled, InputError
 
 P = ParamSpec("P")
@@ -38,6 +44,7 @@ _to_ui.addFilter(lambda record: record.name not in {"trainflow.output", "trainfl
 log.addHandler(_to_ui)
 
 HEARTBEAT_SECONDS = 30
+DEFAULT_POOL = "trainflow"
 
 
 @contextmanager
@@ -72,7 +79,24 @@ class ConnectedFlow(Flow[P, R]):
         if FlowRunContext.get():
             return super().__call__(*args, **kwargs)
         with connected():
-            return super().__call__(*args, **kwargs)
+            if not (deployment := self._deployment()):
+                return super().__call__(*args, **kwargs)
+            # The UI offers Cancel and Retry only for a deployment's runs. No worker takes one that is already pending.
+            return_type: Any = "state" if kwargs.pop("return_state", False) else "result"
+            parameters = get_call_parameters(self.fn, args, kwargs)
+            with get_client(sync_client=True) as client:
+                shown = self.serialize_parameters(parameters)
+                run = client.create_flow_run_from_deployment(deployment, parameters=shown, state=Pending())
+            return run_flow(self, run, parameters, return_type=return_type)
+
+    def _deployment(self) -> UUID | None:
+        """The user's own deployment of this flow, if `trainflow deploy` has made one."""
+        with get_client(sync_client=True) as client:
+            for pool in getpass.getuser(), DEFAULT_POOL:
+                with suppress(ObjectNotFound):
+                    found = client.read_deployment_by_name(f"{self.name}/{pool}")
+                    return None if found.global_concurrency_limit else found.id
+        return None
 
 
 def flow(**options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:
@@ -81,7 +105,7 @@ def flow(**options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:
     def decorate(function: Callable[P, R]) -> Flow[P, R]:
         @wraps(function)
         def body(*args: P.args, **kwargs: P.kwargs) -> Any:
-            if not deployment.id and (ui := get_current_settings().ui_url):
+            if not on_a_worker() and (ui := get_current_settings().ui_url):
                 logging.getLogger("trainflow.output").info("In the Prefect UI: %s/runs/flow-run/%s", ui, flow_run.id)
             try:
                 return function(*args, **kwargs)
@@ -106,6 +130,6 @@ def name_after(verb: str, parameter: str) -> Callable[[], str]:
 
 def require_reachable(paths: list[Path]) -> list[Path]:
     """A worker starts each flow in an empty folder."""
-    if deployment.id and (relative := next((path for path in paths if not path.expanduser().is_absolute()), None)):
+    if on_a_worker() and (relative := next((path for path in paths if not path.expanduser().is_absolute()), None)):
         raise InputError(f"{relative} is a relative path, and a deployment has no folder to start at. Give all of it.")
     return paths

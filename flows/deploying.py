@@ -15,11 +15,11 @@ from prefect.events.schemas.automations import AutomationCore
 from prefect.exceptions import ObjectAlreadyExists
 from prefect.settings import get_current_settings
 
+from flows.base import DEFAULT_POOL
 from flows.server import NO_TELEMETRY
 from trainflow.config.document import dump_document, read_document
 from trainflow.errors import InputError, TrainflowError
 
-DEFAULT_POOL = "trainflow"
 PREFECT = [sys.executable, "-P", "-m", "prefect", "--no-prompt"]
 
 

@@ -9,8 +9,7 @@ if __name__ == "__main__":
 
 from prefect.context import FlowRunContext
 
-from flows.base import flow
-from flows.deploying import DEFAULT_POOL
+from flows.base import DEFAULT_POOL, flow
 from tasks.reconcile import Verdict, cancel_jobs, examine, replace_flow
 from trainflow.errors import FlowFailed
 from trainflow.runs.charges import charges

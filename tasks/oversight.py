@@ -4,6 +4,7 @@ Which hook fires, or which signal comes, does not tell a user's cancel from a wo
 flow run's history on the server does, so nothing else ever ends a job.
 """
 
+import os
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,7 +13,7 @@ from uuid import UUID
 
 from prefect import get_client
 from prefect.client.schemas.objects import StateType
-from prefect.runtime import deployment, flow_run
+from prefect.runtime import flow_run
 from prefect.states import Running
 
 from tasks.background import interruptible, log, meanwhile
@@ -43,7 +44,7 @@ def in_charge(runs: Sequence[Path] = (), jobs: Sequence[Path] = ()) -> Iterator[
             with meanwhile(look_for_a_cancel):
                 yield
     except BaseException as ending:
-        if isinstance(ending, KeyboardInterrupt) and not deployment.id:
+        if isinstance(ending, KeyboardInterrupt) and not on_a_worker():
             _detach(charge)
         elif _surely_cancelled(charge.flow_run):
             log.warning("Cancelled in Prefect. Ended %d job(s).", len(charge.cancel()))
@@ -54,6 +55,10 @@ def in_charge(runs: Sequence[Path] = (), jobs: Sequence[Path] = ()) -> Iterator[
             charge.remove()  # No other flow is to follow.
         raise
     charge.remove()
+
+
+def on_a_worker() -> bool:
+    return "PREFECT__FLOW_RUN_ID" in os.environ
 
 
 def was_cancelled(flow_run_id: str) -> bool:

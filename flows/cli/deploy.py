@@ -39,7 +39,7 @@ def deploy(
         read_document(file)  # Before Prefect's slow import.
 
     from flows import deploying
-    from flows.base import connected
+    from flows.base import DEFAULT_POOL, connected
 
     with connected():
         deploying.create_pool(pool)
@@ -49,5 +49,5 @@ def deploy(
     if json:
         emit({"pool": pool, "deployments": names, "automations": automations})
     else:
-        flag = "" if pool == deploying.DEFAULT_POOL else f" --pool {pool}"
+        flag = "" if pool == DEFAULT_POOL else f" --pool {pool}"
         out.print(f"Deployed {', '.join(names)}.\nTo run them, keep this going: trainflow worker{flag}", soft_wrap=True)

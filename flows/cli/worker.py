@@ -1,9 +1,13 @@
 """`trainflow worker`."""
 
-import os
-import sys
+import signal
+import subprocess
+import time
 
 from flows.cli.deploy import PoolFlag
+from flows.cli.output import err
+
+_REST = 5
 
 
 def worker(*, pool: PoolFlag = "trainflow") -> None:
@@ -14,7 +18,17 @@ def worker(*, pool: PoolFlag = "trainflow") -> None:
     with connected():
         deploying.create_pool(pool)
         environment = {"PREFECT_WORKER_QUERY_SECONDS": "3", **deploying.prefect_environment()}
-    sys.stdout.flush()
-    os.chdir("/")  # Prefect puts the current folder on the path, where a `tasks.py` would hide ours.
     command = [*deploying.PREFECT, "worker", "start", "--pool", pool, "--type", "process", "--install-policy", "never"]
-    os.execve(command[0], command, environment)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Prefect's worker gives up when its server has been away for a while.
+    while True:
+        # Not in the current folder, which Prefect puts on the path: a `tasks.py` there would hide ours.
+        with subprocess.Popen(command, env=environment, cwd="/") as child:
+            try:
+                child.wait()
+            except KeyboardInterrupt:
+                child.terminate()
+                child.wait()
+                return
+        err.print(f"The worker exited with {child.returncode}, and starts again in {_REST} s.")
+        time.sleep(_REST)

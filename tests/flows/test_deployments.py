@@ -102,13 +102,11 @@ def test_starter_is_started_from_the_form_watched_and_cancelled_in_the_browser(c
             )
             expect(page.get_by_text("An experiment file, a file that lists")).to_be_visible(timeout=90_000)
             page.get_by_role("tabpanel", name="path").get_by_role("textbox").fill(str(config))
-            page.get_by_role("button", name="Submit").click()
-
-            [flow_run] = wait_for(
-                lambda: [
-                    one for one in runs_of(client, "pretrain/trainflow") if one.parameters["config"] == str(config)
-                ]
-            )
+            page.wait_for_load_state("networkidle")
+            with page.expect_response("**/create_flow_run") as created:
+                page.get_by_role("button", name="Submit").click()
+            assert created.value.ok, created.value.text()
+            flow_run = client.read_flow_run(created.value.json()["id"])
             wait_for(lambda: (config.parent / "store/starter/manifests/step-32.json").exists(), "the first upload", 400)
             page.goto(f"{prefect_server.url}/v2/runs/flow-run/{flow_run.id}?tab=Artifacts")
             page.get_by_text(re.compile("^checkpoints-starter")).first.click()
@@ -116,10 +114,9 @@ def test_starter_is_started_from_the_form_watched_and_cancelled_in_the_browser(c
 
             assert list(slurm.queue().values()) == ["RUNNING"]
             page.goto(f"{prefect_server.url}/v2/runs/flow-run/{flow_run.id}")
-            page.get_by_role("button", name="Cancel").first.click()
-            page.get_by_role("alertdialog").get_by_role(
-                "button", name=re.compile("Cancel Flow Run|Confirm", re.IGNORECASE)
-            ).click()
+            page.get_by_role("button", name="Open menu").first.click()
+            page.get_by_role("menuitem", name="Cancel").click()
+            page.get_by_role("button", name="Cancel Flow Run").click()
             wait_for(lambda: not slurm.queue(), "the job to go")
         finally:
             page.screenshot(path=tmp_path / "last-page.png")
@@ -176,6 +173,7 @@ def test_cancel_ends_the_job_of_an_ad_hoc_flow(client, on_slurm, slurm, flow_is)
     flow = on_slurm.start()
     on_slurm.await_upload("opt_step-1")
     flow_run = charge_of(on_slurm).flow_run
+    assert client.read_flow_run(flow_run).deployment_id  # Without one, the UI has no Cancel button.
     flow.send_signal(signal.SIGSTOP)  # Or the scheduled `reconcile` might replace it before the cancel.
     client.set_flow_run_state(flow_run, Cancelling())
     flow.send_signal(signal.SIGCONT if flow_is == "alive" else signal.SIGKILL)

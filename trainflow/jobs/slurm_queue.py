@@ -165,4 +165,4 @@ def failed_nodes(nodes: Sequence[str]) -> dict[str, str]:
     except SlurmUnavailable:
         return {}
     rows = [line.split("|", 2) for line in listing.splitlines()]
-    return {node: f"Slurm says {state}: {why}" for node, state, why in rows if re.match(r"down|fail|.*\*", state)}
+    return {node: f"Slurm says {state}: {why}" for node, state, why in rows if re.match(r"down|drain|fail|.*\*", state)}
