@@ -43,9 +43,9 @@ def conclude_evaluation(
     pairs = [pair for own in missing.values() for pair in own]
     log.info("Pairs: %d were to run, %d had a result", len(pairs), sum(len(one.pairs) for one in missing) - len(pairs))
     problems = [
-        f"{pair!r} failed. {(score.problem if score else 'Its checkpoint is gone.').splitlines()[0]}"
+        f"{pair!r} failed. {((score and score.problem) or 'Its checkpoint is gone.').splitlines()[0]}"
         for pair in pairs
-        if not (score := scoreboard.get(pair)) or score.state == "failed"
+        if not (score := scoreboard.get(pair)) or score.state != "done"
     ]
     best = {run.name: best_of(scoreboard.of(run), run.experiment.checkpoints.best) for run in runs}
     summary = {

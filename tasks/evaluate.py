@@ -45,6 +45,10 @@ class Scoreboard:
     def add(self, pair: Pair, score: Score) -> None:
         self._scores[pair.run.folder][pair.evaluation.name, pair.subject.name] = score
 
+    def lose(self, pair: Pair) -> None:
+        log.warning("%r has no result, since the checkpoint was deleted first", pair)
+        self.add(pair, Score(pair.run.name, pair.evaluation.name, pair.subject, "gone"))
+
     def fail(self, pair: Pair, problem: str) -> None:
         log.error("%r was not run: %s", pair, problem)
         self.add(pair, Score(pair.run.name, pair.evaluation.name, pair.subject, "failed", problem=problem))
@@ -93,11 +97,14 @@ def _model(assignment: Assignment, scoreboard: Scoreboard) -> Path | None:
     if isinstance(assignment.model, Path):
         return assignment.model
     outcome: Any = assignment.model.result(raise_on_failure=False)
-    if isinstance(outcome, dict):
-        return Path(outcome["path"]) if outcome["status"] == "done" else None  # Else the trainer has deleted it.
+    if isinstance(outcome, dict) and outcome["status"] == "done":
+        return Path(outcome["path"])
     pause()
     for pair in assignment.pairs:
-        scoreboard.fail(pair, f"it has no export. {outcome}")
+        if isinstance(outcome, dict):
+            scoreboard.lose(pair)
+        else:
+            scoreboard.fail(pair, f"it has no export. {outcome}")
     return None
 
 
@@ -127,6 +134,8 @@ def _run(ready: Sequence[tuple[Pair, Path, Path]], scoreboard: Scoreboard, force
                     pair,
                     ", ".join(f"{name.partition('/')[2]} {show(score.named_metrics[name])}" for name in shown),
                 )
+            elif not Path(work.spec.values["model"]).exists():
+                scoreboard.lose(pair)
             else:
                 log.error("%r failed: %s", pair, score.problem)
 

@@ -132,11 +132,12 @@ class Ledger:
             for step, outcome in entry.outcomes.items()
             if "error" in outcome
         ]
-        for score in self.scoreboard.of(self.run):
-            entry = self.entries.get(score.subject.name)
-            if entry and score.evaluation in entry.assigned and score.state != "done" and not self.is_cancelled:
-                reason = score.problem.partition("\n")[0]
-                found.append(f"{self.run.name}/{score.subject.name}: {score.evaluation} failed. {reason}".strip())
+        scores = {(score.subject.name, score.evaluation): score for score in self.scoreboard.of(self.run)}
+        for name, entry in self.entries.items() if not self.is_cancelled else ():
+            for evaluation in sorted(entry.assigned):
+                if not (score := scores.get((name, evaluation))) or score.state not in {"done", "gone"}:
+                    reason = score.problem.partition("\n")[0] if score else ""
+                    found.append(f"{self.run.name}/{name}: {evaluation} failed. {reason}".strip())
         return found
 
     def overview(self) -> dict[str, Any]:
@@ -214,6 +215,8 @@ class Ledger:
             if not (entry := self.entries.get(name)) or entry.publishing:
                 continue
             if name not in self.local:
+                if entry.due_at is not None and entry.state("upload") == "no":
+                    log.warning("%s/%s: not uploaded, since it was deleted first", self.run.name, name)
                 entry.due_at = None
                 continue
             wanted = [one for one in evaluations if is_due(one, place, last=has_last and name == names[-1])]

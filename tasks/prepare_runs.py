@@ -54,8 +54,7 @@ def _prepare_runs(decision: Decision, plans: Plans) -> list[Run]:
         log.warning("%s", warning)
     for launch in launches:
         prepare(launch, plans.get(launch.run.folder), decision.freezer)
-        if not attaching or launch.status.phase is Phase.NEW:
-            define_all(launch.run, decision.freezer)
+        define_all(launch.run, decision.freezer, only_new=attaching)
     runs = [launch.run for launch in launches]
     for folder in no_longer_listed(decision.request.paths, runs):
         log.warning(

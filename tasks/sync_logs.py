@@ -64,7 +64,8 @@ def syncing_logs(runs: Sequence[Run]) -> Iterator[list[str]]:
         try:
             with syncing:
                 unless_ending()
-                _sync(Destination.of(run), run.folder, run.scanner(), False, unless_ending)
+                if run.folder.exists():
+                    _sync(Destination.of(run), run.folder, run.scanner(), False, unless_ending)
             failures[run] = 0
         except (SourceChanged, Overtaken):
             failures[run] = 0  # The store is well, and the next round takes that file.

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from trainflow.errors import InputError, TrainflowError
 
@@ -39,6 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     from flows.cli import output
 
+    # `python -m` puts the current folder first, where a `tasks.py` of the user's would hide ours.
+    if sys.path[0] == str(Path.cwd()) != str(Path(__file__).parents[2]):
+        sys.path.append(sys.path.pop(0))
     app = App(
         name="trainflow",
         help="Run ML pretraining on Slurm and look after it.",

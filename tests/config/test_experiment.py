@@ -76,6 +76,7 @@ BOMB = "x-0: &a0 [1,1,1,1,1,1,1,1,1]\n" + "".join(f"x-{n}: &a{n} [{f'*a{n - 1},'
         ("store: {url: 's3://me:hunter2@bucket'}\n", r"e.yaml:3: store.url: this URL holds a password[^2]*$"),
         ("checkpoints: {best: {metric: a/b, mode: min}}\n", "no evaluation is named a"),
         ("\tresources: {}\n", r"e.yaml:3: .*Indent with spaces"),
+        ("resources:\xa0\n  nodes: 2\n", "non-breaking space"),
         (BOMB, r"e.yaml:\d+: aliases expand to more than"),
     ],
     ids=lambda text: text[:20],

@@ -16,7 +16,7 @@ def read(tmp_path, text, name="metrics.json"):
 
 
 def test_flat_and_nested_numbers_are_read_and_the_rest_is_passed_over(tmp_path):
-    text = '\ufeff{"loss": 2, "qa": {"f1": 0.5, "by": {"en": 1e-3}}, "model": "x", "ok": true, "all": [1]}'
+    text = '\ufeff{"loss": 2, "qa": {"f1": "0.50", "by": {"en": 1e-3}}, "model": "x", "ok": true, "all": [1]}'
     assert read(tmp_path, text) == {"loss": 2, "qa/f1": 0.5, "qa/by/en": 0.001}
 
 

@@ -108,3 +108,10 @@ def test_prune_previews_and_spares_what_an_evaluation_has_yet_to_read(project, t
     assert trainflow_cli("publish", project.run_dir).returncode == 0
     assert prune() == (["the store has it whole", "score has yet to evaluate it"], 3)
     assert prune("--yes")[1] == 2 and len(project.published()) == 3
+
+
+def test_misspelt_best_metric_costs_no_checkpoint(project, trainflow_cli):
+    best = {"metric": "score/los", "mode": "min"}
+    project.configure(checkpoints={"keep_last": 1, "best": best}, evaluations=[evaluation()])
+    assert "there is no score/los. Choose from score/loss" in trainflow_cli("pretrain", project.config).stderr
+    assert len(list(project.run_dir.glob("checkpoints/*"))) == 3

@@ -16,6 +16,7 @@ ALL = ["opt_step-1", "opt_step-2", "opt_step-3"]
 
 def test_two_launches_at_once(anywhere):
     anywhere.script(hold=2)
+    (anywhere.folder / "tasks.py").write_text("raise SystemExit('the wrong tasks')")
     flows = [anywhere.start(), anywhere.start()]
     wait_for(lambda: all("toy: running" in flow.said() for flow in flows))
     anywhere.script(hold=None, crash={"step": 3, "attempts": [1]})

@@ -200,3 +200,13 @@ def test_retention_keeps_the_newest_and_the_best_and_every_counts_checkpoints(pr
 def test_local_executor_refuses_a_cluster_sized_config(project, launch):
     assert "one node, not 16" in launch("--set", "resources.nodes=16", status=2).stderr
     assert not project.run_dir.parent.exists()
+
+
+def test_checkpoint_that_the_trainer_deletes_under_an_evaluation_fails_nothing(project, launch):
+    script = 'test {step} = 3 || { rm -r "$0"; exit 1; }; echo \'{"a": 1}\' >"$1/metrics.json"'
+    command = ["sh", "-c", script, "{checkpoint}", "{output_dir}"]
+    project.configure(evaluations=[evaluation(command=command)])
+    done = launch("--json")
+    rows = json.loads(done.stdout)["runs"][0]["checkpoints"]
+    assert [row["evaluations"]["score"] for row in rows] == ["gone", "gone", "done"]
+    assert "was deleted first" in done.stderr

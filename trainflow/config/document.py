@@ -121,6 +121,8 @@ def _parse(source: bytes | str, name: str, numbered: bool) -> Value:
     except yaml.MarkedYAMLError as error:
         problem = ", ".join(filter(None, (error.context, error.problem)))
         hint = "Indent with spaces." if "\\t" in problem else 'Quote text that holds { } [ ] or ": ".'
+        if (b"\xc2\xa0" if isinstance(source, bytes) else "\xa0") in source:  # type: ignore[operator]
+            hint = "It has a non-breaking space, as text from a web page does. Replace that with a space."
         raise InputError(f"{builder.place(error.problem_mark)}: not valid YAML: {problem}. {hint}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{name}: {str(error).splitlines()[0]}. Save the file as UTF-8 text.") from None

@@ -4,6 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +47,11 @@ def _numbers(document: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
             yield from _numbers(value, f"{name}/")
         elif isinstance(value, int | float) and not isinstance(value, bool):
             yield name, float(str(value))  # An integer too large for a float becomes infinity.
-        elif value is None or (isinstance(value, str) and value.lower() == "nan"):
-            yield name, math.nan  # Strict JSON has no other way to write it.
+        elif value is None:
+            yield name, math.nan  # As strict JSON writers spell it.
+        elif isinstance(value, str):
+            with suppress(ValueError):
+                yield name, float(value)
 
 
 def show(value: float) -> str:

@@ -64,7 +64,7 @@ def definition_folder(run: Run, evaluation: Evaluation) -> Path:
     return run.folder / "evaluations" / evaluation.name / key
 
 
-def define_all(run: Run, freezer: Freezer, *, force: bool = False) -> None:
+def define_all(run: Run, freezer: Freezer, *, force: bool = False, only_new: bool = False) -> None:
     """Make the experiment's evaluations the run's current ones.
 
     Each keeps one copy of the code, so that its scores compare. It takes the code as it is now when it is new, when
@@ -72,7 +72,8 @@ def define_all(run: Run, freezer: Freezer, *, force: bool = False) -> None:
     """
     for evaluation in run.experiment.evaluations:
         folder = definition_folder(run, evaluation)
-        known = read_if_there(folder / DEFINITION)
+        if (known := read_if_there(folder / DEFINITION)) and only_new:
+            continue
         statuses = observe([JobFolder(path) for path in folder.glob("*/")])
         failed = any((score := score_of(run, status)) and score.state == "failed" for status in statuses)
         code = known["code"] if known and not force and not failed else freezer.freeze(run.experiment).name

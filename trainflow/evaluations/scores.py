@@ -33,7 +33,8 @@ class Score:
     run: str
     evaluation: str
     subject: Subject
-    state: Literal["done", "running", "failed"]
+    state: Literal["done", "running", "failed", "gone"]
+    """`gone` means that the trainer deleted the checkpoint first."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     problem: str = ""
     """Why it failed, with the end of its log."""

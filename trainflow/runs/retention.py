@@ -1,5 +1,6 @@
 """Which of a run's checkpoints something still needs, and pruning the others."""
 
+import logging
 from collections.abc import Mapping
 
 from trainflow.evaluations.pairs import Pair, is_due
@@ -10,6 +11,8 @@ from trainflow.runs.run import Run
 from trainflow.store import retention
 from trainflow.store.manifest import escape, export_name
 from trainflow.store.run_store import RunStore
+
+log = logging.getLogger(__name__)
 
 
 def prune_run(run: Run, store: RunStore, *, preview: bool = False) -> list[retention.Decision]:
@@ -42,6 +45,17 @@ def needed(run: Run, store: RunStore) -> Mapping[str, str]:
             reasons[name] = "its export is not in the store"
     busy = [status for status in observe(pair_folders(run.folder)) if status.submission and not status.phase.is_over]
     reasons |= {status.folder.path.name: "an evaluation is reading it" for status in busy}
-    if best := best_of(read_scores([run])[run.folder], experiment.checkpoints.best):
+    scores, names = read_scores([run])[run.folder], {evaluation.name for evaluation in experiment.evaluations}
+    failed = [score for score in scores if score.state == "failed" and score.evaluation in names]
+    reasons |= {score.subject.name: f"{score.evaluation} failed on it, and is to run again" for score in failed}
+    # A misspelt metric must not cost the best checkpoint.
+    metric = experiment.checkpoints.best.metric if experiment.checkpoints.best else "/"
+    ranked = [score for score in scores if score.state == "done" and score.evaluation == metric.partition("/")[0]]
+    if ranked and not any(metric in score.named_metrics for score in ranked):
+        log.warning(
+            "checkpoints.best.metric: there is no %s. Choose from %s.", metric, ", ".join(ranked[0].named_metrics)
+        )
+        reasons |= {score.subject.name: f"it may be the best, and has no {metric}" for score in ranked}
+    if best := best_of(scores, experiment.checkpoints.best):
         reasons[best.name] = "the best so far"
     return reasons
