@@ -8,7 +8,7 @@ demo: .venv/has-trainflow
 	$(BIN)/python -m flows.pretrain --demo
 
 test: lint
-	$(BIN)/pytest -n 4 --dist loadfile --durations 15
+	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder --durations 15
 
 # Needs no server, and takes under a minute.
 check: lint

@@ -23,6 +23,8 @@ from trainflow.runs.charges import Charge
 from trainflow.runs.run import Run, read_identity
 
 _PENDING_SECONDS = 120
+_REST_SECONDS = 240
+"""After a flow that ended with an error, which the next may well meet too."""
 
 
 class Verdict(StrEnum):
@@ -40,6 +42,8 @@ def verdict(*, started: bool, alive: bool | None, state: StateType | None, age: 
         return Verdict.LEAVE
     if state is StateType.FAILED and not started:
         return Verdict.FORGET  # It was refused, and so would the next be.
+    if state is StateType.FAILED and age < _REST_SECONDS:
+        return Verdict.LEAVE
     if alive is None and state in {None, StateType.RUNNING, StateType.PAUSED}:
         return Verdict.LEAVE  # If it has died, the automation will mark it as crashed.
     return Verdict.REPLACE
@@ -82,7 +86,8 @@ def replace_flow(charge: Charge, covered: Collection[str], pool: str) -> list[st
         # One notice for the flow, however many runs it had.
         run = Run.open(Path(runs[0]))
         text = f"The flow of {run.name}{' and others' * (len(runs) > 1)} died, and another is taking over."
-        for told in notify(run, Notice("flow-died", charge.flow_run, text)):
+        recurring = (state := _state(charge)) and state.is_failed()
+        for told in notify(run, Notice("flow-died", time.strftime("%F") if recurring else charge.flow_run, text)):
             told.wait()
     _close(charge, Crashed(message="Its process is gone."))
     return runs

@@ -18,6 +18,12 @@ if OWNS_HOME:
 services.isolate(os.environ["TRAINFLOW_TEST_HOME"])
 pytest.register_assert_rewrite("tests.support.project")
 
+LONGEST = [
+    f"test_{name}"
+    for name in ("deployments", "drill", "one_job", "interruptions", "starter", "pretrain", "test_parallel", "faults")
+]
+]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -30,6 +36,8 @@ def pytest_unconfigure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    # The longest files first, so that none is left to run alone at the end.
+    items.sort(key=lambda item: LONGEST.index(item.path.stem) if item.path.stem in LONGEST else len(LONGEST))
     for item in items:
         if {"prefect_server", "slurm", "minio", "moto"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)

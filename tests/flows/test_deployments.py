@@ -35,10 +35,7 @@ ALL = ["opt_step-1", "opt_step-2", "opt_step-3"]
 @pytest.fixture(scope="module")
 def worker(tmp_path_factory, slurm_session):
     """With a home of its own, since its `reconcile` would take over the flows that other tests kill."""
-    require(
-        "apt-get install postgresql",
-        str((services.postgres_programs() or "") and services.postgres_programs() / "initdb"),
-    )
+    require("apt-get install postgresql", f"{services.postgres_programs()}/initdb")
     home = tmp_path_factory.mktemp("team")
     with services.postgres_server() as database, pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRAINFLOW_HOME", str(home))
@@ -218,26 +215,33 @@ def test_bad_parameters_fail_with_the_command_lines_message(client, project, tra
     assert not project.run_dir.exists()
 
 
-def test_lease_outlives_a_server_restart_and_is_free_within_two_minutes_of_its_holders_death():
-    code = "import time, flows.base as b, tasks.policy as p\nwith b.connected(), p.lease('test', 'x'): print(flush=True); time.sleep(600)"  # noqa: E501
+HOLDER = """
+import os
+from flows.base import connected
+from tasks import policy
 
-    def is_free():
+with connected(), policy.lease("test", "usual"):
+    policy.LEASE_SECONDS = 3600
+    with policy.lease("test", "long"):
+        os._exit(0)
+"""
+
+
+def test_leases_outlive_a_server_restart_and_a_dead_holders_is_free_within_two_minutes():
+    def is_free(subject):
         try:
-            with connected(), lease("test", "x"):
+            with connected(), lease("test", subject):
                 return True
         except LeaseBusy:
             time.sleep(2)
             return False
 
-    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as holder:
-        try:
-            assert holder.stdout.readline() == b"\n"
-            server.stop()
-            server.start()
-            assert not is_free()
-        finally:
-            holder.kill()
-    wait_for(is_free, "the dead holder's lease", seconds=120)
+    subprocess.run([sys.executable, "-c", HOLDER], check=True)
+    assert not is_free("usual")
+    server.stop()
+    server.start()
+    wait_for(lambda: is_free("usual"), "the dead holder's lease", seconds=120)
+    assert not is_free("long")
 
 
 def test_another_user_cannot_use_the_local_server_or_read_its_password(prefect_server):

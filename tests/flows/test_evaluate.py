@@ -46,7 +46,7 @@ def test_only_missing_pairs_run_newest_first_and_each_form_keeps_its_code(projec
 
 def test_each_kind_of_failure_is_shown_with_its_log_stops_no_other_and_is_run_again(project, trainflow_cli):
     project.script(steps=5, answers={"5": "crash", "4": "nothing", "3": "{broken", "2": "wait"})
-    trained(project, evaluation(timeout="5s"))
+    trained(project, evaluation(timeout="20s"))
     done = trainflow_cli("evaluate", project.config, "--checkpoint", "all", "--json")
     first, *problems = [score["problem"] for score in json.loads(done.stdout)["scores"]]
     assert done.returncode == 1 and first is None

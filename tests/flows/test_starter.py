@@ -25,6 +25,10 @@ def test_on_two_nodes_into_minio_a_preemption_and_a_time_limit_change_no_weight(
     config, url = starter.create(tmp_path), f"s3://{minio.new_bucket()}/runs"
     changes = [*SMALL, "resources={executor: slurm, nodes: 2}", f"store.url={url}", "trainer.params.log_every=1"]
 
+    # The same trainer, but slow while the file `slow` exists, so that it cannot finish before its faults.
+    shutil.copy(CHECKOUT / "benchmarks" / "drill_trainer.py", tmp_path)
+    paced, slow = 'trainer.command=["{python}", drill_trainer.py]', tmp_path / "slow"
+
     def train(*more):
         done = trainflow_cli("pretrain", config, "--json", *(f"--set={change}" for change in [*changes, *more]))
         assert done.returncode == 0, done.stderr
@@ -37,6 +41,7 @@ def test_on_two_nodes_into_minio_a_preemption_and_a_time_limit_change_no_weight(
         slurm.preempt()
         wait_for(lambda: "loss" in tail(jobs.rank_log(2, 0)), "training again", 400)
         slurm.run("scancel", "--batch", "--signal=USR2", jobs.attempt(2).job_id)  # What Slurm sends before the limit.
+        wait_for(lambda: jobs.attempt(2).ended, "its save")
 
     calm, expected = train()
     perplexities = [row["metrics"]["perplexity/perplexity"] for row in calm["checkpoints"]]
@@ -44,8 +49,10 @@ def test_on_two_nodes_into_minio_a_preemption_and_a_time_limit_change_no_weight(
     assert len(calm["attempts"][0]["nodes"]) == 2 and trainflow_cli("verify", calm["store"], "--deep").returncode == 0
 
     with ThreadPoolExecutor() as pool:
+        slow.touch()
         faults = pool.submit(disturb)
-        disturbed, weights = train("name=disturbed", "evaluations=[]")
+        faults.add_done_callback(lambda _: slow.unlink())
+        disturbed, weights = train("name=disturbed", "evaluations=[]", paced)
     faults.result()
     assert [attempt["outcome"] for attempt in disturbed["attempts"]] == ["interrupted", "interrupted", "finished"]
     assert weights == expected

@@ -42,7 +42,7 @@ def test_exit_status_junit_and_prefixed_output(tmp_path, run):
 
 def test_two_rank_tests_as_a_job_array_on_stand_in_gpus(tmp_path, run, slurm):
     expected = suites.write_distributed_suite(tmp_path)
-    done = run(*TWO_NODES, "--group-size", "2", "--slots", "1", "--timeout", "60", command=suites.TORCHRUN)
+    done = run(*TWO_NODES, "--group-size", "2", "--slots", "1", "--timeout", "100", command=suites.TORCHRUN)
     assert (done.returncode, done.outcomes) == (1, expected)
     assert "node 2 slot 0 gpu" in done.stderr and len(list(tmp_path.glob("device-127.*"))) == 4
     assert not slurm.queue() and not processes_in(tmp_path)

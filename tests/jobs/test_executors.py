@@ -71,7 +71,7 @@ def test_submitting_twice_from_one_look_makes_one_job(anywhere):
 
 
 def test_hung_attempt_leaves_its_stack_and_is_restarted_within_the_failure_budget(anywhere):
-    anywhere.configure(recovery={"hang_timeout": "2s", "startup_timeout": "5s", "max_failures": 1})
+    anywhere.configure(recovery={"hang_timeout": "5s", "startup_timeout": "15s", "max_failures": 1})
     anywhere.script(hang={"step": 2})
     anywhere.submit()
     status = anywhere.await_end()

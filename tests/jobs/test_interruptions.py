@@ -98,10 +98,10 @@ def test_failed_node_is_recorded_and_the_job_goes_on_elsewhere(on_slurm, slurm):
 
 
 def test_time_spent_suspended_is_no_hang(on_slurm, slurm):
-    on_slurm.configure(recovery={"hang_timeout": "6s", "startup_timeout": "6s"})
+    on_slurm.configure(recovery={"hang_timeout": "15s", "startup_timeout": "15s"})
     job = held(on_slurm)
     slurm.run("scontrol", "suspend", job)
-    time.sleep(10)  # The suspension itself, which must outlast the timeout.
+    time.sleep(20)  # The suspension itself, which must outlast the timeout.
     assert on_slurm.status().phase is Phase.RUNNING
     slurm.run("scontrol", "resume", job)
     on_slurm.script(hold=None)

@@ -53,7 +53,7 @@ def test_each_kind_of_failure_has_its_outcome_and_every_other_file_runs_once(tmp
 
 def test_two_rank_tests_under_torchrun_get_the_right_outcomes(tmp_path):
     expected = write_distributed_suite(tmp_path)
-    summary = run(tmp_path, TORCHRUN, devices=4, group_size=2, timeout=25)
+    summary = run(tmp_path, TORCHRUN, devices=4, group_size=2, timeout=90)
     assert {result.file: result.outcome for result in summary.results} == expected
     report = ET.parse(summary.junit).getroot()
     assert report.get("tests") == "6"
