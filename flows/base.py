@@ -43,6 +43,10 @@ _to_ui.addFilter(lambda _record: bool(FlowRunContext.get() or TaskRunContext.get
 _to_ui.addFilter(lambda record: record.name not in {"trainflow.output", "trainflow.progress"})
 log.addHandler(_to_ui)
 
+# At exit these warn that they are still sending, which is only their job.
+for sender in "EventsWorker", "APILogWorker":
+    logging.getLogger(sender).setLevel(logging.ERROR)
+
 HEARTBEAT_SECONDS = 30
 DEFAULT_POOL = "trainflow"
 

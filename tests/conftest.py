@@ -22,7 +22,6 @@ LONGEST = [
     f"test_{name}"
     for name in ("deployments", "drill", "one_job", "interruptions", "starter", "pretrain", "test_parallel", "faults")
 ]
-]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

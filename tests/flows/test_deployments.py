@@ -13,7 +13,7 @@ import urllib.request
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from prefect import get_client
-from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterDeploymentId
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterDeploymentId, FlowRunFilterId
 from prefect.states import Cancelling, Scheduled
 
 from flows import cli, deploying, server
@@ -108,6 +108,12 @@ def test_starter_is_started_from_the_form_watched_and_cancelled_in_the_browser(c
             page.goto(f"{prefect_server.url}/v2/runs/flow-run/{flow_run.id}?tab=Artifacts")
             page.get_by_text(re.compile("^checkpoints-starter")).first.click()
             expect(page.get_by_role("cell", name="step-32")).to_be_visible(timeout=90_000)
+
+            ours = FlowRunFilter(id=FlowRunFilterId(any_=[flow_run.id]))
+            wait_for(lambda: "curves-starter" in {one.key for one in client.read_artifacts(flow_run_filter=ours)})
+            page.goto(f"{prefect_server.url}/v2/runs/flow-run/{flow_run.id}?tab=Artifacts")
+            page.get_by_text("curves-starter").first.click()
+            page.wait_for_function("document.querySelector('img[alt=curves]')?.naturalWidth > 100")
 
             assert list(slurm.queue().values()) == ["RUNNING"]
             page.goto(f"{prefect_server.url}/v2/runs/flow-run/{flow_run.id}")

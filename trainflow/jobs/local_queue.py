@@ -49,7 +49,7 @@ def _state(job: Job) -> JobState:
     dispatching = bool(dispatcher and dispatcher.is_alive())
     if is_waiting(inputs):
         if dispatching:
-            return JobState(Presence.QUEUED, "PENDING", reason="waiting for room on this machine")
+            return JobState(Presence.QUEUED, "PENDING", reason="waiting for room" * bool(job.submission.index))
         return JobState(Presence.ENDED, NOT_SUBMITTED) if dispatcher else JobState(Presence.ABSENT)
     if not (process := _process(inputs / _PROCESS)):
         return JobState(Presence.ENDED, "CANCELLED")

@@ -1,6 +1,7 @@
 """Overviews as rows of text, for the terminal and for the Prefect UI alike."""
 
 import time
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,9 +14,10 @@ Table = list[dict[str, str]]
 
 def runs_table(runs: Sequence[Overview]) -> Table:
     names = headline(name for run in runs for name in run["metrics"])
+    namesakes = Counter(run["name"] for run in runs)
     return [
         {
-            "run": run["name"],
+            "run": run["name" if namesakes[run["name"]] == 1 else "folder"],
             "state": run["state"] + " (detached)" * run["detached"],
             "job": run["job_id"] or "",
             "step": "/".join(str(step) for step in (run["step"] or 0, run["final_step"]) if step is not None),
