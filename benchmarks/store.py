@@ -5,7 +5,7 @@ It needs minio and s5cmd on PATH, and 30 GiB of disk. The contenders take turns,
 
 import json
 import os
-import resource
+import re
 import shutil
 import statistics
 import subprocess
@@ -31,14 +31,19 @@ def transfer(direction, folder, url):
 
     store = RunStore(url)
     store.published()
-    wall, cpu, before = time.perf_counter(), time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    wall, cpu, before = time.perf_counter(), time.process_time(), memory("VmRSS")
     if direction == "up":
         [checkpoint] = Scanner(folder).complete()
         upload(store, checkpoint.name, checkpoint.step, checkpoint.files)
     else:
         restore(store, store.newest(), Path(folder))
-    added = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    added = memory("VmHWM") - before
     print(json.dumps([time.perf_counter() - wall, time.process_time() - cpu, added]))
+
+
+def memory(field):
+    """In MiB. `getrusage` would count what the parent had when it forked."""
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def alone(*arguments):
@@ -52,7 +57,7 @@ def whole(*command):
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, process.returncode, usage = os.wait4(process.pid, 0)
     assert not process.returncode, command
-    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, 0
 
 
 def write_checkpoint(folder, count, size):
@@ -86,10 +91,10 @@ def compare(minio, scratch, name):
     shutil.rmtree(source)
     costs = {key: [*map(statistics.median, zip(*(one[key] for one in rounds), strict=True))] for key in rounds[0]}
     print(f"\n{name}")
-    for key, (wall, cpu, memory) in costs.items():
+    for key, (wall, cpu, added) in costs.items():
         theirs = costs[f"{key.partition(':')[0]}: s5cmd sync"]
         ratios = f"{wall / theirs[0]:5.2f}x wall {cpu / theirs[1]:5.2f}x CPU"
-        print(f"  {key:28}{wall:6.2f} s {cpu:6.2f} s CPU {memory:5.0f} MiB{' added' * ('transfer' in key):6} {ratios}")
+        print(f"  {key:28}{wall:6.2f} s {cpu:6.2f} s CPU {ratios}" + f" {added:4.0f} MiB added" * ("transfer" in key))
     return costs
 
 
@@ -105,7 +110,7 @@ def main():
                 server.stop()
             (path := write_checkpoint(scratch / "huge", 0, 0)).joinpath("sparse").touch()
             os.truncate(path / "sparse", 20 * 2**30)
-            memory = [large["upload: the transfer"][2], alone("up", path.parent, f"s3://{minio.new_bucket()}/huge")[2]]
+            added = [large["upload: the transfer"][2], alone("up", path.parent, f"s3://{minio.new_bucket()}/huge")[2]]
     wall, cpu, _ = (
         ours / theirs for ours, theirs in zip(large["upload: the transfer"], large["upload: s5cmd sync"], strict=True)
     )
@@ -114,7 +119,7 @@ def main():
     met = [
         report(f"upload: {wall:.2f}x s5cmd's wall time", "0.9x", wall <= 0.9),
         report(f"upload: {cpu:.2f}x its CPU", "0.4x", cpu <= 0.4),
-        report(f"upload: {memory[0]:.0f} MiB added at 2 GiB, {memory[1]:.0f} at 20 GiB", "128", max(memory) <= 128),
+        report(f"upload: {added[0]:.0f} MiB added at 2 GiB, {added[1]:.0f} at 20 GiB", "128", max(added) <= 128),
         report(f"restore: {back:.2f}x its wall time", "1.2x", back <= 1.2),
     ]
     return 0 if all(met) else 1

@@ -180,7 +180,7 @@ def test_cancel_ends_the_job_of_an_ad_hoc_flow(client, on_slurm, slurm, flow_is)
     flow.send_signal(signal.SIGSTOP)  # Or the scheduled `reconcile` might replace it before the cancel.
     client.set_flow_run_state(flow_run, Cancelling())
     flow.send_signal(signal.SIGCONT if flow_is == "alive" else signal.SIGKILL)
-    assert flow.wait() == (1 if flow_is == "alive" else -signal.SIGKILL)
+    assert flow.wait() == (1 if flow_is == "alive" else -signal.SIGKILL) and "Traceback" not in flow.said()
     if flow_is == "dead":
         assert cli.main(["reconcile"]) == 0
     assert on_slurm.await_end().phase is Phase.CANCELLED and not slurm.queue()

@@ -77,7 +77,7 @@ def test_ctrl_c_detaches_and_the_commands_work_from_a_later_shell(anywhere, trai
     resumed = anywhere.start()
     anywhere.await_hold(step=4)
     assert trainflow_cli("cancel", status()["job_id"]).stdout.strip() == "toy: cancelled"
-    assert resumed.wait() == 1
+    assert resumed.wait() == 1 and "--retry" in resumed.said() and "Traceback" not in resumed.said()
     assert trainflow_cli("pretrain", anywhere.config).returncode == 1
     assert anywhere.outcomes() == ["stopped", "cancelled"]
     assert trainflow_cli("logs", anywhere.run_dir, "--rank", "1", "-f").stdout.splitlines() == [

@@ -78,7 +78,7 @@ def _draw_timeline(axes: Axes, goodput: Goodput, name: str) -> None:
         axes.barh(row, width, left=left, height=0.7, color=_COLOURS[stretch.use])
     for attempt in goodput.attempts:
         saves = [(when - zero) / size for _, when in attempt.saved]
-        axes.plot(saves, [attempt.number] * len(saves), "k|", markersize=9)
+        axes.plot(saves, [attempt.number - 0.35] * len(saves), "kv", markersize=3)
     shown = goodput.attempts[:: max(1, len(goodput.attempts) // 20)]
     axes.set_yticks([one.number for one in shown], [f"{one.number}: {one.outcome or 'running'}" for one in shown])
     axes.invert_yaxis()
@@ -87,5 +87,5 @@ def _draw_timeline(axes: Axes, goodput: Goodput, name: str) -> None:
     axes.set_title(f"{name}: {goodput.seconds(Use.PRODUCTIVE) / (wall or 1):.0%} productive", loc="left")
     axes.spines[["top", "right"]].set_visible(False)
     keys = [Patch(color=colour, label=str(use)) for use, colour in _COLOURS.items() if goodput.seconds(use)]
-    saved = Line2D([], [], color="k", marker="|", linestyle="", label="checkpoint")
+    saved = Line2D([], [], color="k", marker="v", markersize=3, linestyle="", label="checkpoint")
     axes.legend(handles=[*keys, saved], loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
