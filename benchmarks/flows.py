@@ -104,6 +104,7 @@ def published(project, slurm, minio):
     # What an earlier flow leaves, without the quarter of an hour that 1,000 task runs and leases take.
     from prefect.filesystems import LocalFileSystem
     from prefect.results import ResultStore
+    from prefect.serializers import JSONSerializer
 
     from tasks.credentials import Destination
     from tasks.upload import result_key
@@ -112,8 +113,11 @@ def published(project, slurm, minio):
     store, results = RunStore(run.store_url), LocalFileSystem(basepath=str(run.folder / "results"))
     for one in run.scanner().complete():
         upload(store, one.name, one.step, one.files)
-        outcome, key = {"tag": store.manifest_tag(one.name)}, result_key(Destination.of(run), one.name, one.fingerprint())
-        ResultStore(result_storage=results, serializer="json").write(outcome, key)
+        outcome, key = (
+            {"tag": store.manifest_tag(one.name)},
+            result_key(Destination.of(run), one.name, one.fingerprint()),
+        )
+        ResultStore(result_storage=results, serializer=JSONSerializer()).write(outcome, key)
     seconds = timed("publish", project.run_dir)
     return report(f"publishing 1,000 checkpoints that are done: {seconds:.1f} s", "15 s", seconds <= 15)
 
