@@ -91,10 +91,11 @@ class TerminalHandler(logging.Handler):
         if not self._bars:
             self._bars = progress()
             self._bars.start()
-        if name not in self._tasks:
-            self._tasks[name] = self._bars.add_task(name)
-        self._bars.update(self._tasks[name], completed=done, total=total)
-        if done >= total:
+        if done < total and name not in self._tasks:
+            self._tasks[name] = self._bars.add_task(name, completed=int(done), total=total)
+        if done < total:
+            self._bars.update(self._tasks[name], completed=done, total=total)
+        elif name in self._tasks:
             self._bars.remove_task(self._tasks.pop(name))
 
     def clear_bars(self) -> None:
