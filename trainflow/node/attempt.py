@@ -125,7 +125,9 @@ class AttemptRunner:
                 for child in self._children:
                     child.kill()
             time.sleep(0.05)
-        cut_short = any(statuses) or any(report.interrupted for report in self.reports.exits())
+        # When a node fails, srun may exit with 0 before any task has reported.
+        done = sum(not report.interrupted for report in self.reports.exits())
+        cut_short = any(statuses) or (role == "task" and done < self.submission.tasks)
         if cut_short and not self.attempt.outcome and not self.host.restarts_in_place:
             self._update(bad_nodes=self.host.failed_nodes())
             time.sleep(1)  # srun and the tasks may hear of a failed node just before we do.
