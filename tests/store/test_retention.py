@@ -68,7 +68,7 @@ def test_only_copy_is_never_deleted(store, run, spoil, reason):
 
 
 def test_needed_checkpoint_stays(store, run):
-    prune(run, store, keep_last=1, keep_every=None, needed={"opt_step-2"})
+    prune(run, store, keep_last=1, keep_every=None, needed={"opt_step-2": "an evaluation is reading it"})
     assert steps(run) == [2, 3]
 
 
