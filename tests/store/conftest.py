@@ -29,11 +29,18 @@ def store(url):
     return RunStore(url)
 
 
+def _uploads(proxy):
+    return proxy.client.list_multipart_uploads(Bucket=proxy.bucket).get("Uploads", [])
+
+
 def _through_proxy(server, monkeypatch):
     bucket = server.new_bucket()
     with proxy_to(server.endpoint) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
         proxy.bucket, proxy.client, proxy.store = bucket, server.client(), RunStore(f"s3://{bucket}/run")
+        # MinIO lists the unfinished uploads of every bucket, which includes those that earlier tests left on purpose.
+        earlier = {upload["UploadId"] for upload in _uploads(proxy)}
+        proxy.unfinished = lambda: [upload["Key"] for upload in _uploads(proxy) if upload["UploadId"] not in earlier]
         yield proxy
 
 

@@ -61,7 +61,7 @@ def test_save_that_fails_halfway_leaves_the_old_object_and_no_parts(request, ser
         save(weights(1), url)
     assert_loads(url, 0)
     assert list(proxy.store.backend.entries("")) == ["w.pt"]
-    assert not proxy.client.list_multipart_uploads(Bucket=proxy.bucket).get("Uploads")
+    assert not proxy.unfinished()
 
 
 def test_load_rides_out_a_dropped_connection(proxy):

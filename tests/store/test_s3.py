@@ -31,11 +31,6 @@ def endpoint(request, minio):
     return proxy
 
 
-def unfinished(proxy):
-    uploads = proxy.client.list_multipart_uploads(Bucket=proxy.bucket).get("Uploads", [])
-    return [upload["Key"] for upload in uploads]
-
-
 def insist(store, checkpoint):
     """One retry, as the task would make."""
     try:
@@ -81,7 +76,7 @@ def test_broken_off_upload_resumes_with_the_parts_that_match(endpoint, tmp_path)
     publish(endpoint.store, checkpoint)
     assert [request.query["partNumber"] for request in endpoint.seen("part")] == [["2"]]
     assert stored(endpoint.store, "opt_step-1") == tree(checkpoint.path)
-    assert not unfinished(endpoint)
+    assert not endpoint.unfinished()
 
 
 @pytest.mark.parametrize(
@@ -102,7 +97,7 @@ def test_hiccups_are_ridden_out_within_one_upload(proxy, tmp_path, fault, operat
     publish(proxy.store, checkpoint)
     assert fault in proxy.faults
     assert stored(proxy.store, "opt_step-1") == tree(checkpoint.path)
-    assert not unfinished(proxy)
+    assert not proxy.unfinished()
 
 
 def test_lasting_checksum_errors_are_a_failure_and_never_a_success(proxy, tmp_path):
@@ -169,11 +164,11 @@ def test_abandoned_uploads_are_cleaned_up_but_not_those_of_others(proxy, tmp_pat
         upload_id = proxy.client.create_multipart_upload(Bucket=proxy.bucket, Key=key)["UploadId"]
         proxy.client.upload_part(Bucket=proxy.bucket, Key=key, UploadId=upload_id, PartNumber=1, Body=b"stale")
     publish(proxy.store, make_checkpoint(tmp_path, 1, LARGE))
-    assert sorted(unfinished(proxy)) == ["run/opt_step-10/model.bin", "run2/model.bin"]
+    assert sorted(proxy.unfinished()) == ["run/opt_step-10/model.bin", "run2/model.bin"]
 
     monkeypatch.setattr(uploading, "ABANDONED_AFTER", 1e-6)
     publish(proxy.store, make_checkpoint(tmp_path, 2))
-    assert unfinished(proxy) == ["run2/model.bin"]
+    assert proxy.unfinished() == ["run2/model.bin"]
 
 
 @pytest.mark.parametrize("fault", ["corrupt", "cut-reply", "drop", "throttle"])
