@@ -54,7 +54,9 @@ def test_flow_and_prefect_database_are_both_lost(project, tmp_path, monkeypatch)
     assert len(project.starts()) == 1 and project.published() == ALL
 
 
-def test_ctrl_c_detaches_and_the_commands_work_from_a_later_shell(anywhere, trainflow_cli):
+def test_ctrl_c_detaches_and_the_commands_work_from_a_later_shell(anywhere, trainflow_cli, monkeypatch, tmp_path):
+    # A list of runs of its own, since the clusters of other tests give out the same job ids.
+    monkeypatch.setattr("trainflow.runs.registry.home", lambda: tmp_path / "home")
     anywhere.configure(recovery={"save_signal": "SIGUSR1"}, resources={"tasks_per_node": 2})
     anywhere.script(steps=9, hold=2)
     flow = anywhere.start(process_group=0)
