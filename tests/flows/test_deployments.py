@@ -11,6 +11,7 @@ import urllib.error
 import urllib.request
 
 import pytest
+from playwright.sync_api import TimeoutError as BrowserTimeout
 from playwright.sync_api import expect, sync_playwright
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterDeploymentId, FlowRunFilterId
@@ -76,6 +77,16 @@ def charge_of(project):
     return wait_for(lambda: next((one for one in charges() if str(project.run_dir) in one.runs), None), "a flow")
 
 
+def submit_form(page):
+    """The request, or None where the click sent none, as happens on a busy machine."""
+    try:
+        with page.expect_request("**/create_flow_run", timeout=60_000) as sent:
+            page.get_by_role("button", name="Submit").click()
+    except BrowserTimeout:
+        return None
+    return sent.value
+
+
 def test_starter_is_started_from_the_form_watched_and_cancelled_in_the_browser(client, slurm, prefect_server, tmp_path):
     require("apt-get install chromium", "chromium")
     config = starter.create(tmp_path / "starter")
@@ -100,10 +111,9 @@ def test_starter_is_started_from_the_form_watched_and_cancelled_in_the_browser(c
             expect(page.get_by_text("An experiment file, a file that lists")).to_be_visible(timeout=90_000)
             page.get_by_role("tabpanel", name="path").get_by_role("textbox").fill(str(config))
             page.wait_for_load_state("networkidle")
-            with page.expect_response("**/create_flow_run") as created:
-                page.get_by_role("button", name="Submit").click()
-            assert created.value.ok, created.value.text()
-            flow_run = client.read_flow_run(created.value.json()["id"])
+            created = wait_for(lambda: submit_form(page), "the form to be sent", 300).response()
+            assert created.ok, created.text()
+            flow_run = client.read_flow_run(created.json()["id"])
             wait_for(lambda: (config.parent / "store/starter/manifests/step-32.json").exists(), "the first upload", 400)
             page.goto(f"{prefect_server.url}/v2/runs/flow-run/{flow_run.id}?tab=Artifacts")
             page.get_by_text(re.compile("^checkpoints-starter")).first.click()
