@@ -21,12 +21,12 @@ from flows import cli, server
 from tests.support import services
 from tests.support.waiting import wait_for
 from trainflow import starter
-from trainflow.evaluations.scores import pair_folders, read_scores
+from trainflow.evaluations.scores import read_scores
 from trainflow.jobs.folder import JobFolder, tail
 from trainflow.jobs.watch import Phase, observe
 from trainflow.processes import free_port
-from trainflow.runs.charges import charges
-from trainflow.runs.run import Run
+from trainflow.runs.flow_records import flow_records
+from trainflow.runs.run import Run, pair_folders
 from trainflow.store.run_store import RunStore
 from trainflow.store.verify import verify
 
@@ -82,7 +82,7 @@ class Drill:
                 since = None
 
     def flow(self):
-        return next((one.process for one in charges() if one.process and one.process.is_alive()), None)
+        return next((one.process for one in flow_records() if one.is_alive), None)
 
     def progress(self):
         """The attempt and its last line, while that is a step."""
@@ -186,7 +186,7 @@ class Drill:
         for outage in self.outages.values():
             outage.result()
         slow.unlink()
-        wait_for(lambda: not charges(), "the last flow to end", 3 * PATIENCE)
+        wait_for(lambda: not flow_records(), "the last flow to end", 3 * PATIENCE)
         self.ended.set()
         standing_by.result()
         return seconds
@@ -202,7 +202,7 @@ class Drill:
         assert weights == (self.folder / "calm" / "model.safetensors").read_bytes()
         for name in (key for one in checkpoints for key in (one.name, f"exports/{one.name}")):
             assert (manifest := store.manifest(name)) and not verify(store, manifest, deep=True), name
-        scores = [(score.subject.name, score.state) for score in read_scores([run])[run.folder]]
+        scores = [(score.checkpoint.name, score.state) for score in read_scores([run])[run.folder]]
         assert scores == [(checkpoint.name, "done") for checkpoint in checkpoints]
         assert all([str(one.outcome) for one in pair.attempts()] == ["finished"] for pair in pair_folders(run.folder))
         return len(checkpoints)

@@ -28,7 +28,8 @@ from prefect.states import Cancelled, Pending
 from prefect.utilities.callables import get_call_parameters
 
 from flows import server
-from tasks.oversight import on_a_worker
+from tasks.policy.slots import release_idle_slots
+from tasks.supervision import on_a_worker
 from trainflow.errors import FlowCancelled, InputError
 
 P = ParamSpec("P")
@@ -115,6 +116,8 @@ def flow(**options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:
                 return function(*args, **kwargs)
             except FlowCancelled as cancel:
                 return Cancelled(message=str(cancel), data=cancel)
+            finally:
+                release_idle_slots()
 
         return ConnectedFlow(body, **options)
 

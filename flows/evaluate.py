@@ -1,27 +1,28 @@
 """Score a run's checkpoints, or any other: `python -m flows.evaluate --help`."""
 
+import runpy
 import sys
 
 if __name__ == "__main__":
-    from flows.cli import main
+    sys.argv.insert(1, "evaluate")
+    runpy.run_module("flows.cli", run_name="__main__")
 
-    sys.exit(main(["evaluate", *sys.argv[1:]]))
-
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from prefect.runtime import flow_run
 
 from flows.base import flow, name_after, require_reachable
-from tasks.artifacts import showing
-from tasks.conclude import conclude_evaluation
-from tasks.evaluate import EvaluationFailed, Scoreboard
-from tasks.evaluate import evaluate as evaluate_pairs
-from tasks.fetch_model import fetch_model, find_checkpoints, remove_restored
-from tasks.oversight import in_charge
-from tasks.sync_logs import syncing_logs
-from trainflow.evaluations.targets import runs_to_evaluate
+from flows.steps import submit_due
+from flows.upkeep import upkeep
+from tasks.await_checkpoint import await_checkpoint
+from tasks.find_checkpoints import fetch_missing, find_checkpoints, remove_restored
+from tasks.supervision import supervised
+from tasks.watch import Watch
+from tasks.watched_folder import WatchedFolder
+from trainflow.lifecycle.needs import Goal, Scoring
+from trainflow.lifecycle.summary import summarize_evaluations
+from trainflow.lifecycle.targets import runs_to_evaluate
 
 
 @flow(name="evaluate", flow_run_name=name_after("evaluate", "config"))
@@ -43,18 +44,16 @@ def evaluate(
     """
     force = force and flow_run.run_count == 1  # The UI's Retry repeats no finished work.
     runs = runs_to_evaluate(require_reachable([config])[0], overrides, use_fname_as_folder)
-    wanted = find_checkpoints(runs, checkpoint, force)
-    scoreboard = Scoreboard(runs)
-    missing = {one: [pair for pair in one.pairs if force or not scoreboard.is_done(pair)] for one in wanted}
+    asked = find_checkpoints(runs, checkpoint, force)
+    goal = Goal(uploads=False, scoring=Scoring.ALL, force=force)
+    watch = Watch(runs[0].name, [WatchedFolder(one.inventory, goal) for one in asked])
 
-    with (
-        in_charge(jobs=[pair.folder.path for pairs in missing.values() for pair in pairs]),
-        syncing_logs(runs) as sync_problems,
-        showing(runs[0].name, lambda board: board.scores([score for run in runs for score in scoreboard.of(run)])),
-    ):
-        fetched = [fetch_model(one, pairs, scoreboard) for one, pairs in missing.items() if pairs]  # restore -> convert
-        if assignments := list(filter(None, fetched)):
-            with suppress(EvaluationFailed):
-                evaluate_pairs(assignments, scoreboard, force=force).result()
-        remove_restored(wanted, scoreboard)
-    return conclude_evaluation(runs, missing, scoreboard, sync_problems)
+    jobs = [pair.folder.path for one in asked for pairs in one.missing.values() for pair in pairs]
+    with supervised(jobs=jobs), upkeep(watch):
+        for one in asked:
+            fetch_missing(one)
+        while due := await_checkpoint(watch):
+            submit_due(watch, due)
+        for one in asked:
+            remove_restored(one)
+    return summarize_evaluations([one.inventory for one in asked], watch.failures)

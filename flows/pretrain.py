@@ -1,30 +1,32 @@
 """Train, and publish and evaluate each checkpoint: `python -m flows.pretrain --help`."""
 
+import runpy
 import sys
 
 if __name__ == "__main__":
-    from flows.cli import main
+    sys.argv.insert(1, "pretrain")
+    runpy.run_module("flows.cli", run_name="__main__")
 
-    sys.exit(main(["pretrain", *sys.argv[1:]]))
-
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from prefect.runtime import flow_run
+from prefect.utilities.annotations import opaque
 
 from flows.base import flow, name_after, require_reachable
-from tasks.artifacts import draw_watch, showing
-from tasks.await_checkpoint import Watch, await_checkpoint
-from tasks.conclude import conclude
-from tasks.evaluate import evaluate
-from tasks.oversight import in_charge
-from tasks.prepare_runs import plan_runs, prepare_runs
-from tasks.prune import prune_after
-from tasks.report import report_run
+from flows.steps import after, submit_due
+from flows.upkeep import upkeep
+from tasks.await_checkpoint import await_checkpoint
+from tasks.plan_shards import plan_shards
+from tasks.prepare_runs import prepare_runs
 from tasks.submit_job import submit_job
-from tasks.sync_logs import syncing_logs
+from tasks.supervision import supervised
+from tasks.watch import OwnTask, Watch, require_exports
+from trainflow.lifecycle.due import TaskName
 from trainflow.runs.launch import Mode, Request, decide
+from trainflow.runs.preparing import data_to_plan
 
 
 @flow(name="pretrain", flow_run_name=name_after("pretrain", "config"))
@@ -49,18 +51,35 @@ def pretrain(
         use_fname_as_folder: For V-JEPA 2's files: add each file's name to its `folder`.
     """
     configs = require_reachable(config if isinstance(config, list) else [config])
-    if flow_run.run_count > 1:  # The UI's Retry must not replace or rerun anything a second time.
-        mode, from_step = Mode.ATTACH, None
-    decision = decide(Request(configs, overrides, mode, from_step, use_fname_as_folder))
-    runs = prepare_runs(decision, plan_runs(decision.launches))
+    return train(Request(configs, overrides, mode, from_step, use_fname_as_folder))
 
-    with in_charge([run.folder for run in runs]):
-        watch = Watch(runs, refusals=submit_job(decision.launches))
-        with syncing_logs(runs) as sync_problems, showing(watch.name, partial(draw_watch, watch=watch)) as board:
-            while arrivals := await_checkpoint(watch):
-                published = {arrival: arrival.publish() for arrival in arrivals}  # upload | convert -> upload
-                due = [arrival.assignment(tasks) for arrival, tasks in published.items() if arrival.pairs]
-                scoring = [evaluate(due, watch.scoreboard)] if due else []
-                watch.side_work += [*scoring, *prune_after(published, scoring)]
-            report_run(watch, board)
-    return conclude(watch, sync_problems)
+
+def train(request: Request, after_export: Sequence[OwnTask] = ()) -> dict[str, Any]:
+    """The DAG of `pretrain`, which a flow of your own can call too.
+
+    Each task of `after_export` is run on every export once that is in the store. Until it has succeeded, the export's
+    checkpoint is not pruned.
+    """
+    if flow_run.run_count > 1:  # The UI's Retry must not replace or rerun anything a second time.
+        request = replace(request, mode=Mode.ATTACH, from_step=None)
+    decision = decide(request)
+    require_exports(decision.launches, after_export)
+
+    plans: dict[Path, Any] = {}
+    for (data, ranks), folders in data_to_plan(decision.launches).items():
+        plan = opaque(plan_shards(data, ranks))  # Or Prefect would look through every shard's name for futures.
+        plans |= dict.fromkeys(folders, plan)
+    runs = prepare_runs(decision, plans)
+
+    with supervised([run.folder for run in runs]) as owed:
+        refusals = submit_job(decision.launches, **after(runs))
+        watch = Watch.of_runs(runs, after_export, refusals)
+        with upkeep(watch):
+            due = await_checkpoint(watch, **after(refusals))
+            while due:
+                if needs := due.needs(TaskName.SUBMIT_JOB):  # A job ended badly, and its backoff has passed.
+                    watch.track(needs, submit_job.submit(due.relaunches, **after(due)))
+                submit_due(watch, due)  # Each checkpoint's tasks, then pruning and the logs.
+                due = await_checkpoint(watch)
+        owed += watch.owed()
+    return watch.summarize()

@@ -1,30 +1,32 @@
 """Convert and upload a folder's checkpoints, once or on a schedule: `python -m flows.publish --help`."""
 
+import runpy
 import sys
 
 if __name__ == "__main__":
-    from flows.cli import main
+    sys.argv.insert(1, "publish")
+    runpy.run_module("flows.cli", run_name="__main__")
 
-    sys.exit(main(["publish", *sys.argv[1:]]))
-
-from collections import deque
 from pathlib import Path
 from typing import Any
 
+from prefect.runtime import flow_run
+
 from flows.base import flow, name_after, require_reachable
-from tasks.background import interruptible
-from tasks.credentials import Destination
-from tasks.publishing import Publishing, list_published, publish_checkpoint
-from tasks.sync_logs import sync_logs
-from tasks.upload import is_uploaded
-from trainflow.checkpoints import Scanner
+from flows.steps import submit_due
+from tasks.await_checkpoint import await_checkpoint
+from tasks.list_published import list_published
+from tasks.policy.leases import FREED_WITHIN
+from tasks.policy.results import Results
+from tasks.supervision import supervised
+from tasks.watch import Watch
+from tasks.watched_folder import WatchedFolder
 from trainflow.config.checkpoints import Convert, CustomLayout, LayoutName
 from trainflow.config.store import LogSync
-from trainflow.errors import TrainflowError
-from trainflow.store.survey import Report, decide, describe
-
-AT_ONCE = 4
-"""Checkpoints in progress. With all of them submitted at once, the newest would not come first."""
+from trainflow.lifecycle.folder import folder_to_publish
+from trainflow.lifecycle.inventory import Inventory
+from trainflow.lifecycle.needs import Goal
+from trainflow.lifecycle.publish_summary import PublishSummary
 
 
 @flow(name="publish", flow_run_name=name_after("publish", "directory"))
@@ -60,37 +62,20 @@ def publish(
         work_dir: Where exports and results are kept. The default is `.trainflow` in the folder.
     """
     require_reachable([directory])
-    subject = describe(directory, to, name, layout, convert, credentials, logs, work_dir)
-    destination = Destination(subject.store, subject.name, subject.owner)
-    ended = ended or subject.ended
-    published = list_published(destination)
-    report = Report(destination.url)
+    force = force and flow_run.run_count == 1  # The UI's Retry repeats no finished work.
+    folder = folder_to_publish(directory, to, name, layout, convert, credentials, logs, work_dir)
+    inventory = Inventory(folder, Results(folder.work_dir).recall)
+    watched = WatchedFolder(inventory, Goal(force=force), ended=ended)
+    ended = watched.has_ended()
+    inventory.scan(ended)
 
-    def uploaded(checkpoint_name: str, fingerprint: str) -> bool:
-        return is_uploaded(destination, checkpoint_name, fingerprint, subject.work_dir, published)
-
-    options: dict[str, Any] = {"cwd": subject.cwd, "placeholders": subject.placeholders, "force": force, "wait": False}
-    running: deque[Publishing] = deque()
-    with interruptible():
-        for decision in decide(
-            subject, published, uploaded, ended=ended, force=force, require_converted=require_converted
-        ):
-            report.add(decision)
-            if checkpoint := decision.checkpoint:
-                settings = decision.convert and subject.convert
-                running.append(
-                    publish_checkpoint(
-                        destination, checkpoint, subject.work_dir, settings, published=published, **options
-                    )
-                )
-            if len(running) == AT_ONCE:
-                report.settle(running[0].checkpoint.name, running.popleft().wait())
-        for publishing in running:
-            report.settle(publishing.checkpoint.name, publishing.wait())
-    try:
-        report.synced = sync_logs(
-            destination, subject.path, Scanner(subject.checkpoint_dir, subject.layout), ended=ended
-        )
-    except TrainflowError as error:
-        report.sync_error = str(error)
-    return report.conclude()
+    with supervised():
+        list_published(watched.destination, inventory)
+        if force:
+            inventory.forget_uploads()
+        summary = PublishSummary(inventory, ended=ended, force=force, require_converted=require_converted)
+        # Long enough to outlast a flow that was killed. One that is alive is left to do the work.
+        watch = Watch(folder.name, [watched], wait_for_others=FREED_WITHIN)
+        while due := await_checkpoint(watch):
+            submit_due(watch, due)
+    return summary.conclude(watched.failures, watched.sent, watched.synced)

@@ -1,17 +1,17 @@
 """Run a test suite over groups of devices, in the least time: `python -m flows.test_parallel --help`."""
 
+import runpy
 import sys
 
 if __name__ == "__main__":
-    from flows.cli import main
-
-    sys.exit(main(["test", *sys.argv[1:]]))
+    sys.argv.insert(1, "test")
+    runpy.run_module("flows.cli", run_name="__main__")
 
 from pathlib import Path
 from typing import Any
 
 from flows.base import flow, name_after, require_reachable
-from tasks.run_tests import publish_summary, run_here, run_on_nodes
+from tasks.run_tests import NodesLost, publish_summary, run_here, run_on_nodes
 from trainflow.config.resources import Resources
 from trainflow.errors import FlowFailed
 from trainflow.testrun.output import say
@@ -46,7 +46,10 @@ def test_parallel(
         while pending := session.pending():
             with session.round() as folder:
                 if resources:
-                    session.lose(run_on_nodes(session.suite, pending, folder, resources))
+                    try:
+                        run_on_nodes(session.suite, pending, folder, resources)
+                    except NodesLost as lost:
+                        session.lose(lost.files)
                 else:
                     run_here(session.suite, pending, folder)
     finally:

@@ -1,1 +1,1 @@
-"""One Prefect task per concern, each with its own policy: cache key, retries, lease, artifact."""
+"""One Prefect task per concern, at `tasks.NAME.NAME`. Each declares its own key, retries and slot."""

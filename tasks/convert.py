@@ -1,27 +1,64 @@
 """Make one checkpoint's export."""
 
-import hashlib
-import threading
+import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NotRequired, TypedDict
 
-from prefect import Task, task
+from prefect import task
+from prefect.context import TaskRunContext
+from prefect.runtime import task_run
 
-from tasks.background import log, turn
-from tasks.elsewhere import in_child, in_job, job_folder
-from tasks.policy import LeaseBusy, recall, remembered, retrying, slug
-from tasks.upload import Outcome
+from tasks.policy.results import Results, remembered
+from tasks.policy.retries import with_backoff
+from tasks.policy.slots import SlotBusy, slot
+from tasks.side_jobs import ChildProcess, in_job, job_folder
 from trainflow.checkpoints import Checkpoint, CheckpointGone
 from trainflow.config.checkpoints import Convert
-from trainflow.errors import TransientError
+from trainflow.errors import TrainflowError, TransientError
+from trainflow.lifecycle.keys import convert_key, last_convert_key, made_with, standing_export
 
-RETRIES = 2
-
-_slots = threading.Semaphore(1)
+log = logging.getLogger("trainflow")
 
 
-@task(name="convert")
+class Converted(TypedDict):
+    """What a conversion came to. All keys but `status` are there only when that is `done`."""
+
+    status: Literal["done", "gone", "busy"]
+    """`gone`: the trainer deleted the checkpoint. `busy`: another flow is at it, and this one was not to wait."""
+    path: NotRequired[str]
+    """The model's folder, which may be inside the checkpoint."""
+    made_with: NotRequired[str]
+    """A digest of the settings."""
+
+
+def converted(export: Path, settings: Convert | Literal[False]) -> Converted:
+    """The result that stands for an export which these settings made, or which is none of our making."""
+    return Converted(status="done", path=str(export), made_with=made_with(settings) if settings else "")
+
+
+def _key(context: TaskRunContext, arguments: dict[str, Any]) -> str | None:
+    """A result stands while its export is there, and no conversion with other settings has written over it."""
+    checkpoint, settings, results = arguments["checkpoint"], arguments["settings"], Results(arguments["folder"])
+    try:
+        fingerprint = checkpoint.fingerprint()
+    except (TrainflowError, OSError):
+        return None  # The task meets the same error, and reports it.
+
+    def standing(_old: Converted) -> Converted | None:
+        export = standing_export(results.recall, checkpoint.name, fingerprint, settings)
+        return converted(export, settings) if export and not arguments.get("force") else None
+
+    return results.cache_key(context, convert_key(checkpoint.name, fingerprint, settings), standing)
+
+
+def _run_name() -> str:
+    folder, checkpoint = task_run.parameters["folder"], task_run.parameters["checkpoint"]
+    run = folder.parent if folder.name == ".trainflow" else folder
+    return f"convert {run.name}/{checkpoint.name}"
+
+
+@task(name="convert", task_run_name=_run_name, **remembered(_key), **with_backoff(2))
 def convert(
     checkpoint: Checkpoint,
     folder: Path,
@@ -30,53 +67,51 @@ def convert(
     cwd: Path | None = None,
     placeholders: Mapping[str, Any] | None = None,
     force: bool = False,
-    wait: bool = True,
-) -> Outcome:
-    """Convert into `folder/exports`. The outcome's `path` is the model's folder, which may be inside the checkpoint."""
-    dest = folder / "exports" / checkpoint.name
-    request: dict[str, Any] = {
-        "work": "convert",
-        "checkpoint": checkpoint.to_json(),
-        "dest": str(dest),
-        "settings": settings.model_dump(mode="json"),
-        "cwd": cwd and str(cwd),
-        "placeholders": {name: str(value) for name, value in (placeholders or {}).items()},
-    }
+    wait: bool | float = True,
+) -> Converted:
+    """Turn a checkpoint into a Hugging Face model folder.
+
+    Args:
+        folder: Gets `exports/` and `results/`. Flows that share it share their work.
+        cwd: Where the user's converter runs, with these further `placeholders`.
+        force: Convert again, although an export is there.
+        wait: Whether to wait for another flow that is converting into this folder, or for how many seconds.
+    """
+    name, dest, results = checkpoint.name, folder / "exports" / checkpoint.name, Results(folder)
+    subject = dest if settings.resources else dest.parent  # Jobs run side by side.
     try:
-        with turn("convert", str(dest.resolve()), None if settings.resources else _slots, wait=wait):
-            request["fingerprint"] = fingerprint = checkpoint.fingerprint()
-            # The flow that held the lease may have done it.
-            if not force and (outcome := converted(checkpoint, fingerprint, folder, settings)):
-                return outcome
-            resources = settings.resources
-            result = in_job(job_folder(folder, request), request, resources) if resources else in_child(request)
-    except LeaseBusy:
-        log.info("%s: another flow is converting it", checkpoint.name)
-        return {"status": "busy"}
+        with slot("convert", str(subject.resolve()), step=checkpoint.step, wait=wait):
+            fingerprint = checkpoint.fingerprint()
+            # The flow that had the slot may have done it.
+            if not force and (export := standing_export(results.recall, name, fingerprint, settings)):
+                return converted(export, settings)
+            key = convert_key(name, fingerprint, settings)
+            results.write(last_convert_key(name), key)
+            request = {
+                "work": "convert",
+                "checkpoint": checkpoint.to_json(),
+                "dest": str(dest),
+                "settings": settings.model_dump(mode="json"),
+                "cwd": cwd and str(cwd),
+                "placeholders": {name: str(value) for name, value in (placeholders or {}).items()},
+                "fingerprint": fingerprint,
+            }
+            export = Path(_answer(request, folder, settings, checkpoint.step)["path"])
+            if not export.is_dir():  # A job's answer may be old.
+                raise TransientError(f"{export} was deleted after it was converted.")
+            results.write(key, result := converted(export, settings))
+    except SlotBusy:
+        log.info("%s: another flow is converting this run", name)
+        return Converted(status="busy")
     except CheckpointGone as error:
-        log.warning("%s: not converted. %s", checkpoint.name, error)
-        return {"status": "gone"}
-    if not Path(result["path"]).is_dir():  # A job's answer may be old.
-        raise TransientError(f"{result['path']} was deleted after it was converted.")
-    log.info("%s: %s %s", checkpoint.name, "converted to" if result["path"] == str(dest) else "using", result["path"])
-    return {"status": "done", **result}
+        log.warning("%s: not converted. %s", name, error)
+        return Converted(status="gone")
+    log.info("%s: %s %s", name, "converted to" if export == dest else "using", export)
+    return result
 
 
-def converted(checkpoint: Checkpoint, fingerprint: str, folder: Path, settings: Convert) -> Outcome | None:
-    """The outcome of an earlier conversion, if its export is still there."""
-    outcome = recall(folder / "results", _result_key(checkpoint, fingerprint, settings))
-    return outcome if isinstance(outcome, dict) and "path" in outcome and Path(outcome["path"]).is_dir() else None
-
-
-def with_policy(
-    checkpoint: Checkpoint, fingerprint: str, folder: Path, settings: Convert, *, run_name: str, force: bool = False
-) -> Task[..., Outcome]:
-    named = convert.with_options(task_run_name=lambda: f"convert {run_name}/{checkpoint.name}")
-    refresh = force or not converted(checkpoint, fingerprint, folder, settings)
-    key = _result_key(checkpoint, fingerprint, settings)
-    return retrying(remembered(named, folder / "results", key, refresh=refresh), RETRIES)
-
-
-def _result_key(checkpoint: Checkpoint, fingerprint: str, settings: Convert) -> str:
-    how = hashlib.sha256(settings.model_dump_json(exclude={"resources"}).encode()).hexdigest()[:12]
-    return f"convert/v1/{slug(checkpoint.name)}-{fingerprint}-{how}"
+def _answer(request: Mapping[str, Any], folder: Path, settings: Convert, step: int) -> dict[str, Any]:
+    if settings.resources:
+        return in_job(job_folder(folder, request), request, settings.resources)
+    with slot("convert-here", step=step) as here:  # A converter may take all of this machine's memory.
+        return here.keep(ChildProcess).answer(request)

@@ -1,6 +1,8 @@
 """Where a run publishes, and the credentials for it: a prefect-aws block, or the usual AWS environment."""
 
+import math
 import os
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,11 +12,13 @@ import httpx
 
 from trainflow.config.store import Store
 from trainflow.errors import InputError, TransientError
+from trainflow.lifecycle.folder import CheckpointFolder
 from trainflow.runs.run import Run
 from trainflow.store.backend import Credentials
 from trainflow.store.run_store import RunStore
 
 _BLOCK_TYPES = "aws-credentials", "minio-credentials"
+_SHARED_SECONDS = 60
 _KEYS = "aws_access_key_id", "aws_secret_access_key", "aws_session_token"
 
 
@@ -28,17 +32,28 @@ class Destination:
     """Tells this run from another of the same name."""
 
     @classmethod
-    def of(cls, run: Run) -> Self:
-        return cls(run.experiment.store, run.name, run.identity.owner)
+    def of(cls, run: Run | CheckpointFolder) -> Self:
+        """Where a run publishes, or a folder that trainflow did not launch."""
+        folder = CheckpointFolder.of(run) if isinstance(run, Run) else run
+        return cls(folder.store, folder.name, folder.owner)
 
     @property
     def url(self) -> str:
-        if not self.store.url:
-            raise InputError("store.url is not set. Name a folder or a URL.")
-        return self.store.url.removesuffix("/") + f"/{self.name}"
+        """`URL/NAME`."""
+        return self.store.url_of(self.name)
 
     def open(self) -> RunStore:
-        return RunStore(self.url, credentials(self.store.credentials))
+        """Tasks that follow each other closely share a connection. After a minute the credentials are read again."""
+        store: RunStore | None
+        opened, store = self.__dict__.get("_opened", (-math.inf, None))
+        if store is None or time.monotonic() - opened > _SHARED_SECONDS:
+            store = RunStore(self.url, credentials(self.store.credentials))
+            self.__dict__["_opened"] = time.monotonic(), store
+        return store
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, or a cache key that Prefect makes of a task's arguments, leaves the connection out."""
+        return {name: value for name, value in self.__dict__.items() if name != "_opened"}
 
 
 def credentials(block: str | None) -> Credentials | None:

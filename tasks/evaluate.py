@@ -1,158 +1,156 @@
 """Score checkpoints. Like a submission it is never cached: each pair is a job, which is adopted if it exists."""
 
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from prefect import allow_failure, task
+from prefect import task
 from prefect.cache_policies import NO_CACHE
-from prefect.futures import PrefectFuture
+from prefect.context import TaskRunContext
+from prefect.runtime import task_run
 
-from tasks.background import log, pause
+from tasks.convert import Converted
 from tasks.jobs import run_jobs, watcher
-from tasks.upload import Outcome
+from tasks.policy.retries import with_backoff
+from tasks.policy.slots import slot
+from trainflow.checkpoints import Checkpoint
 from trainflow.errors import InputError, TrainflowError
 from trainflow.evaluations.metrics import headline, show
-from trainflow.evaluations.pairs import Pair
-from trainflow.evaluations.reports import write_scores
-from trainflow.evaluations.scores import Score, in_order, read_scores, score_of
+from trainflow.evaluations.pairs import Pair, define_new, reads_only_the_model
+from trainflow.evaluations.scores import GONE, CheckpointId, Score, in_order, score_of
 from trainflow.jobs.watch import Status
-from trainflow.jobs.work import executor_of
+from trainflow.jobs.work import Work, executor_of
+from trainflow.records import write_record
+from trainflow.runs.code import Freezer
 from trainflow.runs.run import Run
 
-
-class Scoreboard:
-    """The scores of a flow's runs, kept up to date by its `evaluate` tasks."""
-
-    def __init__(self, runs: Sequence[Run]) -> None:
-        self._scores = {
-            folder: {(score.evaluation, score.subject.name): score for score in scores}
-            for folder, scores in read_scores(runs).items()
-        }
-
-    def of(self, run: Run) -> list[Score]:
-        return in_order(self._scores[run.folder].copy().values())
-
-    def get(self, pair: Pair) -> Score | None:
-        return self._scores[pair.run.folder].get((pair.evaluation.name, pair.subject.name))
-
-    def is_done(self, pair: Pair) -> bool:
-        score = self.get(pair)
-        return bool(score and score.state == "done")
-
-    def add(self, pair: Pair, score: Score) -> None:
-        self._scores[pair.run.folder][pair.evaluation.name, pair.subject.name] = score
-
-    def lose(self, pair: Pair) -> None:
-        log.warning("%r has no result, since the checkpoint was deleted first", pair)
-        self.add(pair, Score(pair.run.name, pair.evaluation.name, pair.subject, "gone"))
-
-    def fail(self, pair: Pair, problem: str) -> None:
-        log.error("%r was not run: %s", pair, problem)
-        self.add(pair, Score(pair.run.name, pair.evaluation.name, pair.subject, "failed", problem=problem))
+log = logging.getLogger("trainflow")
 
 
-class Assignment:
-    """The pairs of one checkpoint. Their model is a folder, or what a conversion is still making."""
+class RunCheckpoint:
+    """A checkpoint on the disk, with the run whose evaluations are to score it: all of them, or those `only` named."""
 
-    def __init__(self, pairs: Sequence[Pair], checkpoint: Path, model: Path | PrefectFuture[Outcome] | None) -> None:
-        self.pairs, self.checkpoint, self.model = pairs, checkpoint, model or checkpoint
+    def __init__(
+        self, run: Run, checkpoint: Checkpoint, only: Iterable[str] | None = None, known_as: CheckpointId | None = None
+    ) -> None:
+        self.run, self.checkpoint = run, checkpoint
+        self.id = known_as or CheckpointId(checkpoint.name, checkpoint.step)
+        names = None if only is None else set(only)
+        self.pairs = [
+            Pair(run, one, self.id) for one in run.experiment.evaluations if names is None or one.name in names
+        ]
 
 
 class EvaluationFailed(TrainflowError):
-    """Its task run shows as failed. The scoreboard has the details."""
+    """Some evaluations failed, and the others were run all the same. `scores` has them all."""
+
+    def __init__(self, message: str, scores: Sequence[Score] = ()) -> None:
+        super().__init__(message)
+        self.scores = scores
 
 
-@task(name="evaluate", cache_policy=NO_CACHE, persist_result=False)
-def _evaluate(assignments: Sequence[Assignment], scoreboard: Scoreboard, force: bool) -> None:
-    ready = [
-        (pair, one.checkpoint, model) for one in assignments if (model := _model(one, scoreboard)) for pair in one.pairs
-    ]
-    ready.sort(key=lambda row: -row[0].subject.step)
-    is_local = [not (wants := pair.evaluation.resources) or executor_of(wants) == "local" for pair, _, _ in ready]
-    with _this_machine(ready[0][0].subject.step) if ready and all(is_local) else nullcontext():
-        _run(ready, scoreboard, force)
-    pairs = [pair for assignment in assignments for pair in assignment.pairs]
-    runs = list(dict.fromkeys(pair.run for pair in pairs))
-    for run, scores in zip(runs, read_scores(runs).values(), strict=True):
-        write_scores(run, scores)
-    if failed := [pair for pair in pairs if (score := scoreboard.get(pair)) and score.state == "failed"]:
-        raise EvaluationFailed(f"Failed: {', '.join(map(repr, failed))}")
+class _Ready(NamedTuple):
+    pair: Pair
+    checkpoint: Path
+    model: Path
 
 
-def evaluate(assignments: Sequence[Assignment], scoreboard: Scoreboard, *, force: bool = False) -> PrefectFuture[None]:
-    """Submit one task for all these pairs, so that those with equal resources go as one array, newest first."""
-    pairs = [pair for assignment in assignments for pair in assignment.pairs]
-    name = (
-        f"{pairs[0].run.name}/{pairs[0].subject.name}" if len(assignments) == 1 else f"{len(assignments)} checkpoints"
-    )
-    conversions: Any = [allow_failure(one.model) for one in assignments if not isinstance(one.model, Path)]
-    named = _evaluate.with_options(task_run_name=lambda: f"evaluate {name}")
-    return named.submit(assignments, scoreboard, force, return_state=False, wait_for=conversions)
+def _run_name() -> str:
+    checkpoints = task_run.parameters["checkpoints"]
+    if len(checkpoints) == 1:
+        return f"evaluate {checkpoints[0].run.name}/{checkpoints[0].id.name}"
+    return f"evaluate {len(checkpoints)} checkpoints"
 
 
-def _model(assignment: Assignment, scoreboard: Scoreboard) -> Path | None:
-    if isinstance(assignment.model, Path):
-        return assignment.model
-    outcome: Any = assignment.model.result(raise_on_failure=False)
-    if isinstance(outcome, dict) and outcome["status"] == "done":
-        return Path(outcome["path"])
-    pause()
-    for pair in assignment.pairs:
-        if isinstance(outcome, dict):
-            scoreboard.lose(pair)
-        else:
-            scoreboard.fail(pair, f"it has no export. {outcome}")
-    return None
+@task(name="evaluate", task_run_name=_run_name, cache_policy=NO_CACHE, persist_result=False, **with_backoff(3))
+def evaluate(
+    checkpoints: Sequence[RunCheckpoint],
+    exports: Sequence[Converted | None] | None = None,
+    *,
+    force: bool = False,
+    on_score: Callable[[Pair, Score], None] | None = None,
+) -> list[Score]:
+    """Run each evaluation that has no result on these checkpoints. Those with equal resources go as one array.
+
+    Args:
+        exports: What `convert` made of each. Without, the checkpoint itself is the model.
+        force: Repeat those that have a result.
+        on_score: Is told of each score as it changes, since an array can take hours.
+    """
+    for run in {one.run for one in checkpoints}:
+        define_new(run, Freezer([run.experiment]))
+    ready = []
+    for one, export in zip(checkpoints, exports or [None] * len(checkpoints), strict=True):
+        if isinstance(export, BaseException) or (export and export["status"] != "done"):
+            continue  # Its conversion has told why.
+        model = Path(export["path"]) if export else one.checkpoint.path
+        ready += [_Ready(pair, one.checkpoint.path, model) for pair in one.pairs]
+    ready.sort(key=lambda one: -one.pair.checkpoint_id.step)
+    scores: dict[Pair, Score] = {}
+    for pair, score in _run_all(ready, force):
+        scores[pair] = score
+        if on_score:
+            on_score(pair, score)
+    if failed := [pair for pair, score in scores.items() if score.state == "failed"]:
+        raise EvaluationFailed(f"Failed: {', '.join(map(repr, failed))}", in_order(scores.values()))
+    return in_order(scores.values())
 
 
-def _run(ready: Sequence[tuple[Pair, Path, Path]], scoreboard: Scoreboard, force: bool) -> None:
-    pairs = {pair.folder.path: pair for pair, _, _ in ready}
-    seen = dict(zip(pairs, watcher.poll([pair.folder for pair in pairs.values()], now=True), strict=True))
-    works = [pair.work(seen[pair.folder.path], checkpoint, model) for pair, checkpoint, model in ready]
+def _run_all(ready: Sequence[_Ready], force: bool) -> Iterator[tuple[Pair, Score]]:
+    yield from ((one.pair, one.pair.score("running")) for one in ready)
+    here = [one for one in ready if _runs_here(one.pair)]
+    on_the_cluster = _start([one for one in ready if not _runs_here(one.pair)], force)
+    if here:
+        with slot("evaluate-here", step=here[0].pair.checkpoint_id.step):
+            yield from _start(here, force)
+    yield from on_the_cluster
+
+
+def _runs_here(pair: Pair) -> bool:
+    resources = pair.evaluation.resources
+    return not resources or executor_of(resources) == "local"
+
+
+def _start(ready: Sequence[_Ready], force: bool) -> Iterator[tuple[Pair, Score]]:
+    """Submit or adopt the jobs now, and give each one's score once it is over."""
+    pairs = {one.pair.folder.path: one.pair for one in ready}
+    statuses = watcher.poll([one.pair.folder for one in ready], now=True)
+    works = [one.pair.work(status, one.checkpoint, one.model) for one, status in zip(ready, statuses, strict=True)]
+    over = {status.folder.path: status.submissions for status in statuses if status.phase.is_over}
+    context = TaskRunContext.get()
+    began = context.task_run.start_time.timestamp() if context and context.task_run.start_time else time.time()
 
     def again(status: Status) -> bool:
-        """Unless another flow has run it since we looked."""
-        before, score = seen[status.folder.path], score_of(pairs[status.folder.path].run, status)
-        is_stale = before.phase.is_over and before.submissions == status.submissions
-        return is_stale and (force or not score or score.state == "failed")
+        """Unless it has been run since this task began: by another flow, or by this task before a retry."""
+        if over.get(status.folder.path) != status.submissions or not status.submission:
+            return False
+        if status.submission.created >= began:
+            return False
+        score = score_of(pairs[status.folder.path].run, status)
+        return force or not score or score.state != "done"
 
-    for pair in pairs.values():
-        scoreboard.add(pair, Score(pair.run.name, pair.evaluation.name, pair.subject, "running"))
-    for work, ending in run_jobs(works, again=again):
-        pair = pairs[work.folder.path]
-        if isinstance(ending, InputError):
-            scoreboard.fail(pair, str(ending))
-        elif score := score_of(pair.run, ending):
-            scoreboard.add(pair, score)
-            if score.state == "done":
-                shown = headline(score.named_metrics)
-                log.info(
-                    "%r: %s",
-                    pair,
-                    ", ".join(f"{name.partition('/')[2]} {show(score.named_metrics[name])}" for name in shown),
-                )
-            elif not Path(work.spec.values["model"]).exists():
-                scoreboard.lose(pair)
-            else:
-                log.error("%r failed: %s", pair, score.problem)
+    endings = run_jobs(works, again=again)
+    return ((pairs[work.folder.path], _score(pairs[work.folder.path], work, ending)) for work, ending in endings)
 
 
-_machine, _waiting = threading.Lock(), list[int]()
-
-
-@contextmanager
-def _this_machine(step: int) -> Iterator[None]:
-    """One task at a time evaluates beside the flow, and of those that wait, the one with the newest checkpoint."""
-    _waiting.append(step)
-    try:
-        while step < max(_waiting) or not _machine.acquire(blocking=False):
-            pause(0.2)
-    finally:
-        _waiting.remove(step)
-    try:
-        yield
-    finally:
-        _machine.release()
+def _score(pair: Pair, work: Work, ending: Status | InputError) -> Score:
+    if isinstance(ending, InputError):
+        log.error("%r was not run: %s", pair, ending)
+        return pair.score("failed", str(ending))
+    score = score_of(pair.run, ending)
+    assert score and ending.submission
+    inputs = ["model"] if reads_only_the_model([pair.evaluation]) else ["model", "checkpoint"]
+    if score.state == "done":
+        shown = (
+            f"{name.partition('/')[2]} {show(score.named_metrics[name])}" for name in headline(score.named_metrics)
+        )
+        log.info("%r: %s", pair, ", ".join(shown))
+    elif score.state == "gone" or not all(Path(work.spec.values[name]).exists() for name in inputs):
+        log.warning("%r has no result, since the checkpoint was deleted first", pair)
+        write_record(Path(ending.submission.spec.values["output_dir"], GONE), {})
+        return pair.score("gone")
+    else:
+        log.error("%r failed: %s", pair, score.problem)
+    return score

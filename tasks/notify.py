@@ -1,64 +1,60 @@
 """Tell people and automations what needs attention, once each."""
 
-from dataclasses import dataclass
+import logging
 from typing import Any
 
 import httpx
 from prefect import task
 from prefect.blocks.abstract import NotificationBlock
 from prefect.blocks.core import Block
-from prefect.events import emit_event
-from prefect.futures import PrefectFuture
+from prefect.context import TaskRunContext
 
-from tasks.background import log, turn
-from tasks.policy import recall, remembered, retrying, slug
+from tasks.events import emit_run_event
+from tasks.policy.results import Results, remembered
+from tasks.policy.retries import with_backoff
+from tasks.policy.slots import slot
 from trainflow.errors import InputError, TransientError
+from trainflow.lifecycle.keys import notify_key
+from trainflow.lifecycle.notices import Notice
 from trainflow.runs.run import Run
 
-
-@dataclass(frozen=True)
-class Notice:
-    kind: str
-    """Ends the name of its event, `trainflow.run.KIND`."""
-    occasion: str
-    """Tells it from other notices of its kind."""
-    text: str
+log = logging.getLogger("trainflow")
 
 
-@task(name="notify", task_run_name="notify {run.name}: {notice.kind}")
-def _notify(run: Run, notice: Notice, block: str | None, key: str) -> bool:
-    with turn("notify", f"{run.folder}/{key}", None, wait=True):
-        if recall(run.folder / "results", key):
+def _key(context: TaskRunContext, arguments: dict[str, Any]) -> str:
+    notice = arguments["notice"]
+    key = notify_key(notice.kind, notice.occasion, arguments["block"])
+    return Results(arguments["run"].folder).cache_key(context, key)
+
+
+@task(name="notify", task_run_name="notify {run.name}: {notice.kind}", **remembered(_key), **with_backoff(3))
+def notify(run: Run, notice: Notice, block: str | None) -> bool:
+    """Tell a notification block, or with None emit the notice's event, unless some flow already has."""
+    results, key = Results(run.folder), notify_key(notice.kind, notice.occasion, block)
+    with slot("notify", str(run.folder)):
+        if results.recall(key):
             return True
-        if block is None:
-            resource = {"prefect.resource.id": f"trainflow.run.{run.name}", "prefect.resource.name": run.name}
-            payload = {"run": run.name, "folder": str(run.folder), "text": notice.text}
-            emit_event(f"trainflow.run.{notice.kind}", resource=resource, payload=payload)
-            return True
-        notifier: Any = load_block(block)
-        try:
-            with notifier.raise_on_failure():
-                notifier.notify(notice.text, subject=f"trainflow: {run.name}: {notice.kind}")
-        except Exception as error:
-            # The message would hold the webhook's URL, which is a secret.
-            log.warning("%s did not take a notification (%s)", block, type(error).__name__)
-            raise TransientError(f"{block} did not take the notification.") from None
+        if block:
+            _send(block, f"trainflow: {run.name}: {notice.kind}", notice.text)
+        else:
+            emit_run_event(f"trainflow.run.{notice.kind}", run.name, run.folder, {"text": notice.text})
+        results.write(key, True)
     return True
 
 
-def notify(run: Run, notice: Notice) -> list[PrefectFuture[bool]]:
-    """Emit the notice's event and tell each of the run's blocks, unless some flow already has."""
-    futures: list[PrefectFuture[bool]] = []
-    for block in None, *run.experiment.notify:
-        key = f"notify/v1/{notice.kind}/{slug(notice.occasion)}/{slug(block or 'event')}"
-        if not recall(run.folder / "results", key):
-            futures.append(
-                retrying(remembered(_notify, run.folder / "results", key), 3).submit(run, notice, block, key)
-            )
-    return futures
+def _send(block: str, subject: str, text: str) -> None:
+    notifier: Any = load_block(block)
+    try:
+        with notifier.raise_on_failure():
+            notifier.notify(text, subject=subject)
+    except Exception as error:
+        # The message would hold the webhook's URL, which is a secret.
+        log.warning("%s did not take a notification (%s)", block, type(error).__name__)
+        raise TransientError(f"{block} did not take the notification.") from None
 
 
 def load_block(name: str) -> NotificationBlock:
+    """The notification block of this name, or an error that says how to make it."""
     try:
         block = Block.load(name)
     except ValueError:

@@ -8,7 +8,7 @@ from prefect import get_run_logger, task
 from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 
-from tasks.policy import retrying
+from tasks.policy.retries import with_backoff
 from trainflow.config.data import Data
 from trainflow.shards import make_plan
 from trainflow.shards.tables import plan_tables
@@ -17,8 +17,8 @@ _MAX_SEGMENTS = 500
 
 
 # Never cached: the manifests may have changed, and the run folder keeps the plan that a run was launched with.
-@task(name="plan_shards", task_run_name="plan shards", cache_policy=NO_CACHE, persist_result=False)
-def _plan_shards(data: Data, world_size: int) -> dict[str, Any]:
+@task(name="plan_shards", task_run_name="plan shards", cache_policy=NO_CACHE, persist_result=False, **with_backoff(3))
+def plan_shards(data: Data, world_size: int) -> dict[str, Any]:
     """Return the plan as `trainflow plan --json` prints it, and show it in the UI."""
     plan = make_plan(data, world_size).to_json()
     for warning in plan["warnings"]:
@@ -27,10 +27,8 @@ def _plan_shards(data: Data, world_size: int) -> dict[str, Any]:
     return plan
 
 
-plan_shards = retrying(_plan_shards, times=3)
-
-
 def show_plan(plan: Mapping[str, Any]) -> None:
+    """Show a plan as an artifact of this flow run."""
     create_markdown_artifact(_markdown(plan), key="shard-plan", description="Which data each checkpoint trains on.")
 
 

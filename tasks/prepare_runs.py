@@ -1,5 +1,6 @@
 """Make each run's folder: its identity, its frozen plan and its frozen code."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -8,42 +9,44 @@ from typing import Any
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
-from prefect.utilities.annotations import opaque
 
-from tasks.background import log
 from tasks.credentials import Destination
 from tasks.notify import load_block
 from tasks.plan_shards import plan_shards, show_plan
-from tasks.policy import retrying
-from trainflow.evaluations.pairs import define_all
+from tasks.policy.retries import with_backoff
+from trainflow.evaluations.pairs import define_all, define_new
 from trainflow.jobs.watch import Phase
 from trainflow.records import read_record
 from trainflow.runs.launch import Action, Decision, Launch, Mode
-from trainflow.runs.preparing import inherited_plan, prepare
+from trainflow.runs.preparing import data_to_plan, inherited_plan, prepare
 from trainflow.runs.registry import no_longer_listed
 from trainflow.runs.run import Run
 from trainflow.runs.seeding import local_origin, stored_origin
 
+log = logging.getLogger("trainflow")
+
 Plans = Mapping[Path, Mapping[str, Any]]
+"""What `plan_shards` made, by the run's folder."""
 
 
 def plan_runs(launches: Sequence[Launch]) -> Plans:
-    """The plan of each run that lacks one, by folder. Runs with the same data share one `plan_shards` task."""
-    made: dict[object, Mapping[str, Any]] = {}
-    plans = {}
-    for run in (launch.run for launch in launches if launch.needs_plan):
-        assert run.experiment.data
-        key = run.experiment.data, run.identity.world_size
-        if not (plan := inherited_plan(run) or made.get(key)):
-            plan = made[key] = plan_shards(*key)
-        plans[run.folder] = plan
-    if not made and len(launches) == 1 and (run := launches[0].run).experiment.data:
-        show_plan(plans.get(run.folder) or read_record(run.plan_file))
+    """Call `plan_shards` for the runs that lack a plan. Runs with the same data share one task run."""
+    plans: dict[Path, Mapping[str, Any]] = {}
+    for (data, world_size), folders in data_to_plan(launches).items():
+        plans |= dict.fromkeys(folders, plan_shards(data, world_size))
     return plans
 
 
-@task(name="prepare_runs", task_run_name="prepare", cache_policy=NO_CACHE, persist_result=False)
-def _prepare_runs(decision: Decision, plans: Plans) -> list[Run]:
+def _retries(arguments: Mapping[str, Any]) -> int:
+    """Few, since someone is waiting to hear that the launch went through."""
+    return min(max(launch.run.experiment.store.retries for launch in arguments["decision"].launches), 2)
+
+
+@task(
+    name="prepare_runs", task_run_name="prepare", cache_policy=NO_CACHE, persist_result=False, **with_backoff(_retries)
+)
+def prepare_runs(decision: Decision, plans: Plans) -> list[Run]:
+    """Check each run's store and notification blocks, and write its folder. It is safe to repeat."""
     launches, attaching = decision.launches, decision.request.mode is Mode.ATTACH
     for block in {block for launch in launches for block in launch.run.experiment.notify if not attaching}:
         load_block(block)
@@ -53,20 +56,21 @@ def _prepare_runs(decision: Decision, plans: Plans) -> list[Run]:
     for warning in decision.warnings:
         log.warning("%s", warning)
     for launch in launches:
-        prepare(launch, plans.get(launch.run.folder), decision.freezer)
-        define_all(launch.run, decision.freezer, only_new=attaching)
+        run = launch.run
+        plan = plans.get(run.folder) or (inherited_plan(run) if launch.needs_plan else None)
+        prepare(launch, plan, decision.freezer)
+        if attaching:
+            define_new(run, decision.freezer)
+        elif run.experiment.evaluations:
+            define_all(run, decision.freezer, [one.name for one in run.scanner().complete(ended=True)])
     runs = [launch.run for launch in launches]
+    if not plans and len(runs) == 1 and runs[0].experiment.data:
+        show_plan(read_record(runs[0].plan_file))
     for folder in no_longer_listed(decision.request.paths, runs):
         log.warning(
             "%s is no longer listed, and was left as it is. To end it: trainflow cancel %s", folder.name, folder
         )
     return runs
-
-
-def prepare_runs(decision: Decision, plans: Plans) -> list[Run]:
-    retries = max(launch.run.experiment.store.retries for launch in decision.launches)
-    unsearched: Any = opaque(plans)  # Prefect would look through every shard's name for futures.
-    return retrying(_prepare_runs, min(retries, 2))(decision, unsearched)
 
 
 def _check_store(launch: Launch) -> None:

@@ -1,5 +1,6 @@
 """The tasks of the test-parallel flow. There is a task run for each round of files, never for each file."""
 
+import logging
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,27 +10,31 @@ from prefect import task
 from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 
-from tasks.background import Stopped, log, meanwhile, pause
 from tasks.jobs import run_jobs
-from tasks.oversight import in_charge
-from tasks.policy import retrying
+from tasks.policy.retries import with_backoff
+from tasks.policy.stopping import Stopped, pause, repeating
+from tasks.supervision import supervised
 from trainflow.config.resources import Resources
 from trainflow.errors import FlowCancelled, InputError, TrainflowError, TransientError
 from trainflow.jobs.attempts import FAILURES
 from trainflow.jobs.control import await_ends
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.watch import Phase, Status
-from trainflow.runs.charges import cancel_work
+from trainflow.runs.flow_records import cancel_work
 from trainflow.runs.output import Follower
 from trainflow.testrun.members import member_works
 from trainflow.testrun.output import Lines
 from trainflow.testrun.pool import Pool, read_results
 from trainflow.testrun.suite import Suite
 
+log = logging.getLogger("trainflow")
+
 LOST_NODE_RETRIES = 3
 
 
 class NodesLost(TransientError):
+    """Some files have no result, each for the reason in `files`."""
+
     def __init__(self, message: str, files: dict[str, str] | None = None) -> None:
         super().__init__(message)
         self.files = files or {}
@@ -47,17 +52,24 @@ def run_here(suite: Suite, files: list[str], folder: Path) -> None:
             pool.interrupted = True
         return 0.1
 
-    with in_charge(), meanwhile(pass_on_a_cancel):
+    with supervised(), repeating(pass_on_a_cancel):
         pool.run()
         pause()
 
 
-@task(name="run_on_nodes", cache_policy=NO_CACHE, persist_result=False, task_run_name="{folder.name}")
-def _run_on_nodes(suite: Suite, files: list[str], folder: Path, resources: Resources) -> None:
+@task(
+    name="run_on_nodes",
+    cache_policy=NO_CACHE,
+    persist_result=False,
+    task_run_name="{folder.name}",
+    **with_backoff(lambda _: LOST_NODE_RETRIES),
+)
+def run_on_nodes(suite: Suite, files: list[str], folder: Path, resources: Resources) -> None:
+    """Run the files as a job array. Raises `NodesLost` for those whose nodes were lost every time."""
     done, _ = read_results(folder)
     members = member_works(suite, [file for file in files if file not in done], folder, resources)
     endings: dict[Path, Status] = {}
-    with in_charge(jobs=list(members)), _relaying([work.folder for work, _ in members.values()]):
+    with supervised(jobs=list(members)), _relaying([work.folder for work, _ in members.values()]):
         try:
             for work, ending in run_jobs([work for work, _ in members.values()], again=lambda _: False):
                 if isinstance(ending, InputError):
@@ -74,17 +86,9 @@ def _run_on_nodes(suite: Suite, files: list[str], folder: Path, resources: Resou
         raise NodesLost(f"{len(lost)} files were on nodes that were lost", lost)
 
 
-def run_on_nodes(suite: Suite, files: list[str], folder: Path, resources: Resources) -> dict[str, str]:
-    """Run the files as a job array. Returns those whose nodes were lost every time, each with the reason."""
-    try:
-        retrying(_run_on_nodes, LOST_NODE_RETRIES)(suite, files, folder, resources)
-    except NodesLost as error:
-        return error.files
-    return {}
-
-
 @task(cache_policy=NO_CACHE, persist_result=False, task_run_name="summary")
 def publish_summary(markdown: str) -> None:
+    """Show the suite's results as an artifact."""
     create_markdown_artifact(markdown, key="test-summary", description="The outcome of each test file")
 
 
@@ -112,7 +116,7 @@ def _relaying(folders: Sequence[JobFolder]) -> Iterator[None]:
         return 0.2
 
     try:
-        with meanwhile(relay):
+        with repeating(relay):
             yield
     finally:
         relay()

@@ -1,139 +1,181 @@
-"""Upload one checkpoint or export."""
+"""Upload one checkpoint, or its export."""
 
-import threading
+import logging
 import time
-from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
-from prefect import Task, task
-from prefect.events import emit_event
+from prefect import task
+from prefect.context import TaskRunContext
 from rich.filesize import decimal
 
-from tasks.background import log, reporter, turn
+from tasks.convert import Converted
 from tasks.credentials import Destination, for_job
-from tasks.elsewhere import in_job, job_folder
-from tasks.policy import LeaseBusy, recall, remembered, retrying, slug
+from tasks.events import emit_run_event
+from tasks.policy.results import Results, remembered
+from tasks.policy.retries import with_backoff
+from tasks.policy.slots import SlotBusy, slot
+from tasks.policy.stopping import transfer_progress
+from tasks.side_jobs import in_job, job_folder
 from trainflow.checkpoints import Checkpoint, CheckpointGone
 from trainflow.config.resources import Resources
-from trainflow.errors import TransientError
+from trainflow.errors import TrainflowError, TransientError
+from trainflow.lifecycle.keys import upload_key
 from trainflow.store import upload as uploads
 from trainflow.store.job import has_answer
-from trainflow.store.manifest import escape, export_name
+from trainflow.store.manifest import export_name
 from trainflow.store.run_store import RunStore
 from trainflow.store.verify import verify
 
-Outcome = dict[str, Any]
-"""Its `status` is `done`, `gone` (the trainer deleted the checkpoint) or `busy` (another flow is at it)."""
-
-# Each upload keeps a link busy by itself. The second slot keeps a new checkpoint from waiting behind an export.
-_slots = threading.Semaphore(2)
+log = logging.getLogger("trainflow")
 
 
-@task(name="upload")
+class Uploaded(TypedDict):
+    """What an upload came to. All keys but `status` are there only when that is `done`."""
+
+    status: Literal["done", "gone", "busy"]
+    """`gone`: the trainer deleted the checkpoint. `busy`: another flow is at it, and this one was not to wait."""
+    url: NotRequired[str]
+    tag: NotRequired[str]
+    """The manifest's, as the store lists it."""
+    committed: NotRequired[bool]
+    """Whether this task run wrote the manifest. Otherwise it was published already."""
+    size: NotRequired[int]
+    level: NotRequired[str]
+    """How its bytes were checked."""
+    sent: NotRequired[int]
+    adopted: NotRequired[int]
+    """How many files were in the store without a manifest, and proved to be right."""
+    made_with: NotRequired[str]
+    """For an export, the digest of its conversion's settings."""
+
+
+def _key(context: TaskRunContext, arguments: dict[str, Any]) -> str | None:
+    """A result stands while the store, asked now, has these very files under the manifest that the result names."""
+    destination, checkpoint, conversion = arguments["destination"], arguments["checkpoint"], arguments.get("conversion")
+    if conversion and conversion["status"] != "done":
+        return None
+    files = _export_of(checkpoint, conversion) if conversion else checkpoint
+    made_with = conversion.get("made_with", "") if conversion else ""
+
+    def standing(old: Uploaded) -> Uploaded | None:
+        with suppress(TrainflowError, OSError):
+            store = destination.open()
+            store.require_free_for(destination.owner)
+            if not arguments.get("force") and (found := uploads.standing(store, files.name, files.files, made_with)):
+                return _result(store, files.name, found.to_json(), made_with)
+        return None
+
+    try:
+        key = upload_key(destination.url, files.name, checkpoint.fingerprint())
+    except (TrainflowError, OSError):
+        return None  # The task meets the same error, and reports it.
+    return Results(arguments["folder"]).cache_key(context, key, standing)
+
+
+_RETRIES = with_backoff(lambda arguments: arguments["destination"].store.retries)
+
+
+@task(name="upload", task_run_name="upload {destination.name}/{checkpoint.name}", **remembered(_key), **_RETRIES)
 def upload(
-    destination: Destination, checkpoint: Checkpoint, folder: Path, *, force: bool = False, wait: bool = True
-) -> Outcome:
-    """Send a checkpoint to the store, check it, and commit it by writing its manifest."""
+    destination: Destination, checkpoint: Checkpoint, folder: Path, *, force: bool = False, wait: bool | float = True
+) -> Uploaded:
+    """Send a checkpoint to the store, check it, and commit it by writing its manifest.
+
+    Args:
+        folder: Gets `results/`. Flows that share it share their work.
+        force: Send every file again, over what is in the store.
+        wait: Whether to wait for another flow that is uploading this run, or for how many seconds.
+    """
     return _send(destination, checkpoint, folder, force=force, wait=wait)
 
 
-@task(name="upload_export")
+@task(
+    name="upload_export",
+    task_run_name="upload {destination.name}/exports/{checkpoint.name}",
+    **remembered(_key),
+    **_RETRIES,
+)
 def upload_export(
     destination: Destination,
     checkpoint: Checkpoint,
-    conversion: Outcome,
+    conversion: Converted,
     folder: Path,
     *,
     force: bool = False,
-    wait: bool = True,
-) -> Outcome:
-    """Upload what `convert` made of a checkpoint."""
+    wait: bool | float = True,
+) -> Uploaded:
+    """Upload what `convert` made of a checkpoint, in place of an export that other settings made."""
     if conversion["status"] != "done":
-        return {"status": conversion["status"]}
-    export = Checkpoint(export_name(checkpoint.name), checkpoint.step, Path(conversion["path"]), "export")
-    return _send(destination, export, folder, force=force, wait=wait)
+        return Uploaded(status=conversion["status"])
+    if not force:
+        uploads.require_not_taken(destination.open(), checkpoint.name, checkpoint.files)
+    export, made_with = _export_of(checkpoint, conversion), conversion.get("made_with", "")
+    return _send(destination, export, folder, force=force, wait=wait, made_with=made_with)
 
 
-def result_key(destination: Destination, name: str, fingerprint: str) -> str:
-    return f"upload/v1/{slug(destination.url)}/{slug(name)}-{fingerprint}"
+def _export_of(checkpoint: Checkpoint, conversion: Converted) -> Checkpoint:
+    return Checkpoint(export_name(checkpoint.name), checkpoint.step, Path(conversion["path"]), "export")
 
 
-def is_uploaded(
-    destination: Destination, name: str, fingerprint: str, folder: Path, published: Mapping[str, str]
-) -> bool:
-    """Whether a result says so, and the manifest that it speaks of is still the one in `published`, a fresh listing."""
-    tag = published.get(escape(name))
-    result = recall(folder / "results", result_key(destination, name, fingerprint)) if tag else None
-    return isinstance(result, dict) and result.get("tag") == tag
-
-
-def with_policy(
-    uploader: Task[..., Outcome], destination: Destination, name: str, fingerprint: str, folder: Path, *, done: bool
-) -> Task[..., Outcome]:
-    """A result counts only where the caller has checked it against the store. Otherwise the task asks the store."""
-    key = result_key(destination, name, fingerprint)
-    named = uploader.with_options(task_run_name=lambda: f"upload {destination.name}/{name}")
-    return retrying(remembered(named, folder / "results", key, refresh=not done), destination.store.retries)
-
-
-def _send(destination: Destination, checkpoint: Checkpoint, folder: Path, *, force: bool, wait: bool) -> Outcome:
-    store, name, resources = destination.open(), checkpoint.name, destination.store.resources
+def _send(
+    destination: Destination, files: Checkpoint, folder: Path, *, force: bool, wait: bool | float, made_with: str = ""
+) -> Uploaded:
+    store, name, resources = destination.open(), files.name, destination.store.resources
+    kind = "export" if files.layout == "export" else "checkpoint"
+    # One upload keeps a link busy by itself. Exports have a slot of their own, so that no checkpoint waits for one.
+    # Jobs have their own links, and need only be kept from doing the same work.
+    subject = store.url_of(name) if resources else store.url
     try:
-        with turn("upload", store.url_of(name), None if resources else _slots, wait=wait):
+        with slot(f"upload-{kind}", subject, step=files.step, wait=wait):
             store.claim(destination.owner)
             started = time.monotonic()
             if resources:
-                result = _send_in_job(destination, store, checkpoint, folder, resources, force)
+                done = _send_in_job(destination, store, files, folder, resources, force, made_with)
             else:
-                progress = reporter(f"{name}: uploading")
-                sent = uploads.upload(store, name, checkpoint.step, checkpoint.files, force=force, progress=progress)
-                result = sent.to_json()
-    except LeaseBusy:
-        log.info("%s: another flow is uploading it", name)
-        return {"status": "busy"}
+                progress = transfer_progress(f"{name}: uploading")
+                options: dict[str, Any] = {"force": force, "progress": progress, "made_with": made_with}
+                done = uploads.upload(store, name, files.step, files.files, **options).to_json()
+    except SlotBusy:
+        log.info("%s: another flow is uploading this run", name)
+        return Uploaded(status="busy")
     except CheckpointGone as error:
         log.warning("%s: not uploaded. %s", name, error)
-        return {"status": "gone"}
-    if result["committed"]:
-        adopted = f", {result['adopted']} files were there already" if result["adopted"] else ""
-        checked = f"{decimal(result['size'])} in {time.monotonic() - started:.1f} s, checked by {result['level']}"
+        return Uploaded(status="gone")
+    if done["committed"]:
+        adopted = f", {done['adopted']} files were there already" if done["adopted"] else ""
+        checked = f"{decimal(done['size'])} in {time.monotonic() - started:.1f} s, checked by {done['level']}"
         log.info("%s: uploaded to %s (%s%s)", name, store.url_of(name), checked, adopted)
-        _announce(destination, checkpoint, folder, store.url_of(name))
-    return {"status": "done", "url": store.url_of(name), "tag": store.manifest_tag(name), **result}
+        about = {"checkpoint": name.rpartition("/")[2], "step": files.step, "url": store.url_of(name)}
+        emit_run_event(f"trainflow.{kind}.published", destination.name, folder, about)
+    return _result(store, name, done, made_with)
+
+
+def _result(store: RunStore, name: str, done: dict[str, Any], made_with: str) -> Uploaded:
+    if not (tag := store.manifest_tag(name)):
+        raise TransientError(f"The manifest of {store.url_of(name)} was taken away just after it was written.")
+    result = {"status": "done", "url": store.url_of(name), "tag": tag, **done}
+    return cast(Uploaded, result | {"made_with": made_with} if made_with else result)
 
 
 def _send_in_job(
-    destination: Destination, store: RunStore, checkpoint: Checkpoint, folder: Path, resources: Resources, force: bool
+    destination: Destination,
+    store: RunStore,
+    files: Checkpoint,
+    folder: Path,
+    resources: Resources,
+    force: bool,
+    made_with: str,
 ) -> dict[str, Any]:
     client, secrets = for_job(destination.store.credentials)
-    request = {"work": "upload", "checkpoint": checkpoint.to_json(), "url": store.url, "client": client, "force": force}
-    place = job_folder(folder, {**request, "fingerprint": checkpoint.fingerprint()})
+    request = {"work": "upload", "checkpoint": files.to_json(), "url": store.url, "client": client, "force": force}
+    place = job_folder(folder, {**request, "fingerprint": files.fingerprint()})
     # What needs no reading needs no job.
-    if not force and not has_answer(place) and (found := uploads.standing(store, checkpoint.name, checkpoint.files)):
+    if not force and not has_answer(place) and (found := uploads.standing(store, files.name, files.files, made_with)):
         return found.to_json()
-    result = in_job(place, request, resources, secrets)
+    done = in_job(place, {**request, "made_with": made_with}, resources, secrets)
     # The answer may be old, and a node that lacks this machine's AWS settings may have written elsewhere.
-    if not (manifest := store.manifest(checkpoint.name)) or verify(store, manifest):
-        raise TransientError(
-            f"The job reported {store.url_of(checkpoint.name)} as uploaded, but it is not whole there."
-        )
-    return result
-
-
-def _announce(destination: Destination, checkpoint: Checkpoint, folder: Path, url: str) -> None:
-    kind, name = "export" if checkpoint.layout == "export" else "checkpoint", checkpoint.name.rpartition("/")[2]
-    emit_event(
-        f"trainflow.{kind}.published",
-        resource={
-            "prefect.resource.id": f"trainflow.run.{destination.name}",
-            "prefect.resource.name": destination.name,
-        },
-        payload={
-            "run": destination.name,
-            "folder": str(folder),
-            "checkpoint": name,
-            "step": checkpoint.step,
-            "url": url,
-        },
-    )
+    if not (manifest := store.manifest(files.name)) or verify(store, manifest):
+        raise TransientError(f"The job reported {store.url_of(files.name)} as uploaded, but it is not whole there.")
+    return done

@@ -56,8 +56,8 @@ def evaluate(
     """
     from trainflow.config.vjepa import launcher_overrides
     from trainflow.evaluations.scores import read_scores
-    from trainflow.evaluations.targets import runs_to_evaluate
-    from trainflow.runs.tables import scores_table
+    from trainflow.lifecycle.tables import scores_table
+    from trainflow.lifecycle.targets import runs_to_evaluate
 
     if not (path := config or fname) or (config and fname):
         raise InputError("Name one experiment file: trainflow evaluate CONFIG.")

@@ -55,7 +55,7 @@ def print_table(table: Sequence[Mapping[str, str]]) -> None:
     from rich import box
     from rich.table import Column, Table
 
-    from trainflow.runs.tables import without_empty_columns
+    from trainflow.lifecycle.tables import without_empty_columns
 
     if rows := without_empty_columns([dict(row) for row in table]):
         # A metric's name breaks after the evaluation's, which keeps its column narrow.

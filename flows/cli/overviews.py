@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from flows.cli.output import out, print_table
-from trainflow.runs import tables
+from trainflow.lifecycle import tables
 
 
 def print_runs(runs: Sequence[tables.Overview]) -> None:

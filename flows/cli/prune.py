@@ -1,7 +1,9 @@
 """`trainflow prune`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 from rich.filesize import decimal
@@ -9,6 +11,10 @@ from rich.filesize import decimal
 from flows.cli.output import JsonFlag, RunArgument, emit, out, print_table
 from flows.cli.transfers import access
 from trainflow.errors import InputError
+
+if TYPE_CHECKING:
+    from trainflow.lifecycle.keys import Recall
+    from trainflow.runs.run import Run
 
 
 def prune(
@@ -31,8 +37,8 @@ def prune(
     yes
         Delete. Without this, it is a preview.
     """
+    from trainflow.lifecycle.retention import prune_run, read_inventory
     from trainflow.runs.registry import find_runs
-    from trainflow.runs.retention import prune_run
     from trainflow.runs.run import Run
     from trainflow.store.run_store import RunStore
 
@@ -43,8 +49,9 @@ def prune(
         raise InputError("Say what to keep: --keep-last N, --keep-every N, or both.")
     rows = []
     for one in runs:
-        with access(one.experiment.store.credentials) as keys:
-            decisions = prune_run(one, RunStore(one.store_url, keys), preview=not yes)
+        with access(one.experiment.store.credentials) as keys, _results(one) as recall:
+            store = RunStore(one.store_url, keys)
+            decisions = prune_run(one, read_inventory(one, store, recall), store, preview=not yes)
         rows += [{"run": one.name, **asdict(decision)} for decision in decisions]
     if json:
         return emit({"deleted": yes, "checkpoints": rows})
@@ -54,3 +61,16 @@ def prune(
     )
     freed = decimal(sum(row["size"] for row in rows if row["delete"]))
     return out.print(f"\nFreed {freed}." if yes else f"\nThis would free {freed}. Add --yes to delete.")
+
+
+@contextmanager
+def _results(run: "Run") -> "Iterator[Recall | None]":
+    """Only a user's own tasks are known to be done by their results alone. Reading those takes Prefect's import."""
+    if not run.own_tasks():
+        yield None
+        return
+    from flows.base import connected
+    from tasks.policy.results import Results
+
+    with connected():
+        yield Results(run.folder).recall

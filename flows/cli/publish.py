@@ -59,27 +59,26 @@ def publish(
         Where exports and results are kept. The default is DIR/.trainflow.
     """
     from trainflow.config.store import LogSync
-    from trainflow.store.survey import checked, describe
+    from trainflow.lifecycle.folder import checked, folder_to_publish
 
     if dtype and no_convert:
         raise InputError("--dtype has no effect with --no-convert. Remove one.")
-    subject = describe(directory, to, name, layout, None, credentials, None, work_dir)  # Before Prefect's slow import.
-    request: dict[str, Any] = {"to": subject.store.url, "name": name, "layout": layout, "credentials": credentials}
+    # Bad input is answered before Prefect's slow import.
+    folder = folder_to_publish(directory, to, name, layout, None, credentials, None, work_dir)
+    request: dict[str, Any] = {"to": folder.store.url, "name": name, "layout": layout, "credentials": credentials}
     if include or exclude:
-        logs = subject.store.logs
+        logs = folder.store.logs
         patterns = {"include": [*logs.include, *(include or ())], "exclude": [*logs.exclude, *(exclude or ())]}
         request["logs"] = checked(LogSync, patterns)
     if dtype:
         from trainflow.config.checkpoints import Convert
 
-        request["convert"] = checked(
-            Convert, {**(subject.convert or Convert()).model_dump(), "dtype": dtype}, "--dtype"
-        )
+        request["convert"] = checked(Convert, {**(folder.convert or Convert()).model_dump(), "dtype": dtype}, "--dtype")
     elif no_convert:
         request["convert"] = False
 
     from flows.publish import publish as flow
 
     choices: dict[str, Any] = {"require_converted": require_converted, "force": force, "ended": ended}
-    choices["work_dir"] = work_dir and subject.work_dir
-    run_flow(lambda: flow(subject.path, **request, **choices), lambda _: None, json)
+    choices["work_dir"] = work_dir and folder.work_dir
+    run_flow(lambda: flow(folder.path, **request, **choices), lambda _: None, json)

@@ -16,9 +16,9 @@ def report(run: RunArgument, /, *, save_time: str | None = None, json: JsonFlag 
     from trainflow.config.fields import parse_duration
     from trainflow.evaluations.scores import read_scores
     from trainflow.jobs.watch import observe
+    from trainflow.lifecycle.report import findings, goodput_table, write_timeline
     from trainflow.runs.goodput import measure
     from trainflow.runs.registry import find_run
-    from trainflow.runs.report import findings, goodput_table, write_report
 
     try:
         seconds = parse_duration(save_time) if save_time else None
@@ -26,7 +26,7 @@ def report(run: RunArgument, /, *, save_time: str | None = None, json: JsonFlag 
         raise InputError(f"--save-time: {error}") from None
     found = find_run(run)
     goodput, scores = measure(found, observe([found.jobs])[0], seconds), read_scores([found])[found.folder]
-    image, picture = write_report(found, goodput, scores), found.reports / "timeline.png"
+    image, picture = write_timeline(found, goodput, scores), found.reports / "timeline.png"
     if json:
         emit({"name": found.name, **goodput.to_json(), "picture": picture})
     else:
@@ -37,12 +37,11 @@ def report(run: RunArgument, /, *, save_time: str | None = None, json: JsonFlag 
     from prefect.settings import get_current_settings
 
     from flows.base import connected
-    from tasks.artifacts import Board
-    from tasks.report import show_report
+    from tasks.artifacts import Artifacts
 
     if get_current_settings().api.url or server.find():  # A report is no reason to start a server.
         try:
             with connected():
-                show_report(Board(found.name), goodput, image)
+                Artifacts(found.name).timeline(goodput, image)
         except httpx.HTTPError as error:
             err.print(f"warning: the Prefect server did not take the artifact: {error}", style="yellow")

@@ -13,8 +13,7 @@ from trainflow.errors import TrainflowError
 
 if TYPE_CHECKING:
     from trainflow.jobs.watch import Status
-    from trainflow.runs.overview import Row
-    from trainflow.runs.run import Run
+    from trainflow.lifecycle.inventory import Inventory
 
 
 def status(
@@ -31,51 +30,56 @@ def status(
     """
     from flows.cli.evaluate import write_csv
     from flows.cli.overviews import print_runs
-    from trainflow.evaluations.scores import read_scores
     from trainflow.jobs.watch import observe
-    from trainflow.runs.overview import overview
+    from trainflow.lifecycle.inventory import Inventory
+    from trainflow.lifecycle.overview import overview
     from trainflow.runs.registry import all_runs, find_runs
 
     runs = find_runs(run) if run else all_runs()
-    statuses, scores = observe([one.jobs for one in runs]), read_scores(runs)
+    statuses, inventories = observe([one.jobs for one in runs]), Inventory.of_runs(runs)
     in_full = json or (bool(run) and len(runs) == 1)
     found = []
-    for one, state, (rows, error) in zip(runs, statuses, _read_stores(runs, statuses, in_full), strict=True):
-        found.append(overview(one, state, rows, scores[one.folder]) | ({"store_error": error} if error else {}))
+    errors = _read_checkpoints(inventories, statuses, in_full)
+    for one, state, inventory, error in zip(runs, statuses, inventories, errors, strict=True):
+        found.append(overview(one, state, inventory) | ({"store_error": error} if error else {}))
         if error:
             err.print(f"warning: {one.name}: {error}", style="yellow")
     if csv:
-        write_csv(csv, [score for own in scores.values() for score in own])
+        write_csv(csv, [score for inventory in inventories for score in inventory.all_scores()])
     if json:
         emit({"runs": found})
     elif in_full:
         print_runs(found)
     elif found:
         from flows.cli.output import print_table
-        from trainflow.runs.tables import runs_table
+        from trainflow.lifecycle.tables import runs_table
 
         print_table(runs_table(found))
     else:
         out.print("No runs yet. For a first one: trainflow pretrain --demo")
 
 
-def _read_stores(runs: "list[Run]", statuses: "list[Status]", in_full: bool) -> "list[tuple[list[Row], str]]":
-    """Each run's checkpoints, and what kept its store from answering."""
+def _read_checkpoints(inventories: "list[Inventory]", statuses: "list[Status]", in_full: bool) -> list[str]:
+    """Fill each inventory from the disk and the store, and return what kept its store from answering."""
     from contextvars import copy_context
 
-    from trainflow.runs.overview import read_rows
     from trainflow.store.run_store import RunStore
 
-    def read(run: "Run", state: "Status") -> "tuple[list[Row], str]":
+    def read(inventory: "Inventory", state: "Status") -> str:
+        inventory.scan(ended=state.phase.is_over)
+        folder = inventory.folder
         try:
-            store = RunStore(run.store_url, keys[run.experiment.store.credentials])
-            store.require_free_for(run.identity.owner)
-            return read_rows(run, state, store, brief=not in_full), ""
+            store = RunStore(folder.url, keys[folder.store.credentials])
+            store.require_free_for(folder.owner)
+            inventory.read_store(store, brief=not in_full)
         except TrainflowError as error:
-            return read_rows(run, state, None), str(error)
+            return str(error)
+        return ""
 
     with ExitStack() as stack, ThreadPoolExecutor(16) as pool:
-        blocks = {run.experiment.store.credentials for run in runs}
+        blocks = {inventory.folder.store.credentials for inventory in inventories}
         keys: dict[str | None, Any] = {block: stack.enter_context(access(block)) for block in blocks}
-        reads = [pool.submit(copy_context().run, read, run, state) for run, state in zip(runs, statuses, strict=True)]
+        reads = [
+            pool.submit(copy_context().run, read, one, state) for one, state in zip(inventories, statuses, strict=True)
+        ]
         return [one.result() for one in reads]

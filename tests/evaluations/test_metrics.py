@@ -6,7 +6,7 @@ import pytest
 from trainflow.config.checkpoints import Best
 from trainflow.evaluations.metrics import BadMetrics, headline, read_metrics
 from trainflow.evaluations.plot import plot_scores
-from trainflow.evaluations.scores import Score, Subject, as_csv, best_of
+from trainflow.evaluations.scores import CheckpointId, Score, as_csv, best_of
 
 
 def read(tmp_path, text, name="metrics.json"):
@@ -39,8 +39,10 @@ def test_malformed_metrics_are_an_error_that_names_the_file(tmp_path, text):
 @pytest.mark.parametrize(("mode", "step"), [("min", 3), ("max", 2)])
 def test_nan_is_shown_plotted_and_never_the_best(tmp_path, mode, step):
     values = [read(tmp_path, f'{{"m": {text}}}')["m"] for text in ("NaN", "5", "1", "null", '"nan"', "1")]
-    scores = [Score("r", "e", Subject(f"s{n}", n), "done", {"m": value}) for n, value in enumerate(values, 1)]
-    scores.append(Score("r", "e", Subject("other", 9, "/elsewhere"), "done", {"m": -math.inf if mode == "min" else 9}))
+    scores = [Score("r", "e", CheckpointId(f"s{n}", n), "done", {"m": value}) for n, value in enumerate(values, 1)]
+    scores.append(
+        Score("r", "e", CheckpointId("other", 9, "/elsewhere"), "done", {"m": -math.inf if mode == "min" else 9})
+    )
     best = Best(metric="e/m", mode=mode)
     assert best_of(scores, best).step == step and best_of(scores[:1], best) is None
     assert as_csv(scores).splitlines()[1] == "r,s1,1,e,m,NaN"

@@ -38,6 +38,22 @@ def test_what_becomes_of_a_flow_that_left_its_record(started, alive, state, canc
     )
 
 
+@pytest.mark.parametrize(
+    ("facts", "expected"),
+    [
+        ({"started": False, "state": "PENDING", "age": 119}, "leave"),
+        ({"started": False, "state": "PENDING", "age": 121}, "replace"),
+        ({"alive": False, "state": "FAILED", "resting": True}, "leave"),
+        ({"alive": False, "state": "FAILED", "resting": False}, "replace"),
+        ({"alive": False, "state": "COMPLETED", "resting": False}, "replace"),  # A user's flow caught the error.
+        ({"alive": False, "state": "FAILED", "resting": True, "cancelled": True}, "cancel"),
+    ],
+)
+def test_flow_that_is_about_to_start_or_has_just_failed_is_given_time(facts, expected):
+    usual = {"started": True, "alive": None, "age": 0, "cancelled": False}
+    assert verdict(**usual | facts | {"state": StateType[facts["state"]]}) == expected
+
+
 def test_each_occasion_is_told_once_across_flows(project, trainflow_cli, inbox):
     project.configure(notify=[inbox.block], recovery={"max_failures": 1})
     project.script(crash={"step": 2})

@@ -60,7 +60,7 @@ def test_ctrl_c_detaches_and_the_commands_work_from_a_later_shell(anywhere, trai
     anywhere.configure(recovery={"save_signal": "SIGUSR1"}, resources={"tasks_per_node": 2})
     anywhere.script(steps=9, hold=2)
     flow = anywhere.start(process_group=0)
-    wait_for(lambda: "opt_step-1: uploaded" in flow.said())
+    wait_for(lambda: "opt_step-1: uploaded" in flow.said() and anywhere.events("start", rank=1))
     os.killpg(flow.pid, signal.SIGINT)
     assert flow.wait() == 130
     assert "Training goes on" in flow.said() and "trainflow cancel" in flow.said() and "Traceback" not in flow.said()
@@ -78,6 +78,7 @@ def test_ctrl_c_detaches_and_the_commands_work_from_a_later_shell(anywhere, trai
 
     resumed = anywhere.start()
     anywhere.await_hold(step=4)
+    wait_for(lambda: anywhere.events("start", rank=1, resumed=3), "rank 1, which may start after rank 0 holds")
     assert trainflow_cli("cancel", status()["job_id"]).stdout.strip() == "toy: cancelled"
     assert resumed.wait() == 1 and "--retry" in resumed.said() and "Traceback" not in resumed.said()
     assert trainflow_cli("pretrain", anywhere.config).returncode == 1

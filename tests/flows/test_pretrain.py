@@ -8,7 +8,8 @@ from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 
 from flows.pretrain import pretrain
-from tasks import ledger
+from trainflow.lifecycle import due
+from concurrent.futures import ThreadPoolExecutor
 from tests.support.project import evaluation
 from tests.support.waiting import wait_for
 from trainflow.errors import FlowFailed
@@ -109,8 +110,8 @@ def test_failed_side_work_stops_nothing_but_fails_the_flow(project, launch):
     assert "the evaluation's last words" in done.stderr
 
 
-def test_upload_that_failed_is_never_reported_as_done_and_is_made_up_for_while_training_goes_on(project, monkeypatch):
-    monkeypatch.setattr(ledger, "FIRST_REST", 0.5)
+def test_upload_that_failed_is_never_reported_as_done_and_is_made_up_for_while_training_goes_on(project, monkeypatch, caplog):
+    monkeypatch.setattr(due, "FIRST_REST", 0.5)
     blocker = project.folder / "store" / "toy" / "opt_step-1"
     blocker.parent.mkdir(parents=True)
     blocker.touch()  # A file, where the upload needs a folder.
@@ -120,21 +121,18 @@ def test_upload_that_failed_is_never_reported_as_done_and_is_made_up_for_while_t
     assert [row["uploaded"] for row in failure.value.summary["runs"][0]["checkpoints"]] == ["failed", "yes", "yes"]
     assert project.published() == ALL[1:]
 
-    settle = ledger.Ledger._settle
-
-    def mend(self, entry, outcomes):
-        settle(self, entry, outcomes)
-        if outcomes["upload"]["status"] == "failed":
-            (project.folder / "store" / "other" / "opt_step-1").unlink(missing_ok=True)
-        else:
-            project.script(hold=None)
-
-    monkeypatch.setattr(ledger.Ledger, "_settle", mend)
     project.script(hold=2)
     shutil.copytree(
         blocker.parent, blocker.parent.with_name("other"), ignore=lambda _, names: set(names) - {blocker.name}
     )
-    pretrain(project.config, ["name=other"])
+
+    def mend():
+        wait_for(lambda: "other/opt_step-1: not uploaded" in caplog.text, "the failure")
+        (project.folder / "store" / "other" / "opt_step-1").unlink()
+        wait_for(lambda: project.published(project.run_dir.with_name("other")), "the second try", 30)
+
+    with project.beside_the_flow(mend):
+        pretrain(project.config, ["name=other"])
     assert project.published(project.run_dir.with_name("other")) == ALL
 
 

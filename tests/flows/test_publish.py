@@ -4,7 +4,9 @@ import pytest
 from prefect_aws import AwsClientParameters, AwsCredentials, S3Bucket
 
 from flows.publish import publish
-from tasks.policy import lease
+from prefect import get_client
+from tasks.policy.leases import Lease
+from trainflow.lifecycle.keys import slug
 from tests.store.proxy import proxy_to
 from tests.store.samples import make_checkpoint, tree
 from tests.support import services
@@ -81,11 +83,17 @@ def test_other_content_under_a_published_name_is_refused_unless_forced(run, tmp_
     assert tree(tmp_path / "store" / "m4-run" / "opt_step-1") == tree(changed.path)
 
 
-def test_checkpoint_that_another_flow_is_uploading_is_left_to_it(run, tmp_path):
-    for step in 1, 2:
-        make_checkpoint(tmp_path / "m4-run", step)
-    with lease("upload", str(tmp_path / "store" / "m4-run" / "opt_step-2")):
-        assert [row[1] for row in run(tmp_path / "store", "--no-convert")] == ["busy", "published"]
+def test_run_that_another_flow_is_uploading_is_left_to_it(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("flows.publish.FREED_WITHIN", 1)
+    make_checkpoint(tmp_path / "m4-run", 1)
+    run(tmp_path / "store", "--no-convert")
+    make_checkpoint(tmp_path / "m4-run", 2)
+    with get_client(sync_client=True) as client:
+        theirs = Lease(client, f"upload-checkpoint-{slug(str(tmp_path / 'store' / 'm4-run'))}")
+        assert theirs.hold()
+        assert [row[1] for row in run(tmp_path / "store", "--no-convert")] == ["busy", "skipped"]
+        assert list(RunStore(str(tmp_path / "store" / "m4-run")).published()) == ["opt_step-1"]
+        theirs.release()
     assert [row[1] for row in run(tmp_path / "store", "--no-convert")] == ["published", "skipped"]
 
 

@@ -3,9 +3,10 @@ import pytest
 from trainflow.jobs.attempts import Attempt, Outcome
 from trainflow.jobs.folder import NOT_SUBMITTED, VANISHED, End, Wish
 from trainflow.jobs.queue import Presence
-from trainflow.jobs.slurm_queue import Listing, Row
-from trainflow.jobs.spec import Limits, fill
+from trainflow.jobs.slurm_queue import Listing, QueueRow
+from trainflow.jobs.spec import Limits
 from trainflow.jobs.watch import Phase, phase_after
+from trainflow.placeholders import fill
 
 TOKEN = "tf0123456789ab"
 
@@ -56,7 +57,7 @@ def test_what_follows_the_end_of_a_job(state, history, wish, phase):
     ],
 )
 def test_only_a_final_state_counts_as_ended(states, presence):
-    assert {Row("1", state, "").presence for state in states.split()} == {presence}
+    assert {QueueRow("1", state, "").presence for state in states.split()} == {presence}
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,9 @@ import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from trainflow.checkpoints import Scanner
 from pathlib import Path
 
 from tests.support.waiting import wait_for
@@ -14,7 +17,7 @@ from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.submit import submit
 from trainflow.jobs.watch import observe
 from trainflow.records import write_atomically
-from trainflow.runs.charges import cancel_work
+from trainflow.runs.flow_records import cancel_work
 from trainflow.runs.launch import Request, decide
 from trainflow.runs.preparing import code_in_use, prepare
 from trainflow.runs.run import Run
@@ -101,6 +104,25 @@ class Project:
         process.said = path.read_text
         self.processes.append(process)
         return process
+
+    @contextmanager
+    def beside_the_flow(self, work):
+        """Do `work` in a thread while the block runs a flow in this one. Either way, the trainer is then let go on."""
+
+        def work_then_release():
+            try:
+                work()
+            finally:
+                self.script(hold=None)
+
+        with ThreadPoolExecutor() as pool:
+            done = pool.submit(work_then_release)
+            yield
+        done.result()
+
+    def on_disk(self):
+        """The steps of the checkpoints that have not been pruned."""
+        return [checkpoint.step for checkpoint in Scanner(self.run_dir / "checkpoints").complete()]
 
     def close(self):
         for process in self.processes:

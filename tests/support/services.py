@@ -236,14 +236,16 @@ class Worker:
 
 
 @contextmanager
-def webhook():
-    """Gives a URL, and the list of the JSON documents that are posted to it."""
+def webhook(takes=lambda document: True):
+    """Gives a URL, and the list of the JSON documents that are posted to it. One that it does not take gets a 503."""
     posted = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            posted.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(200)
+            document = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if is_taken := takes(document):
+                posted.append(document)
+            self.send_response(200 if is_taken else 503)
             self.end_headers()
 
         def log_message(self, *_):

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from trainflow.testrun.command import fill, takes_one_file
+from trainflow.testrun.command import command_for, takes_one_file
 
 
 @pytest.mark.parametrize(
@@ -15,7 +15,7 @@ from trainflow.testrun.command import fill, takes_one_file
     ],
 )
 def test_placeholders_are_filled_and_names_stay_text(command, filled):
-    assert fill(command, ["a $b.py", "-{port}.py"], 5, Path("/my logs/j.xml")) == filled
+    assert command_for(command, ["a $b.py", "-{port}.py"], 5, Path("/my logs/j.xml")) == filled
 
 
 @pytest.mark.parametrize(

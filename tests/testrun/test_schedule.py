@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainflow.testrun.history import Timings
-from trainflow.testrun.schedule import Queue, deal, order
+from trainflow.testrun.schedule import FileQueue, deal, order
 
 
 def log_normal(seed):
@@ -16,7 +16,7 @@ def log_normal(seed):
 
 def simulate(timings, slots, divisible, batch_size=None):
     """Returns the batches, and when the last one ends."""
-    queue = Queue(order(list(timings.durations), timings), timings, batch_size, None)
+    queue = FileQueue(order(list(timings.durations), timings), timings, batch_size, None)
     free_at, taken = [0.0] * slots, []
     while queue:
         now = heapq.heappop(free_at)
@@ -59,12 +59,12 @@ def test_every_file_is_taken_once(seconds, slots, divisible, batch_size):
 
 def test_a_batch_that_shows_no_progress_fits_into_the_timeout():
     timings = Timings(dict.fromkeys("abcdefgh", 10.0), startup=1.0)
-    assert Queue(list("abcdefgh"), timings, None, timeout=50).take([], divisible=False) == ["a", "b"]
+    assert FileQueue(list("abcdefgh"), timings, None, timeout=50).take([], divisible=False) == ["a", "b"]
 
 
 @pytest.mark.parametrize(
     ("startup", "busy_for", "taken"), [(0, 8, ["c", "d"]), (0, 60, ["b", "c", "d"]), (4, 8, ["d"]), (7, 8, [])]
 )
 def test_a_free_slot_takes_over_only_what_ends_the_run_sooner(startup, busy_for, taken):
-    queue = Queue(list("abcd"), Timings(dict.fromkeys("abcd", 2.0), startup), None, None)
+    queue = FileQueue(list("abcd"), Timings(dict.fromkeys("abcd", 2.0), startup), None, None)
     assert queue.take_over(["b", "c", "d"], busy_for) == taken

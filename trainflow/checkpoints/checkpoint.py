@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -61,6 +61,12 @@ class Checkpoint:
             stats = {name: path.stat() for name, path in self.files().items()}
         rows = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
         return hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:32]
+
+    def saved_at(self) -> float | None:
+        """When it became complete, or None if it is gone."""
+        with suppress(OSError):
+            return (self.path.parent / (self.marker or self.path.name)).stat().st_mtime_ns / 1e9
+        return None
 
     def require_present(self) -> None:
         """Raise CheckpointGone if the trainer has deleted or overwritten it, or has begun to."""

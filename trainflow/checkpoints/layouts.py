@@ -9,6 +9,7 @@ from typing import Any
 from trainflow.checkpoints import completion
 from trainflow.checkpoints.torchfile import is_whole, peek
 from trainflow.errors import InputError
+from trainflow.placeholders import fill
 
 
 @dataclass(frozen=True)
@@ -42,14 +43,14 @@ class Layout:
     """Reads the step from the contents, for a trainer whose names hold another number, or none."""
 
     def marker_of(self, path: Path, number: str) -> str | None:
-        return self.marker and fill(self.marker, name=path.name, step=number)
+        return self.marker and fill(self.marker, {"name": path.name, "step": number})
 
 
 class _CustomLayout(Layout):
     def marker_of(self, path: Path, number: str) -> str | None:
         marker = self.marker or ""
         beside = "{name}" in marker or ("{step}" in marker and not path.is_dir())
-        return fill(marker if beside else "{name}/" + marker, name=path.name, step=number)
+        return fill(marker if beside else "{name}/" + marker, {"name": path.name, "step": number})
 
 
 LAYOUTS = (
@@ -107,8 +108,3 @@ def layouts_for(spec: str | Mapping[str, Any]) -> tuple[Layout, ...]:
     if layouts := tuple(layout for layout in LAYOUTS if spec in ("auto", layout.name)):
         return layouts
     raise InputError(f"{spec!r} is not a layout. Choose from auto, {', '.join(layout.name for layout in LAYOUTS)}.")
-
-
-def fill(template: str, **values: object) -> str:
-    """Replace the named placeholders, once, and leave all other braces alone."""
-    return re.sub(r"\{(\w+)\}", lambda match: str(values.get(match[1], match[0])), template)

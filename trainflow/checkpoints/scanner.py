@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from trainflow.checkpoints.candidate import NOT_THERE, Candidate, candidates_for
 from trainflow.checkpoints.checkpoint import Checkpoint
-from trainflow.checkpoints.entry import NOT_THERE, Entry, entries_for
-from trainflow.checkpoints.layouts import fill, layouts_for
+from trainflow.checkpoints.layouts import layouts_for
 from trainflow.errors import InputError, TrainflowError, TransientError
+from trainflow.placeholders import fill
 from trainflow.records import write_atomically
 
 _DELETING = ".trainflow-deleting-"
@@ -67,7 +68,7 @@ class Scanner:
         It may also be the checkpoint's own place, if it is a folder. An incomplete checkpoint there is replaced.
         """
         target = self.directory / _name_on_disk(name)
-        if target.parent != self.directory or not entries_for(target, self._layouts, ()):
+        if target.parent != self.directory or not candidates_for(target, self._layouts, ()):
             raise InputError(f"{name} does not fit the layout of {self.directory}. Set checkpoints.layout.")
         self.directory.mkdir(parents=True, exist_ok=True)
         is_file = (folder / target.name).is_file()
@@ -87,17 +88,17 @@ class Scanner:
                 folder.rmdir()
             else:
                 folder.rename(target)
-        for entry in self._list()[target.name]:
-            if entry.marker and "/" not in entry.marker and not is_file:
-                (self.directory / entry.marker).touch()  # A marker beside a folder is not among its files.
-            if checkpoint := _examine(entry):
-                if (pointer := entry.layout.pointer) and not _names_later_checkpoint(entry):
-                    content = fill(pointer.content, name=target.name, step=checkpoint.step, path=target)
+        for candidate in self._list()[target.name]:
+            if candidate.marker and "/" not in candidate.marker and not is_file:
+                (self.directory / candidate.marker).touch()  # A marker beside a folder is not among its files.
+            if checkpoint := _examine(candidate):
+                if (pointer := candidate.layout.pointer) and not _names_later_checkpoint(candidate):
+                    content = fill(pointer.content, {"name": target.name, "step": checkpoint.step, "path": target})
                     write_atomically(self.directory / pointer.file, content.encode())
                 return checkpoint
         raise TrainflowError(f"{target} is in place, but it is not a complete checkpoint.")
 
-    def _list(self) -> dict[str, list[Entry]]:
+    def _list(self) -> dict[str, list[Candidate]]:
         try:
             with os.scandir(self.directory) as listing:
                 names = [item.name for item in listing if not item.name.startswith(".") and not self._is_alias(item)]
@@ -105,9 +106,9 @@ class Scanner:
             return {}
         except (NotADirectoryError, PermissionError) as error:
             raise InputError(f"{self.directory}: {error.strerror}. Name the folder that holds checkpoints.") from None
-        found = {name: entries_for(self.directory / name, self._layouts, names) for name in names}
-        markers = {entry.marker for entries in found.values() for entry in entries}
-        return {name: entries for name, entries in found.items() if entries and name not in markers}
+        found = {name: candidates_for(self.directory / name, self._layouts, names) for name in names}
+        markers = {candidate.marker for candidates in found.values() for candidate in candidates}
+        return {name: candidates for name, candidates in found.items() if candidates and name not in markers}
 
     def _is_alias(self, item: os.DirEntry[str]) -> bool:
         """Links such as Lightning's `last.ckpt` are a second name for a checkpoint, not another one."""
@@ -116,25 +117,25 @@ class Scanner:
     def _scan(self, ended: bool) -> dict[str, Checkpoint | None]:
         try:
             return {
-                name: next(filter(None, map(self._judge, entries)), None)
-                for name, entries in self._list().items()
-                if ended or not entries[0].rolling
+                name: next(filter(None, map(self._judge, candidates)), None)
+                for name, candidates in self._list().items()
+                if ended or not candidates[0].rolling
             }
         except OSError as error:
             # Calling them incomplete would resume the run from an older checkpoint, or from nothing.
             raise TransientError(f"Cannot read the checkpoints in {self.directory}: {error}") from error
 
-    def _judge(self, entry: Entry) -> Checkpoint | None:
+    def _judge(self, candidate: Candidate) -> Checkpoint | None:
         try:
-            stamp = entry.stamp()
-            known_stamp, checkpoint = self._known.get(entry.path, (None, None))
+            stamp = candidate.stamp()
+            known_stamp, checkpoint = self._known.get(candidate.path, (None, None))
             if stamp == known_stamp:
                 return checkpoint
-            checkpoint = entry.examine() if entry.is_committed() else None
+            checkpoint = candidate.examine() if candidate.is_committed() else None
         except NOT_THERE:
             return None
         if checkpoint:
-            self._known[entry.path] = stamp, checkpoint
+            self._known[candidate.path] = stamp, checkpoint
         return checkpoint
 
 
@@ -150,31 +151,31 @@ def identify(path: str | os.PathLike[str]) -> Checkpoint:
     if (inner := path / _name_on_disk(path.name)).is_file():
         path = inner
     siblings = [sibling.name for sibling in path.parent.iterdir()] if path.is_file() else []
-    entries = entries_for(path, layouts_for("auto"), siblings)
-    if not entries:
+    candidates = candidates_for(path, layouts_for("auto"), siblings)
+    if not candidates:
         return Checkpoint(path.name, 0, path, "unknown")
-    if checkpoint := next(filter(None, map(_examine, entries)), None):
+    if checkpoint := next(filter(None, map(_examine, candidates)), None):
         return checkpoint
     if path.is_file():  # A file copied away from its companions is as good as ever, and its reader checks it.
         return Checkpoint(path.name, 0, path, "unknown")
     raise InputError(
-        f"{path} is not a complete {entries[0].layout.name} checkpoint: it is still being written, or it was cut "
+        f"{path} is not a complete {candidates[0].layout.name} checkpoint: it is still being written, or it was cut "
         "short. Choose another. If a different trainer wrote it, name the weights file inside it."
     )
 
 
-def _examine(entry: Entry) -> Checkpoint | None:
+def _examine(candidate: Candidate) -> Checkpoint | None:
     try:
-        return entry.examine()
+        return candidate.examine()
     except NOT_THERE:
         return None
 
 
-def _names_later_checkpoint(entry: Entry) -> bool:
+def _names_later_checkpoint(candidate: Candidate) -> bool:
     """Whether the pointer names a checkpoint after this one that is still there."""
-    folder, layout = entry.path.parent, entry.layout
-    others = [other for path in folder.iterdir() for other in entries_for(path, [layout], ())]
-    later = [other for other in others if int(other.number or 0) > int(entry.number or 0)]
+    folder, layout = candidate.path.parent, candidate.layout
+    others = [other for path in folder.iterdir() for other in candidates_for(path, [layout], ())]
+    later = [other for other in others if int(other.number or 0) > int(candidate.number or 0)]
     return any(other.is_behind_pointer() and _examine(other) for other in later)
 
 

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, Field, field_validator
 
 from trainflow.config.fields import Duration, Location, Section
 from trainflow.config.resources import Resources
+from trainflow.errors import InputError
 
 
 def _pattern(text: str) -> str:
@@ -47,6 +48,12 @@ class Store(Section):
     """Run each upload as a job with these resources, which keeps the bytes off the login node."""
     logs: LogSync = LogSync()
     """Which other files are synced, and how often."""
+
+    def url_of(self, name: str) -> str:
+        """The place of the run of this name."""
+        if not self.url:
+            raise InputError("store.url is not set. Name a folder or a URL.")
+        return f"{self.url.removesuffix('/')}/{name}"
 
     @field_validator("resources")
     @classmethod

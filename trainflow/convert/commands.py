@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from trainflow.checkpoints.layouts import fill
 from trainflow.convert.errors import ExportRejected
 from trainflow.errors import InputError
+from trainflow.placeholders import fill
 
 _TAIL_LINES = 20
 _LONGEST_LINE = 2000
@@ -17,7 +17,7 @@ _LONGEST_LINE = 2000
 
 def run_command(role: str, command: Sequence[str], values: Mapping[str, object], cwd: Path | None) -> None:
     """Each value is a `{name}` placeholder and a `TRAINFLOW_NAME` variable. The output goes to standard error."""
-    arguments = [fill(argument, **values) for argument in command]
+    arguments = [fill(argument, values) for argument in command]
     environment = os.environ | {f"TRAINFLOW_{name.upper()}": str(value) for name, value in values.items()}
     try:
         process = subprocess.Popen(

@@ -14,7 +14,7 @@ from trainflow.convert.assets import copy_assets, find_assets
 from trainflow.convert.commands import run_command
 from trainflow.convert.dtypes import TARGETS
 from trainflow.convert.errors import ExportRejected
-from trainflow.convert.sources import Source, as_recorded, find_source, hugging_face_source
+from trainflow.convert.sources import Weights, as_recorded, find_source, hugging_face_source
 from trainflow.convert.staging import staged
 from trainflow.convert.weights import Progress, WeightStream
 from trainflow.errors import InputError, TrainflowError, TransientError
@@ -100,7 +100,7 @@ def write_export(
     return Export(dest, weights, source.kind if source else "your command")
 
 
-def _write_weights(source: Source, folder: Path, settings: Convert, progress: Progress | None) -> None:
+def _write_weights(source: Weights, folder: Path, settings: Convert, progress: Progress | None) -> None:
     tensors = {name: tensor.to(TARGETS.get(settings.dtype or "")) for name, tensor in source.tensors.items()}
     stream = WeightStream(tensors, settings.check_finite, progress)
     if _fits(source, settings):
@@ -115,7 +115,7 @@ def _write_weights(source: Source, folder: Path, settings: Convert, progress: Pr
         stream.write(folder, name, settings.max_shard_size)
 
 
-def _fits(source: Source, settings: Convert) -> bool:
+def _fits(source: Weights, settings: Convert) -> bool:
     """Whether a source is Hugging Face weights that no setting asks to change."""
     dtype = TARGETS.get(settings.dtype or "")
     return (

@@ -32,7 +32,7 @@ _MEGATRON_DEGREES = ("tensor_model_parallel_size", "pipeline_model_parallel_size
 
 
 @dataclass(frozen=True)
-class Source:
+class Weights:
     kind: str
     path: Path
     """The file or folder that holds the weights."""
@@ -41,7 +41,7 @@ class Source:
     """For Hugging Face weights: the files, which can be used as they are."""
 
 
-def find_source(path: Path, key: str | None = None, skip: Collection[str] = ()) -> Source:
+def find_source(path: Path, key: str | None = None, skip: Collection[str] = ()) -> Weights:
     with as_recorded(path):
         source = _in_folder(path, key, skip) if path.is_dir() else _in_file(path, key, skip)
     if _is_hollow(source.tensors):
@@ -49,7 +49,7 @@ def find_source(path: Path, key: str | None = None, skip: Collection[str] = ()) 
     return source
 
 
-def hugging_face_source(folder: Path) -> Source | None:
+def hugging_face_source(folder: Path) -> Weights | None:
     """The model that is already in a folder, if there is one and it is whole."""
     for name in HUGGING_FACE_WEIGHTS:
         index = folder / f"{name}.index.json"
@@ -60,7 +60,7 @@ def hugging_face_source(folder: Path) -> Source | None:
             continue
         if parts and tensors and not _is_hollow(tensors):
             ready = tuple(parts) if parts == [folder / name] else (*parts, index)
-            return Source("Hugging Face weights", folder, tensors, ready)
+            return Weights("Hugging Face weights", folder, tensors, ready)
     return None
 
 
@@ -75,14 +75,14 @@ def as_recorded(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _in_folder(folder: Path, key: str | None, skip: Collection[str]) -> Source:
+def _in_folder(folder: Path, key: str | None, skip: Collection[str]) -> Weights:
     if source := hugging_face_source(folder / "unwrapped_model") or hugging_face_source(folder):
-        return Source(source.kind, source.path, select_weights(source.tensors, key, folder)) if key else source
+        return Weights(source.kind, source.path, select_weights(source.tensors, key, folder)) if key else source
     if is_deepspeed(folder):
         kind, tensors = read_deepspeed(folder, key, skip)
-        return Source(kind, folder, tensors)
+        return Weights(kind, folder, tensors)
     if is_dcp(folder):
-        return Source("torch.distributed.checkpoint", folder, read_dcp(folder, key, skip))
+        return Weights("torch.distributed.checkpoint", folder, read_dcp(folder, key, skip))
     if ranks := sorted(folder.glob("mp_rank_*")):
         if len(ranks) > 1:
             raise _model_parallel(folder)
@@ -121,18 +121,18 @@ def _only_weights_file(folder: Path) -> Path:
     return files[0]
 
 
-def _in_file(file: Path, key: str | None, skip: Collection[str]) -> Source:
+def _in_file(file: Path, key: str | None, skip: Collection[str]) -> Weights:
     if re.fullmatch(r".*mp_rank_\d+_(model|optim)_states\.pt|.*\.distcp|\.metadata|.*\.index\.json", file.name):
         return _in_folder(file.parent, key, skip)  # By itself it is one rank's part, or no weights at all.
     if re.search(r"-\d+-of-\d+\.", file.name):
         raise Unconvertible(f"{file} is one part of a model. Name its folder.")
     if file.suffix == ".safetensors":
-        return Source("safetensors", file, select_weights(safetensors.load(file), key, file))
+        return Weights("safetensors", file, select_weights(safetensors.load(file), key, file))
     saved = torchzip.load(file, skip)
     arguments = getattr(saved.get("args"), "state", None) if isinstance(saved, dict) else None
     if isinstance(arguments, dict) and any((arguments.get(degree) or 1) > 1 for degree in _MEGATRON_DEGREES):
         raise _model_parallel(file)
-    return Source("torch file", file, select_weights(saved, key, file))
+    return Weights("torch file", file, select_weights(saved, key, file))
 
 
 def _read_part(file: Path) -> dict[str, Tensor]:

@@ -7,32 +7,41 @@ evaluations/NAME/KEY/CHECKPOINT/output-N/  what it wrote, the Nth time that it w
 
 import hashlib
 import json
+import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from trainflow.config.evaluation import Evaluation
 from trainflow.config.resources import Resources
-from trainflow.evaluations.scores import DEFINITION, Subject, output_dir, score_of
+from trainflow.evaluations.scores import DEFINITION, CheckpointId, Score, output_dir, score_of
 from trainflow.jobs.folder import JobFolder, read_if_there
 from trainflow.jobs.spec import Limits, Spec
 from trainflow.jobs.watch import Phase, Status, observe
 from trainflow.jobs.work import Work, command_and_files
 from trainflow.records import write_record
 from trainflow.runs.code import Freezer
-from trainflow.runs.run import Run
+from trainflow.runs.run import Run, pair_folders_in
+
+log = logging.getLogger(__name__)
 
 _HERE = Resources(executor="local", array_parallelism=1)
 
 
 class Pair:
-    def __init__(self, run: Run, evaluation: Evaluation, subject: Subject) -> None:
-        self.run, self.evaluation, self.subject = run, evaluation, subject
-        self.folder = JobFolder(definition_folder(run, evaluation) / subject.name)
+    """One evaluation of one checkpoint."""
+
+    def __init__(self, run: Run, evaluation: Evaluation, checkpoint_id: CheckpointId) -> None:
+        self.run, self.evaluation, self.checkpoint_id = run, evaluation, checkpoint_id
+        self.folder = JobFolder(definition_folder(run, evaluation) / checkpoint_id.name)
 
     def __repr__(self) -> str:
-        return f"{self.evaluation.name} of {self.run.name}/{self.subject.name}"
+        return f"{self.evaluation.name} of {self.run.name}/{self.checkpoint_id.name}"
+
+    def score(self, state: Literal["running", "failed", "gone"], problem: str = "") -> Score:
+        """Its score while it has no metrics."""
+        return Score(self.run.name, self.evaluation.name, self.checkpoint_id, state, problem=problem)
 
     def work(self, status: Status, checkpoint: Path, model: Path) -> Work:
         """A pair that is asked for again gets a new output folder, so old metrics never pass for new ones."""
@@ -40,14 +49,14 @@ class Pair:
         output = output_dir(
             self.folder, series if status.phase.is_live or status.phase is Phase.RETRYING else series + 1
         )
-        subject, evaluation, recovery = self.subject, self.evaluation, self.run.experiment.recovery
+        checkpoint_id, evaluation, recovery = self.checkpoint_id, self.evaluation, self.run.experiment.recovery
         values = self.run.values | {"checkpoint": str(checkpoint), "model": str(model), "output_dir": str(output)}
-        values |= {"step": str(subject.step), "origin": subject.origin}
+        values |= {"step": str(checkpoint_id.step), "origin": checkpoint_id.origin}
         command, files = command_and_files(evaluation, values)
         limits = Limits(max_requeues=recovery.max_requeues, timeout=evaluation.timeout)
         code = self.run.folder / "code" / (read_if_there(self.folder.path.parent / DEFINITION) or {})["code"]
         spec = Spec(command, str(code), evaluation.env, values, limits, node_local=self.run.experiment.code.node_local)
-        name, resources = f"{self.run.name}-{evaluation.name}-{subject.name}", evaluation.resources or _HERE
+        name, resources = f"{self.run.name}-{evaluation.name}-{checkpoint_id.name}", evaluation.resources or _HERE
         return Work(self.folder, name, spec, resources, self.run.experiment.config_dir, files, [output])
 
 
@@ -60,35 +69,46 @@ def settings_of(run: Run, evaluation: Evaluation) -> dict[str, Any]:
 
 
 def definition_folder(run: Run, evaluation: Evaluation) -> Path:
+    """Holds the pairs of an evaluation with these very settings."""
     key = hashlib.sha256(json.dumps(_sorted(settings_of(run, evaluation))).encode()).hexdigest()[:8]
     return run.folder / "evaluations" / evaluation.name / key
 
 
-def define_all(run: Run, freezer: Freezer, *, force: bool = False, only_new: bool = False) -> None:
-    """Make the experiment's evaluations the run's current ones.
+def define_all(run: Run, freezer: Freezer, checkpoints: Collection[str], *, force: bool = False) -> None:
+    """Make the experiment's evaluations the run's current ones, before these checkpoints are evaluated.
 
     Each keeps one copy of the code, so that its scores compare. It takes the code as it is now when it is new, when
-    it is forced, and when one of its pairs has failed, so that a fix gets in.
+    it is forced, and when it has failed on one of these checkpoints, so that a fix gets in. A failure that is not
+    about to be run again changes nothing.
     """
     for evaluation in run.experiment.evaluations:
         folder = definition_folder(run, evaluation)
-        if (known := read_if_there(folder / DEFINITION)) and only_new:
-            continue
-        statuses = observe([JobFolder(path) for path in folder.glob("*/")])
-        failed = any((score := score_of(run, status)) and score.state == "failed" for status in statuses)
+        known = read_if_there(folder / DEFINITION)
+        scores = filter(None, (score_of(run, status) for status in observe(pair_folders_in(folder, checkpoints))))
+        failed = next((score.checkpoint.name for score in scores if score.state == "failed"), None)
         code = known["code"] if known and not force and not failed else freezer.freeze(run.experiment).name
-        write_record(folder / DEFINITION, {"settings": settings_of(run, evaluation), "code": code, "used": time.time()})
+        if known and failed and code != known["code"]:
+            change = f"its scores so far are from code/{known['code']}, and later ones from code/{code}"
+            log.warning("%s: %s failed on %s, so it takes the new code: %s", run.name, evaluation.name, failed, change)
+        _define(run, evaluation, code)
 
 
-def is_due(evaluation: Evaluation, place: int, *, last: bool) -> bool:
-    """`place` counts the run's checkpoints from 1."""
-    return last or place % evaluation.every == 0
+def define_new(run: Run, freezer: Freezer) -> None:
+    """As `define_all`, for those of the evaluations that the run has never had."""
+    for evaluation in run.experiment.evaluations:
+        if not (definition_folder(run, evaluation) / DEFINITION).exists():
+            _define(run, evaluation, freezer.freeze(run.experiment).name)
 
 
 def reads_only_the_model(evaluations: Sequence[Evaluation]) -> bool:
     """Whether it is plain that none of them needs the checkpoint itself."""
     texts = [(one.command, repr((one.command, one.params, one.env))) for one in evaluations]
     return all(command and "{model}" in text and "{checkpoint}" not in text for command, text in texts)
+
+
+def _define(run: Run, evaluation: Evaluation, code: str) -> None:
+    definition = {"settings": settings_of(run, evaluation), "code": code, "used": time.time()}
+    write_record(definition_folder(run, evaluation) / DEFINITION, definition)
 
 
 def _sorted(value: Any) -> Any:

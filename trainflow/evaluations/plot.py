@@ -15,7 +15,7 @@ _COLUMNS, _MOST_LABELS = 3, 10
 
 
 def plotted_metrics(scores: Sequence[Score]) -> list[str]:
-    return headline((name for score in scores if not score.subject.origin for name in score.named_metrics), most=24)
+    return headline((name for score in scores if not score.checkpoint.origin for name in score.named_metrics), most=24)
 
 
 def plot_scores(scores: Sequence[Score]) -> bytes | None:
@@ -36,8 +36,8 @@ def plot_scores(scores: Sequence[Score]) -> bytes | None:
 
 def draw_metric(axes: Axes, name: str, scores: Sequence[Score]) -> None:
     for number, run in enumerate(sorted({score.run for score in scores})):
-        own = [one for one in scores if one.run == run and not one.subject.origin and name in one.named_metrics]
-        points = sorted((one.subject.step, one.named_metrics[name]) for one in own)
+        own = [one for one in scores if one.run == run and not one.checkpoint.origin and name in one.named_metrics]
+        points = sorted((one.checkpoint.step, one.named_metrics[name]) for one in own)
         colour, steps = f"C{number % 10}", [step for step, _ in points]
         axes.plot(steps, [value for _, value in points], marker="o", markersize=3, color=colour, label=run)
         for step in (step for step, value in points if not math.isfinite(value)):

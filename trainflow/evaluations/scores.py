@@ -3,7 +3,7 @@
 import csv
 import io
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -13,14 +13,14 @@ from trainflow.evaluations.metrics import BadMetrics, read_metrics, strict
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.watch import Phase, Status, observe
 from trainflow.records import read_record
-from trainflow.runs.run import Run
+from trainflow.runs.run import Run, pair_folders_in
 
-DEFINITION = "definition.json"
+DEFINITION, GONE = "definition.json", "gone.json"
 
 
 @dataclass(frozen=True)
-class Subject:
-    """A checkpoint to evaluate."""
+class CheckpointId:
+    """Which checkpoint is meant, wherever its files are now."""
 
     name: str
     step: int
@@ -30,9 +30,11 @@ class Subject:
 
 @dataclass(frozen=True)
 class Score:
+    """What one evaluation made of one checkpoint."""
+
     run: str
     evaluation: str
-    subject: Subject
+    checkpoint: CheckpointId
     state: Literal["done", "running", "failed", "gone"]
     """`gone` means that the trainer deleted the checkpoint first."""
     metrics: Mapping[str, float] = field(default_factory=dict)
@@ -44,12 +46,13 @@ class Score:
         return {f"{self.evaluation}/{name}": value for name, value in self.metrics.items()}
 
     def to_json(self) -> dict[str, Any]:
-        subject = {"checkpoint": self.subject.origin or self.subject.name, "step": self.subject.step}
+        checkpoint = {"checkpoint": self.checkpoint.origin or self.checkpoint.name, "step": self.checkpoint.step}
         outcome = {"state": self.state, "metrics": strict(self.metrics), "problem": self.problem or None}
-        return {"run": self.run, **subject, "evaluation": self.evaluation, **outcome}
+        return {"run": self.run, **checkpoint, "evaluation": self.evaluation, **outcome}
 
 
 def output_dir(folder: JobFolder, series: int) -> Path:
+    """Where a pair writes, the `series`th time that it is asked for."""
     return folder.path / f"output-{series}"
 
 
@@ -58,9 +61,15 @@ def score_of(run: Run, status: Status) -> Score | None:
     if not status.submission:
         return None
     folder, values = status.folder, status.submission.spec.values
-    known = run.name, folder.path.parent.parent.name, Subject(folder.path.name, int(values["step"]), values["origin"])
+    known = (
+        run.name,
+        folder.path.parent.parent.name,
+        CheckpointId(folder.path.name, int(values["step"]), values["origin"]),
+    )
     if not status.phase.is_over:
         return Score(*known, "running")
+    if (output_dir(folder, status.submission.series) / GONE).exists():
+        return Score(*known, "gone")
     problem = f"{status.phase}: {status.detail}".removeprefix("failed: ").rstrip(": ")
     if status.phase is Phase.FINISHED:
         try:
@@ -71,41 +80,43 @@ def score_of(run: Run, status: Status) -> Score | None:
     return Score(*known, "failed", problem=f"{problem}\n{status.log_tail()}".strip())
 
 
-def read_scores(runs: Sequence[Run]) -> dict[Path, list[Score]]:
-    """By run folder and then by step: the scores of each evaluation, in the form that it was last used in."""
-    pairs = [(run, JobFolder(path)) for run in runs for folder in _current(run) for path in folder.glob("*/")]
+def read_scores(runs: Sequence[Run], only: Collection[str] | None = None) -> dict[Path, list[Score]]:
+    """By run folder and then by step: the scores of each evaluation, in the form that it was last used in.
+
+    `only` names the checkpoints to read them for.
+    """
+    pairs = [(run, folder) for run in runs for form in _current(run) for folder in pair_folders_in(form, only)]
     scores: dict[Path, list[Score]] = {run.folder: [] for run in runs}
     for (run, _), status in zip(pairs, observe([folder for _, folder in pairs]), strict=True):
         scores[run.folder] += filter(None, [score_of(run, status)])
     return {folder: in_order(found) for folder, found in scores.items()}
 
 
-def pair_folders(run_dir: Path) -> list[JobFolder]:
-    """Those of every evaluation that the run has had."""
-    return [JobFolder(path.parent) for path in run_dir.glob("evaluations/*/*/*/jobs")]
-
-
 def in_order(scores: Iterable[Score]) -> list[Score]:
-    return sorted(scores, key=lambda one: (one.run, one.subject.step, one.subject.name, one.evaluation))
+    """By run, and then by step."""
+    return sorted(scores, key=lambda one: (one.run, one.checkpoint.step, one.checkpoint.name, one.evaluation))
 
 
-def best_of(scores: Sequence[Score], best: Best | None) -> Subject | None:
+def best_of(scores: Sequence[Score], best: Best | None) -> CheckpointId | None:
     """Of equal ones, the earliest. NaN never wins."""
     if not best:
         return None
-    values = [(one.named_metrics.get(best.metric, math.nan), one.subject) for one in scores if not one.subject.origin]
+    values = [
+        (one.named_metrics.get(best.metric, math.nan), one.checkpoint) for one in scores if not one.checkpoint.origin
+    ]
     ranked = [
-        (value * (1 if best.mode == "min" else -1), subject) for value, subject in values if not math.isnan(value)
+        (value * (1 if best.mode == "min" else -1), checkpoint) for value, checkpoint in values if not math.isnan(value)
     ]
     return min(ranked, key=lambda row: (row[0], row[1].step))[1] if ranked else None
 
 
 def as_csv(scores: Sequence[Score]) -> str:
+    """A row for each metric of each score."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["run", "checkpoint", "step", "evaluation", "metric", "value"])
     for score in scores:
-        place = score.run, score.subject.origin or score.subject.name, score.subject.step, score.evaluation
+        place = score.run, score.checkpoint.origin or score.checkpoint.name, score.checkpoint.step, score.evaluation
         writer.writerows([*place, name, value] for name, value in strict(score.metrics).items())
     return text.getvalue()
 

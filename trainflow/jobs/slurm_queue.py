@@ -50,7 +50,7 @@ def slurm(*command: str) -> str:
 
 
 @dataclass(frozen=True)
-class Row:
+class QueueRow:
     job_id: str
     state: str
     reason: str
@@ -65,16 +65,16 @@ class Listing:
     """Lines of `id|state|reason|text that holds the token`, from squeue or sacct."""
 
     def __init__(self, text: str) -> None:
-        self._rows: dict[tuple[str, int], list[Row]] = defaultdict(list)
+        self._rows: dict[tuple[str, int], list[QueueRow]] = defaultdict(list)
         for line in text.splitlines():
             if len(fields := line.split("|", 3)) < 4:
                 continue
             job_id, state, reason, names = fields
             for token in set(TOKEN.findall(names)):
                 for index, member_id in _members(job_id):
-                    self._rows[token, index].append(Row(member_id, state, "" if reason == "None" else reason))
+                    self._rows[token, index].append(QueueRow(member_id, state, "" if reason == "None" else reason))
 
-    def rows(self, submission: Submission) -> list[Row]:
+    def rows(self, submission: Submission) -> list[QueueRow]:
         """Oldest first. There are several where follow-up jobs are chained."""
         rows = self._rows.get((submission.token, submission.index), [])
         return sorted(rows, key=lambda row: int(re.split(r"\D", row.job_id)[0]))
@@ -137,7 +137,7 @@ class SlurmQueue:
         return all(row.presence is Presence.ENDED for row in rows if row.job_id == claim.job_id)
 
 
-def cancel_rows(rows: Sequence[Row]) -> None:
+def cancel_rows(rows: Sequence[QueueRow]) -> None:
     # Last first, so that no follow-up job starts as the one before it ends.
     if ids := [row.job_id for row in reversed(rows) if row.presence is not Presence.ENDED]:
         slurm("scancel", *ids)

@@ -1,6 +1,5 @@
 """What the node runner is told about a job."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -47,8 +46,3 @@ class Spec:
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
         training = fields["training"] and Training(**fields["training"])
         return cls(**{**fields, "limits": Limits(**fields["limits"]), "training": training})
-
-
-def fill(text: str, values: Mapping[str, str]) -> str:
-    """Replace each known `{name}`, in one pass, so that braces within a value stay text."""
-    return re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), text)

@@ -69,6 +69,11 @@ class Status:
     def wish(self) -> Wish:
         return self.folder.wish(self.submission.series) if self.submission else Wish.RUN
 
+    @property
+    def had_checkpoints(self) -> bool:
+        """Whether any attempt ended with a checkpoint on the disk."""
+        return any(attempt.last_step is not None for attempt in self.attempts)
+
     def log_tail(self, lines: int = 20, attempt: Attempt | None = None) -> str:
         """The end of the log that best explains an attempt, by default the last: the failing rank's, or the job's."""
         last = attempt or (self.attempts[-1] if self.attempts else None)

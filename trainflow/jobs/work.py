@@ -13,7 +13,8 @@ from trainflow.config.document import dump_document
 from trainflow.config.program import Program
 from trainflow.config.resources import Resources
 from trainflow.jobs.folder import Executor, JobFolder
-from trainflow.jobs.spec import Spec, fill
+from trainflow.jobs.spec import Spec
+from trainflow.placeholders import fill
 
 # What a job must not inherit: an enclosing job's place and size, and the way in to Prefect.
 _DROPPED_PREFIXES = (

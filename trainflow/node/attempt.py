@@ -69,7 +69,7 @@ class AttemptRunner:
         family.kill_all(family.mark(self.folder.path, self.attempt.number))
         self._look_at_output()
         self.attempt = closed(self.attempt, self.spec.training)
-        self._update(**verdict(self.attempt, self.reports.exits(), self.submission))
+        self._update(**judge_attempt(self.attempt, self.reports.exits(), self.submission))
         log.info("Attempt %s: %s", self.attempt.number, self.attempt)
         return self.attempt
 
@@ -206,7 +206,7 @@ class AttemptRunner:
         self.folder.write_attempt(self.attempt)
 
 
-def verdict(attempt: Attempt, exits: Sequence[Exit], submission: Submission) -> dict[str, Any]:
+def judge_attempt(attempt: Attempt, exits: Sequence[Exit], submission: Submission) -> dict[str, Any]:
     """How an attempt ended, from its tasks' reports and from any reason that the leader had to end it."""
     all_done = len(exits) == submission.tasks and not any(report.status or report.interrupted for report in exits)
     if all_done and attempt.outcome in {None, Outcome.INTERRUPTED, Outcome.STOPPED}:

@@ -21,8 +21,8 @@ from trainflow.jobs.slurm_queue import (
     queue_listing,
     slurm,
 )
-from trainflow.jobs.spec import fill
 from trainflow.node.family import dying_with_parent
+from trainflow.placeholders import fill
 
 log = logging.getLogger(__name__)
 Child = subprocess.Popen[bytes]

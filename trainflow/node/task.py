@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from trainflow.jobs.folder import JobFolder, tail
-from trainflow.jobs.spec import fill
 from trainflow.node import family
 from trainflow.node.reports import BEAT_SECONDS, Ending, Exit, Reports
+from trainflow.placeholders import fill
 
 _TICK = 0.05
 _HEALTH_SECONDS = 600

@@ -13,7 +13,6 @@ from trainflow.checkpoints import Checkpoint, CheckpointGone
 from trainflow.jobs.attempts import Attempt, Outcome
 from trainflow.jobs.folder import Submission
 from trainflow.jobs.watch import Phase, Status
-from trainflow.runs.overview import saved_at
 from trainflow.runs.run import Run
 
 
@@ -99,7 +98,7 @@ class Goodput:
 def measure(run: Run, status: Status, save_seconds: float | None = None) -> Goodput:
     attempts, checkpoints = list(status.attempts), run.scanner().complete(ended=status.phase.is_over)
     if attempts and (live := attempts[-1]).ended is None:
-        times = [(one.step, saved_at(one) or 0) for one in checkpoints]
+        times = [(one.step, one.saved_at() or 0) for one in checkpoints]
         attempts[-1] = replace(live, saved=[(step, when) for step, when in times if when > live.started])
     submissions = {number: run.jobs.submission(number) for number in range(1, run.jobs.last("submission") + 1)}
     stretches = list(split(attempts, submissions, status, time.time()))

@@ -1,11 +1,12 @@
 """Writing a launch's run folder, and taking it away again if Slurm refuses the first job."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trainflow.config.data import Data
 from trainflow.errors import InputError
 from trainflow.records import create_record, read_record
 from trainflow.runs.code import Freezer, last_copy
@@ -22,6 +23,15 @@ def inherited_plan(run: Run) -> dict[str, Any] | None:
     old = Run.open(Path(origin.folder))
     same = (old.experiment.data, old.identity.world_size) == (run.experiment.data, run.identity.world_size)
     return read_record(old.plan_file) if same and old.plan_file.exists() else None
+
+
+def data_to_plan(launches: Sequence[Launch]) -> dict[tuple[Data, int], list[Path]]:
+    """The folders of the runs that have no plan and inherit none, by their data and their number of ranks."""
+    wanted: dict[tuple[Data, int], list[Path]] = {}
+    for run in (launch.run for launch in launches if launch.needs_plan):
+        if run.experiment.data and not inherited_plan(run):
+            wanted.setdefault((run.experiment.data, run.identity.world_size), []).append(run.folder)
+    return wanted
 
 
 def prepare(launch: Launch, plan: Mapping[str, Any] | None, freezer: Freezer) -> None:

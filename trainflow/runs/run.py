@@ -8,7 +8,7 @@ checkpoints/  exports/  evaluations/  reports/  logs/  jobs/  results/
 """
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import reduce
 from pathlib import Path
@@ -22,9 +22,9 @@ from trainflow.config.signature import signature
 from trainflow.config.validation import validate
 from trainflow.errors import InputError
 from trainflow.jobs.folder import JobFolder, read_if_there
-from trainflow.records import create_record, write_atomically
+from trainflow.records import create_record, write_atomically, write_record
 
-RECORD, CONFIG, PLAN = "run.json", "config.yaml", "plan.json"
+RECORD, CONFIG, PLAN, OWN_TASKS = "run.json", "config.yaml", "plan.json", "after-export.json"
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,10 @@ class Identity:
 
 
 class Run:
-    """Not a dataclass, because Prefect would walk through every field of one at each task call."""
+    """One training run: its settings, its identity and its paths.
+
+    Not a dataclass, because Prefect would walk through every field of one at each task call.
+    """
 
     def __init__(self, experiment: Experiment, identity: Identity) -> None:
         self.experiment, self.identity = experiment, identity
@@ -104,7 +107,7 @@ class Run:
 
     @property
     def store_url(self) -> str:
-        return f"{str(self.experiment.store.url).removesuffix('/')}/{self.name}"
+        return self.experiment.store.url_of(self.name)
 
     @property
     def values(self) -> dict[str, str]:
@@ -119,6 +122,14 @@ class Run:
     def scanner(self) -> Scanner:
         return Scanner(self.experiment.checkpoint_dir, self.experiment.checkpoints.layout_spec)
 
+    def own_tasks(self) -> list[str]:
+        """The names of the user's tasks that each export is to have. Whoever prunes the run waits for them."""
+        return list((read_if_there(self.folder / OWN_TASKS) or {}).get("tasks", []))
+
+    def write_own_tasks(self, names: Sequence[str]) -> None:
+        """Replace the names that `own_tasks` gives."""
+        write_record(self.folder / OWN_TASKS, {"tasks": list(names)})
+
     def create(self) -> bool:
         """Returns False where another launch was first."""
         return create_record(self.folder / RECORD, asdict(self.identity))
@@ -132,7 +143,13 @@ class Run:
             write_atomically(path, text)
 
 
+def name_of(runs: Sequence[Run]) -> str:
+    """One run's name, or how many there are."""
+    return runs[0].name if len(runs) == 1 else f"{len(runs)} runs"
+
+
 def read_identity(folder: Path) -> Identity | None:
+    """None for a folder that no run was launched into."""
     if not folder.is_dir() or not (fields := read_if_there(folder / RECORD)):
         return None
     fields["origin"] = fields["origin"] and Origin(**fields["origin"])
@@ -142,3 +159,14 @@ def read_identity(folder: Path) -> Identity | None:
 def is_run_folder(folder: Path) -> bool:
     """Other tools write a run.json too."""
     return (folder / RECORD).is_file() and (folder / CONFIG).is_file() and (folder / "code").is_dir()
+
+
+def pair_folders(run_dir: Path, only: Collection[str] | None = None) -> list[JobFolder]:
+    """The job folders of every evaluation that the run has had, for each checkpoint or `only` for these."""
+    return [folder for form in run_dir.glob("evaluations/*/*/") for folder in pair_folders_in(form, only)]
+
+
+def pair_folders_in(definition: Path, only: Collection[str] | None = None) -> list[JobFolder]:
+    """As `pair_folders`, of one evaluation in one form."""
+    paths = definition.glob("*/") if only is None else (definition / name for name in only)
+    return [folder for folder in map(JobFolder, paths) if folder.records.is_dir()]

@@ -9,8 +9,8 @@ from operator import add
 import numpy as np
 
 from trainflow.errors import InputError
-from trainflow.shards.manifest import Integers, Manifest
-from trainflow.shards.segments import Draw, Request, Schedule, Segment, counted
+from trainflow.shards.manifest import Integers, ShardManifest
+from trainflow.shards.segments import Draw, Schedule, ScheduleRequest, Segment, counted
 
 _TRIES = 3
 _TOLERATED_SHORTFALL = 0.09  # the default of open_lm's --data-tolerate-error-p
@@ -19,7 +19,7 @@ _TOLERATED_SHORTFALL = 0.09  # the default of open_lm's --data-tolerate-error-p
 class OutOfShards(IndexError):
     """A source ended before the checkpoint was full."""
 
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: ShardManifest) -> None:
         super().__init__(f"{manifest.location} has too few shards left for one more checkpoint.")
         self.manifest = manifest
 
@@ -35,7 +35,7 @@ class PassesOutOfStep(AssertionError):
 class Reader:
     """Takes checkpoints' worth of shards from the sources, shuffling each pass only once."""
 
-    def __init__(self, manifests: Sequence[Manifest], round_size: int, seed: int | None, multi_pass: bool) -> None:
+    def __init__(self, manifests: Sequence[ShardManifest], round_size: int, seed: int | None, multi_pass: bool) -> None:
         self._manifests, self._round_size, self._seed, self._multi_pass = manifests, round_size, seed, multi_pass
         self._last_orders: dict[int, list[tuple[Integers, Integers]]] = {}
 
@@ -80,7 +80,7 @@ class Reader:
         return orders
 
 
-def pass_order(manifest: Manifest, seed: int | None) -> tuple[Integers, Integers]:
+def pass_order(manifest: ShardManifest, seed: int | None) -> tuple[Integers, Integers]:
     """The rows of one pass, and the samples that come before each of them and before the end."""
     rows = np.arange(len(manifest)) if seed is None else np.random.default_rng(seed).permutation(len(manifest))
     return rows, np.concatenate([[0], manifest.sizes[rows].cumsum()])
@@ -96,7 +96,7 @@ def needs_per_source(samples: int, weights: Sequence[float] | None, sources: int
     return [math.ceil(weight * samples / total) for weight in weights]
 
 
-def schedule(request: Request) -> Schedule:
+def schedule(request: ScheduleRequest) -> Schedule:
     data = request.data
     total_steps = request.samples // data.global_batch_size
     if not total_steps:
@@ -141,11 +141,11 @@ def schedule(request: Request) -> Schedule:
     return Schedule(segments, list(_surprises(request, needs, segments)))
 
 
-def _steps(request: Request, samples: int) -> int:
+def _steps(request: ScheduleRequest, samples: int) -> int:
     return samples // (request.data.workers * request.data.global_batch_size) * request.data.workers
 
 
-def _shards_for(request: Request, needs: Sequence[int], steps: int) -> int:
+def _shards_for(request: ScheduleRequest, needs: Sequence[int], steps: int) -> int:
     """How many shards of the usual size each source needs for so many steps."""
     sizes = [Fraction(manifest.samples, len(manifest)) for manifest in request.manifests]
     count = max(request.round_size, *(math.ceil(need / size) for need, size in zip(needs, sizes, strict=True) if size))
@@ -154,7 +154,7 @@ def _shards_for(request: Request, needs: Sequence[int], steps: int) -> int:
     return (math.ceil(steps / segment_steps) - 1) * kept + count
 
 
-def _surprises(request: Request, needs: Sequence[int], segments: Sequence[Segment]) -> Iterator[str]:
+def _surprises(request: ScheduleRequest, needs: Sequence[int], segments: Sequence[Segment]) -> Iterator[str]:
     """Where open_lm does something other than what the settings say. The mix is reviewed for both rule sets."""
     asked = request.data.samples_per_checkpoint
     for manifest, share, need in zip(request.manifests, request.shares, needs, strict=True):
@@ -189,7 +189,7 @@ def _surprises(request: Request, needs: Sequence[int], segments: Sequence[Segmen
         )
 
 
-def _counted_and_delivered(request: Request, segment: Segment) -> tuple[int, int]:
+def _counted_and_delivered(request: ScheduleRequest, segment: Segment) -> tuple[int, int]:
     """open_lm asks every worker for an equal part of a source, whatever that worker's shards hold."""
     expected = delivered = 0
     for draw in segment.draws:

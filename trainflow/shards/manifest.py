@@ -31,7 +31,7 @@ _NOT_A_NAME = re.compile(r"(?:^|/)pipe:|[\x00-\x1f\x7f\ud800-\udfff]")
 
 
 @dataclass(frozen=True, eq=False)
-class Manifest:
+class ShardManifest:
     """A source's shards, in the file's order. A shard's place in that order is its row."""
 
     location: str
@@ -56,7 +56,7 @@ class _BadRow(Exception):
     pass
 
 
-def read_manifest(location: str) -> Manifest:
+def read_manifest(location: str) -> ShardManifest:
     """Read a manifest from a path or an fsspec URL. It may be gzipped."""
     with explaining_failures(location):
         # A cached file system would keep the credentials and the endpoint that it was first made with.
@@ -101,7 +101,7 @@ def _can_pass(error: Exception) -> bool:
     )
 
 
-def _parse_lines(location: str, text: str) -> Manifest:
+def _parse_lines(location: str, text: str) -> ShardManifest:
     def lines() -> Iterator[tuple[int, str]]:
         return ((number, line) for number, line in enumerate(io.StringIO(text, newline=None), 1) if not line.isspace())
 
@@ -124,7 +124,7 @@ def _line_row(line: str) -> tuple[str, int]:
     return (name if name.endswith(TAR_SUFFIXES) else name + ".tar"), size
 
 
-def _parse_wids(location: str, text: str) -> Manifest:
+def _parse_wids(location: str, text: str) -> ShardManifest:
     try:
         index = json.loads(text)
     except json.JSONDecodeError as error:
@@ -155,7 +155,7 @@ def _wids_row(row: Any) -> tuple[str, int]:
     return _name(row, "url"), _size(row, "nsamples")
 
 
-def _collect(location: str, root: str, rows: Iterable[tuple[str, int]], line_of: Callable[[int], int]) -> Manifest:
+def _collect(location: str, root: str, rows: Iterable[tuple[str, int]], line_of: Callable[[int], int]) -> ShardManifest:
     sizes: dict[str, int] = {}
     try:
         for name, size in rows:
@@ -166,7 +166,7 @@ def _collect(location: str, root: str, rows: Iterable[tuple[str, int]], line_of:
             sizes[name] = size
     except _BadRow as error:
         raise InputError(f"{location}:{line_of(len(sizes))}: {error}") from None
-    return Manifest(location, root, list(sizes), np.fromiter(sizes.values(), np.int64, len(sizes)))
+    return ShardManifest(location, root, list(sizes), np.fromiter(sizes.values(), np.int64, len(sizes)))
 
 
 def _name(row: dict[str, Any], key: str) -> str:

@@ -12,7 +12,7 @@ from functools import lru_cache
 import fsspec
 
 from trainflow.shards.lock_step import Reader, needs_per_source, pass_order
-from trainflow.shards.manifest import Manifest, explaining_failures, read_manifest
+from trainflow.shards.manifest import ShardManifest, explaining_failures, read_manifest
 from trainflow.shards.segments import Draw
 
 __all__ = ["get_shards_for_chunk", "get_string_for_epoch"]
@@ -64,7 +64,7 @@ def get_shards_for_chunk(
     return [manifest.names[row].removesuffix(".tar") for row in rows[start:end]], int(totals[end] - totals[start])
 
 
-def _manifest(path: str) -> Manifest:
+def _manifest(path: str) -> ShardManifest:
     location = str(path)
     with explaining_failures(location):
         file_system, inner = fsspec.url_to_fs(location)
@@ -74,7 +74,7 @@ def _manifest(path: str) -> Manifest:
 
 
 @lru_cache(maxsize=32)
-def _read_version(location: str, version: str) -> Manifest:
+def _read_version(location: str, version: str) -> ShardManifest:
     return read_manifest(location)
 
 

@@ -12,7 +12,7 @@ from trainflow.errors import InputError
 from trainflow.records import FORMAT
 from trainflow.shards import lock_step, weighted
 from trainflow.shards.manifest import read_manifest
-from trainflow.shards.segments import Request, Segment, counted
+from trainflow.shards.segments import ScheduleRequest, Segment, counted
 
 _MAX_SHARDS = 20_000_000  # every rank loads the plan, and this many names are a gigabyte of JSON
 _TOLERANCE = 0.05  # how far a share or the run's length may be from what was asked for, relatively, with no warning
@@ -73,7 +73,7 @@ def make_plan(data: Data, world_size: int) -> Plan:
         )
     locations = [source.manifest for source in data.sources]
     manifests = {location: read_manifest(location) for location in dict.fromkeys(locations)}
-    request = Request(data, [manifests[location] for location in locations], world_size)
+    request = ScheduleRequest(data, [manifests[location] for location in locations], world_size)
     _refuse_endless(request)
     schedule = (lock_step if data.rules == "open_lm" else weighted).schedule(request)
     sources = _source_uses(request, schedule.segments)
@@ -81,7 +81,7 @@ def make_plan(data: Data, world_size: int) -> Plan:
     return Plan(data, world_size, schedule.segments, sources, [*warnings, *schedule.warnings])
 
 
-def _refuse_endless(request: Request) -> None:
+def _refuse_endless(request: ScheduleRequest) -> None:
     if request.round_size > _MAX_SHARDS:
         raise InputError(f"data.workers: one round would take {request.round_in_words}. Give the workers of one rank.")
     for manifest, share in zip(request.manifests, request.shares, strict=True):
@@ -96,7 +96,7 @@ def _refuse_endless(request: Request) -> None:
                 )
 
 
-def _source_uses(request: Request, segments: Sequence[Segment]) -> list[SourceUse]:
+def _source_uses(request: ScheduleRequest, segments: Sequence[Segment]) -> list[SourceUse]:
     total = sum(draw.samples for segment in segments for draw in segment.draws)
     uses = []
     for source, (manifest, share) in enumerate(zip(request.manifests, request.shares, strict=True)):
@@ -110,7 +110,7 @@ def _source_uses(request: Request, segments: Sequence[Segment]) -> list[SourceUs
     return uses
 
 
-def _review_shards(request: Request, uses: Sequence[SourceUse]) -> Iterator[str]:
+def _review_shards(request: ScheduleRequest, uses: Sequence[SourceUse]) -> Iterator[str]:
     used = [manifest for manifest, use in zip(request.manifests, uses, strict=True) if use.samples]
     for manifest, count in Counter(used).items():
         if count > 1:
@@ -136,7 +136,7 @@ def _review_shards(request: Request, uses: Sequence[SourceUse]) -> Iterator[str]
         )
 
 
-def _review_run(request: Request, segments: Sequence[Segment], uses: Sequence[SourceUse]) -> Iterator[str]:
+def _review_run(request: ScheduleRequest, segments: Sequence[Segment], uses: Sequence[SourceUse]) -> Iterator[str]:
     data = request.data
     rounds = (
         f"Shards are taken in whole rounds of {request.round_in_words}: smaller shards or fewer workers fit better."

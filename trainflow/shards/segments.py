@@ -6,15 +6,15 @@ from fractions import Fraction
 from functools import cached_property
 
 from trainflow.config.data import Data
-from trainflow.shards.manifest import Integers, Manifest
+from trainflow.shards.manifest import Integers, ShardManifest
 
 
 @dataclass(frozen=True)
-class Request:
+class ScheduleRequest:
     """The `data` settings, with their manifests read and the job's size known."""
 
     data: Data
-    manifests: Sequence[Manifest]
+    manifests: Sequence[ShardManifest]
     world_size: int
 
     @property
@@ -47,7 +47,7 @@ class Request:
 class Draw:
     """Whole rounds of one source's shards."""
 
-    manifest: Manifest
+    manifest: ShardManifest
     rows: Integers
     next: int
     """The cursor afterwards: passes made x shards in the source + the place in this pass."""

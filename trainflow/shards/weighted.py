@@ -12,13 +12,13 @@ import numpy as np
 
 from trainflow.errors import InputError
 from trainflow.shards.manifest import Integers
-from trainflow.shards.segments import Draw, Request, Schedule, Segment, counted
+from trainflow.shards.segments import Draw, Schedule, ScheduleRequest, Segment, counted
 
 
 class _Stream:
     """One source's shards in training order, at least as far as the run can reach."""
 
-    def __init__(self, request: Request, source: int) -> None:
+    def __init__(self, request: ScheduleRequest, source: int) -> None:
         self._request = request
         self.manifest = request.manifests[source]
         self.share = request.shares[source]
@@ -67,7 +67,7 @@ class _Stream:
         )
 
 
-def schedule(request: Request) -> Schedule:
+def schedule(request: ScheduleRequest) -> Schedule:
     streams = [_Stream(request, source) for source in range(len(request.manifests))]
     rounds = [stream.rounds_for_share() for stream in streams]
     if not any(rounds):
@@ -96,7 +96,7 @@ def _nearest_counts(sizes: Integers, targets: list[Fraction]) -> Integers:
     return np.searchsorted(twice_middles, np.array([math.ceil(2 * target) for target in targets], np.int64))
 
 
-def _steps(request: Request, draws: list[Draw], number: int) -> int:
+def _steps(request: ScheduleRequest, draws: list[Draw], number: int) -> int:
     """A rank takes whole batches from its workers in turn, and all ranks stop when one worker has no more."""
     fewest = int(np.sum([draw.worker_samples(request.round_size) for draw in draws], axis=0).min())
     if fewest < request.rank_batch_size:

@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import Any, BinaryIO, NamedTuple
 
 from trainflow.errors import TransientError
-from trainflow.store.content import Digest, Part, Source, crc_of
+from trainflow.store.content import Digest, LocalFile, Part, crc_of
 from trainflow.store.errors import ATTEMPTS, patiently
 from trainflow.store.workers import Workers
 
@@ -69,7 +69,7 @@ class Backend(ABC):
         """Store a small object. An exclusive write leaves an existing one as it is: read to see whose stands."""
 
     @abstractmethod
-    def put(self, key: str, source: Source, workers: Workers, replacing: Entry | None) -> tuple[Digest, Entry]:
+    def put(self, key: str, source: LocalFile, workers: Workers, replacing: Entry | None) -> tuple[Digest, Entry]:
         """Upload a file and check it. Raises `Overtaken` where the key no longer holds `replacing`."""
 
     @abstractmethod
@@ -103,19 +103,3 @@ class Backend(ABC):
             raise TransientError(f"{self.url_of(key)} reads differently each time.")
 
         return all(workers.parts(matches, digest.parts()))
-
-
-def open_backend(url: str, credentials: Credentials | None = None) -> Backend:
-    """Each kind is imported when it is met: a local store should not wait for boto3."""
-    scheme, found, rest = url.partition("://")
-    if not found or scheme in {"file", "local"}:
-        from trainflow.store.folder import Folder
-
-        return Folder(rest if found else url)
-    if scheme.lower() in {"s3", "s3a"}:
-        from trainflow.store.s3.bucket import Bucket
-
-        return Bucket(url, credentials)
-    from trainflow.store.filesystem import FileSystem
-
-    return FileSystem(url)

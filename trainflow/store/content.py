@@ -74,7 +74,7 @@ class Digest:
 
 
 @dataclass(frozen=True)
-class Source:
+class LocalFile:
     """A local file, as it was at one moment."""
 
     path: Path
@@ -122,7 +122,7 @@ class Source:
         return Digest(self.size, self.part_size, crcs)
 
     def require_unchanged(self) -> None:
-        then, now = self.stat, Source.at(self.path).stat
+        then, now = self.stat, LocalFile.at(self.path).stat
         if self.growing:
             unchanged = now.st_ino == then.st_ino and now.st_size >= then.st_size
         else:

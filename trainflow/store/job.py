@@ -1,9 +1,12 @@
 """One conversion or upload, run away from the flow: `python -m trainflow.store.job FOLDER`.
 
-The folder holds the request, and gets the answer. Keys come only through the environment.
+The folder holds the request, and gets the answer. Keys come only through the environment. With no folder, it answers
+each one that it reads from standard input. Queued jobs have recorded this module's name, so it stays.
 """
 
+import json
 import logging
+import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,18 +18,21 @@ from trainflow.records import read_record, write_record
 
 log = logging.getLogger(__name__)
 
+# -P keeps a `trainflow` or `tasks` of the user's, in the working folder, from hiding ours.
+ARGUMENTS = "-P", "-m", "trainflow.store.job"
+
 _REQUEST, _ANSWER = "request.json", "answer.json"
 _ERRORS = CheckpointGone, TransientError, InputError, TrainflowError
 
 
-def prepare(folder: Path, request: Mapping[str, Any], python: str | None = None) -> list[str]:
+def write_request(folder: Path, request: Mapping[str, Any], python: str | None = None) -> list[str]:
     """Write a request, and return the command that answers it."""
     write_record(folder / _REQUEST, request)
-    # -P keeps a `trainflow` or `tasks` of the user's, in the working folder, from hiding ours.
-    return [python or sys.executable, "-P", "-m", "trainflow.store.job", str(folder)]
+    return [python or sys.executable, *ARGUMENTS, str(folder)]
 
 
 def has_answer(folder: Path) -> bool:
+    """Whether the work has ended, well or badly, and no flow has taken its answer yet."""
     return (folder / _ANSWER).exists()
 
 
@@ -64,7 +70,8 @@ def _upload(request: Mapping[str, Any]) -> dict[str, Any]:
 
     store = RunStore(request["url"], lambda: request["client"])
     checkpoint = Checkpoint.from_json(request["checkpoint"])
-    return upload(store, checkpoint.name, checkpoint.step, checkpoint.files, force=request["force"]).to_json()
+    options = {"force": request["force"], "made_with": request.get("made_with", "")}
+    return upload(store, checkpoint.name, checkpoint.step, checkpoint.files, **options).to_json()
 
 
 class _Warnings(logging.Handler):
@@ -76,9 +83,9 @@ class _Warnings(logging.Handler):
         self.messages.append(record.getMessage())
 
 
-def main(folder: Path) -> int:
+def answer_request(folder: Path) -> int:
+    """Do the work, and return the exit status."""
     warnings = _Warnings()
-    logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("trainflow").addHandler(warnings)
     (folder / _ANSWER).unlink(missing_ok=True)
     request = read_record(folder / _REQUEST)
@@ -88,9 +95,23 @@ def main(folder: Path) -> int:
     except TrainflowError as error:
         print(f"error: {error}", file=sys.stderr)
         answer = {"error": next(kind for kind in _ERRORS if isinstance(error, kind)).__name__, "message": str(error)}
+    logging.getLogger("trainflow").removeHandler(warnings)
     write_record(folder / _ANSWER, {**answer, "warnings": warnings.messages})
     return int("error" in answer)
 
 
+def serve() -> int:
+    """Answer each folder that standard input names, and print a line after it. Other output goes to standard error."""
+    replies = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)
+    import trainflow.convert  # noqa: F401  While the first request is still to come.
+
+    for line in sys.stdin:
+        answer_request(Path(json.loads(line)))
+        replies.write(b"\n")
+    return 0
+
+
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    sys.exit(answer_request(Path(sys.argv[1])) if sys.argv[1:] else serve())

@@ -8,13 +8,14 @@ from typing import Any, Self
 
 from trainflow.records import FORMAT
 from trainflow.store.backend import Level
-from trainflow.store.content import Digest, Source
+from trainflow.store.content import Digest, LocalFile
 from trainflow.store.errors import StoreError
 
 EXPORTS = "exports"
 
 
 def export_name(checkpoint: str) -> str:
+    """The name in the store of a checkpoint's export."""
     return f"{EXPORTS}/{checkpoint}"
 
 
@@ -30,6 +31,8 @@ def is_inside(name: str) -> bool:
 
 @dataclass(frozen=True)
 class StoredFile:
+    """One file of an upload, and the local file that it was read from."""
+
     digest: Digest
     tag: str
     """The store's tag for the object when it was checked. While that is the same, so are the bytes."""
@@ -37,10 +40,10 @@ class StoredFile:
     ctime_ns: int
 
     @classmethod
-    def of(cls, source: Source, digest: Digest, tag: str) -> Self:
+    def of(cls, source: LocalFile, digest: Digest, tag: str) -> Self:
         return cls(digest, tag, source.stat.st_mtime_ns, source.stat.st_ctime_ns)
 
-    def came_from(self, source: Source) -> bool:
+    def came_from(self, source: LocalFile) -> bool:
         """Whether nothing has touched the local file since. If something has, only its bytes can tell."""
         stat = source.stat
         return (self.digest.size, self.mtime_ns, self.ctime_ns) == (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
@@ -65,6 +68,8 @@ class StoredFile:
 
 @dataclass(frozen=True)
 class Manifest:
+    """What one upload holds."""
+
     name: str
     """`CHECKPOINT`, or `exports/CHECKPOINT`."""
     step: int
@@ -72,6 +77,8 @@ class Manifest:
     published: str
     """When, in ISO 8601."""
     files: Mapping[str, StoredFile]
+    made_with: str = ""
+    """For an export, a digest of the settings of its conversion. The first release wrote none."""
 
     @property
     def size(self) -> int:
@@ -90,7 +97,8 @@ class Manifest:
 
     def to_json(self) -> dict[str, Any]:
         files = {name: file.to_json() for name, file in sorted(self.files.items())}
-        return {"name": self.name, "step": self.step, "level": self.level, "published": self.published, "files": files}
+        about = {"name": self.name, "step": self.step, "level": self.level, "published": self.published}
+        return {**about, **({"made_with": self.made_with} if self.made_with else {}), "files": files}
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
@@ -100,7 +108,8 @@ class Manifest:
         for name in fields["name"], *files:
             if not is_inside(name):
                 raise ValueError(f"{name!r} leads out of its folder")
-        return cls(fields["name"], int(fields["step"]), Level(fields["level"]), str(fields["published"]), files)
+        level, published = Level(fields["level"]), str(fields["published"])
+        return cls(fields["name"], int(fields["step"]), level, published, files, str(fields.get("made_with", "")))
 
 
 class DamagedRecord(StoreError):
@@ -108,10 +117,12 @@ class DamagedRecord(StoreError):
 
 
 def encode(fields: Mapping[str, Any]) -> bytes:
+    """One of our JSON files in the store."""
     return json.dumps({"format": FORMAT, **fields}, indent=1).encode() + b"\n"
 
 
 def decode(content: bytes, place: str) -> dict[str, Any]:
+    """The fields that `encode` was given. `place` is for the error."""
     try:
         fields = dict(json.loads(content))
         found = fields.pop("format")

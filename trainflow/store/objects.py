@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from trainflow.errors import InputError
-from trainflow.store.backend import Backend, Write, open_backend
+from trainflow.store.backend import Backend, Write
 from trainflow.store.errors import NotFound, Overtaken
 from trainflow.store.folder import Folder
+from trainflow.store.urls import open_backend
 
 
 def save(obj: object, url: str | os.PathLike[str], **options: Any) -> None:

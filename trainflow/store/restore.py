@@ -11,7 +11,7 @@ from awscrt.checksums import crc64nvme
 
 from trainflow.checkpoints import Checkpoint, Scanner
 from trainflow.errors import InputError, TransientError
-from trainflow.store.content import Part, Source, crc_of
+from trainflow.store.content import LocalFile, Part, crc_of
 from trainflow.store.errors import DamagedUpload, Hiccup, NotFound, os_errors, patiently
 from trainflow.store.manifest import Manifest
 from trainflow.store.run_store import RunStore
@@ -49,7 +49,7 @@ def _is_copy(folder: Path, manifest: Manifest) -> bool:
     found = {str(path.relative_to(folder)): path for path in folder.rglob("*") if not path.is_dir()}
     if found.keys() != manifest.files.keys():
         return False
-    return not differing(manifest, {name: Source.at(path) for name, path in found.items()})
+    return not differing(manifest, {name: LocalFile.at(path) for name, path in found.items()})
 
 
 @contextmanager
@@ -91,7 +91,7 @@ def _fetch_file(store: RunStore, manifest: Manifest, name: str, path: Path, work
     with os_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-    earlier = Source(path, os.fstat(descriptor))
+    earlier = LocalFile(path, os.fstat(descriptor))
     wrong: set[tuple[Part, int]] = set()
 
     def download(part: Part, expected: int) -> None:

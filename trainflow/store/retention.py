@@ -2,21 +2,25 @@
 
 import secrets
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from trainflow.checkpoints import Checkpoint, CheckpointGone, Scanner
 from trainflow.errors import TrainflowError
-from trainflow.store.content import Source
-from trainflow.store.manifest import export_name
+from trainflow.store.content import LocalFile
+from trainflow.store.manifest import escape, export_name
 from trainflow.store.run_store import RunStore
 from trainflow.store.verify import differing, verify
 
+_ABSENT = "it is not in the store"
+
 
 @dataclass(frozen=True)
-class Decision:
+class PruneDecision:
+    """Whether one local checkpoint goes, and why."""
+
     checkpoint: str
     step: int
     delete: bool
@@ -48,17 +52,30 @@ def prune(
     keep_last: int | None,
     keep_every: int | None,
     needed: Mapping[str, str] | None = None,
+    among: Collection[str] | None = None,
+    listed: Collection[str] | None = None,
     exports: Path | None = None,
     preview: bool = False,
-) -> list[Decision]:
-    """Delete the checkpoints that the policy lets go, no one needs, and the store has whole, each with its export."""
+) -> list[PruneDecision]:
+    """Delete the checkpoints that the policy lets go, no one needs, and the store has whole, each with its export.
+
+    Args:
+        needed: Why each of these stays.
+        among: The only ones that may go, where `needed` was worked out for no others.
+        listed: The manifests that the store is known to have. It is not asked about any other.
+    """
     checkpoints = scanner.complete()
     kept = {**(needed or {}), **kept_by_policy(checkpoints, keep_last, keep_every)}
+    if among is not None:
+        kept = {one.name: "it has not been looked at yet" for one in checkpoints if one.name not in among} | kept
     decisions = []
     for checkpoint in checkpoints:
         name, size = checkpoint.name, 0
         try:
-            if not (reason := kept.get(name)):
+            reason = kept.get(name)
+            if not reason and listed is not None and escape(name) not in listed:
+                reason = _ABSENT
+            if not reason:
                 files = checkpoint.files()
                 if not (reason := _doubt(store, name, files)) and checkpoint.files() != files:
                     reason = "it changed just now"
@@ -73,7 +90,7 @@ def prune(
             reason = f"it cannot be deleted: {error}"
         in_doubt = bool(reason) and name not in kept
         decisions.append(
-            Decision(name, checkpoint.step, not reason, reason or "the store has it whole", size, in_doubt)
+            PruneDecision(name, checkpoint.step, not reason, reason or "the store has it whole", size, in_doubt)
         )
     return decisions
 
@@ -82,9 +99,9 @@ def _doubt(store: RunStore, name: str, files: Mapping[str, Path]) -> str | None:
     """Why the store cannot stand in for these files. It is asked now: no record of ours is reason enough to delete."""
     try:
         if not (manifest := store.manifest(name)):
-            return "it is not in the store"
+            return _ABSENT
         store.require_apart(name, files.items())
-        sources = {file: Source.at(path) for file, path in files.items()}
+        sources = {file: LocalFile.at(path) for file, path in files.items()}
         if others := sorted(sources.keys() - manifest.files.keys()) or differing(manifest, sources):
             return f"the store does not have this {others[0]}"
         for file, problem in verify(store, manifest).items():

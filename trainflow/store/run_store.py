@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from trainflow.errors import InputError
-from trainflow.store.backend import Credentials, Entry, open_backend
+from trainflow.store.backend import Credentials, Entry
 from trainflow.store.errors import NotFound
 from trainflow.store.folder import Folder
 from trainflow.store.manifest import EXPORTS, DamagedRecord, Manifest, decode, encode, escape
+from trainflow.store.urls import open_backend
 from trainflow.store.workers import Workers
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from awscrt.checksums import crc64nvme
 
 from trainflow.errors import TrainflowError
 from trainflow.store.backend import Backend, Entry, Write
-from trainflow.store.content import Digest, Source
+from trainflow.store.content import Digest, LocalFile
 from trainflow.store.errors import Hiccup, NotFound, Overtaken, patiently
 from trainflow.store.workers import Workers
 
@@ -40,7 +40,7 @@ class StagingBackend(Backend):
 
         patiently(once)
 
-    def put(self, key: str, source: Source, workers: Workers, replacing: Entry | None) -> tuple[Digest, Entry]:
+    def put(self, key: str, source: LocalFile, workers: Workers, replacing: Entry | None) -> tuple[Digest, Entry]:
         def once() -> tuple[Digest, Entry]:
             with self._staged(key) as staged:
                 crcs = []

@@ -10,10 +10,8 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from trainflow.checkpoints import Scanner
-from trainflow.runs.run import is_run_folder
 from trainflow.store.backend import Entry
-from trainflow.store.content import Source
+from trainflow.store.content import LocalFile
 from trainflow.store.errors import Overtaken, SourceChanged
 from trainflow.store.manifest import DamagedRecord, StoredFile, encode, escape
 from trainflow.store.run_store import RESERVED, SYNCED, RunStore
@@ -28,25 +26,6 @@ LONGEST_PAUSE = 3600
 _ROLLING = re.compile(r"(^|/)[^/]*(latest|last)[^/]*\.(pt|pth|ckpt|bin|safetensors)$")
 # A file system's clock ticks slowly, so a file this young can change again and keep its times.
 _SETTLED_NS = 2 * 10**9
-
-
-def run_files(
-    store: RunStore, folder: Path, scanner: Scanner, include: Sequence[str], exclude: Sequence[str], *, ended: bool
-) -> dict[str, Path]:
-    """What to sync of a run. Trainers also log beside their checkpoints, so that folder is laid over the run's."""
-    checkpoints = scanner.complete(ended=True)
-    names = [
-        *scanner.incomplete(ended=True),
-        *(name for one in checkpoints for name in (one.path.name, *one.companions)),
-    ]
-    skip = [scanner.directory / name for name in names] + [Path(store.url), Path(store.url).parent]
-    if is_run_folder(folder):
-        skip += [folder / name for name in ("code", "exports", "jobs", "publishing", "restored", "results")]
-    files = select(folder, include, exclude, ended=ended, skip=[*skip, scanner.directory])
-    if scanner.directory.resolve() != folder.resolve():
-        for name, path in select(scanner.directory, include, exclude, ended=ended, skip=[*skip, folder]).items():
-            files[f"checkpoints/{name}" if name in files else name] = path
-    return files
 
 
 def select(
@@ -91,7 +70,7 @@ def sync(store: RunStore, files: Mapping[str, Path], progress: Progress | None =
     for name, path in files.items():
         with suppress(SourceChanged):
             if os.access(path, os.R_OK):
-                sources[name] = Source.at(path, growing=True)
+                sources[name] = LocalFile.at(path, growing=True)
     settled_before = time.time_ns() - _SETTLED_NS
     current, sent, unsettled = dict(known), list[str](), list[Exception]()
 

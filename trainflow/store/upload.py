@@ -1,6 +1,8 @@
 """Publish a set of files under a name. The manifest is written last, and only if every byte is there and checked."""
 
 import logging
+import math
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ from typing import Any
 from trainflow.checkpoints import CheckpointGone
 from trainflow.errors import InputError, TrainflowError
 from trainflow.store.backend import Level
-from trainflow.store.content import Source
+from trainflow.store.content import LocalFile
 from trainflow.store.errors import Conflict, Overtaken, SourceChanged, StoreError, os_errors
 from trainflow.store.manifest import DamagedRecord, Manifest, StoredFile, encode, escape, export_name
 from trainflow.store.run_store import RESERVED, RunStore
@@ -24,10 +26,14 @@ Files = Callable[[], Mapping[str, Path]]
 """Lists the files by their names in the upload. It is asked again before the commit."""
 
 ABANDONED_AFTER = 24 * 3600
+_swept: dict[str, float] = {}
+"""When this process last looked for abandoned uploads, by the store's URL."""
 
 
 @dataclass(frozen=True)
 class Upload:
+    """What one call of `upload` did."""
+
     manifest: Manifest
     committed: bool
     """False where it was published already."""
@@ -41,13 +47,23 @@ class Upload:
 
 
 def upload(
-    store: RunStore, name: str, step: int, files: Files, *, force: bool = False, progress: Progress | None = None
+    store: RunStore,
+    name: str,
+    step: int,
+    files: Files,
+    *,
+    force: bool = False,
+    progress: Progress | None = None,
+    made_with: str = "",
 ) -> Upload:
-    """Safe to repeat, to kill, and to run twice at once. `force` sends every file again, over whatever is there."""
+    """Safe to repeat, to kill, and to run twice at once. `force` sends every file again, over whatever is there.
+
+    An export gives the digest of the settings that it was `made_with`, and replaces one that others made.
+    """
     if name in RESERVED:
         raise InputError(f"The store needs the name {name} for itself. Rename that checkpoint.")
     try:
-        result = _upload(store, name, step, files, force, progress)
+        result = _upload(store, name, step, files, force, progress, made_with)
     except Overtaken:
         _withdraw_if_untrue(store, name)
         raise
@@ -63,17 +79,34 @@ def upload(
     return result
 
 
-def standing(store: RunStore, name: str, files: Files) -> Upload | None:
+def standing(store: RunStore, name: str, files: Files, made_with: str = "") -> Upload | None:
     """The upload of these very files, where that shows without reading any of them."""
     sources = _snapshot(store, name, files)
     with suppress(DamagedRecord):
         if (manifest := store.manifest(name)) and manifest.files.keys() == sources.keys():
             untouched = all(manifest.files[file].came_from(source) for file, source in sources.items())
-            return Upload(manifest, committed=False) if untouched and not verify(store, manifest) else None
+            if untouched and not _needs_label(manifest, made_with) and not verify(store, manifest):
+                return Upload(manifest, committed=False)
     return None
 
 
-def _upload(store: RunStore, name: str, step: int, files: Files, force: bool, progress: Progress | None) -> Upload:
+def require_not_taken(store: RunStore, name: str, files: Files) -> None:
+    """Refuse where the name stands for another checkpoint than this one, whose export must then not go beside it."""
+    with suppress(CheckpointGone, SourceChanged, DamagedRecord):
+        if (manifest := store.manifest(name)) and (different := differing(manifest, _snapshot(store, name, files))):
+            raise _conflict(store, name, different[0])
+
+
+def _conflict(store: RunStore, name: str, file: str) -> Conflict:
+    return Conflict(
+        f"{store.url_of(name)} is published with other content ({file} differs). "
+        "Publish with --force to replace it, or choose another name."
+    )
+
+
+def _upload(
+    store: RunStore, name: str, step: int, files: Files, force: bool, progress: Progress | None, made_with: str
+) -> Upload:
     sources = _snapshot(store, name, files)
     try:
         old = store.manifest(name)
@@ -81,8 +114,12 @@ def _upload(store: RunStore, name: str, step: int, files: Files, force: bool, pr
         if not force:
             raise Conflict(f"{error} Publish with --force to replace it.") from None
         old = None
+    is_stale = old is not None and bool(made_with) and old.made_with != made_with
+    if old and is_stale and not force and (old.files.keys() != sources.keys() or differing(old, sources)):
+        log.warning("%s was converted with other settings. Replacing it.", store.url_of(name))
+        force = True
     kept = _still_good(store, old, sources) if old and not force else {}
-    if old and kept.keys() >= sources.keys() | old.files.keys():
+    if old and kept.keys() >= sources.keys() | old.files.keys() and not _needs_label(old, made_with):
         return Upload(old, committed=False)
     # Files that are only added leave the old manifest true until the new one takes its place.
     adding = old is not None and kept.keys() == old.files.keys()
@@ -92,7 +129,7 @@ def _upload(store: RunStore, name: str, step: int, files: Files, force: bool, pr
     missing = {file: source for file, source in sources.items() if file not in kept}
     sent, adopted = _transfer(store, name, missing, adopt=not force, published=adding or force, progress=progress)
     now = datetime.now(UTC).isoformat(timespec="seconds")
-    manifest = Manifest(name, step, store.backend.level, now, {**kept, **adopted, **sent})
+    manifest = Manifest(name, step, store.backend.level, now, {**kept, **adopted, **sent}, made_with)
 
     if files().keys() != sources.keys():
         raise SourceChanged(f"Files came or went in {name} during its upload.")
@@ -106,7 +143,12 @@ def _upload(store: RunStore, name: str, step: int, files: Files, force: bool, pr
     return Upload(manifest, True, len(sent), len(adopted))
 
 
-def _snapshot(store: RunStore, name: str, files: Files) -> dict[str, Source]:
+def _needs_label(manifest: Manifest, made_with: str) -> bool:
+    """Whether it names other settings, which gave the same bytes. One that names none is left as it is."""
+    return bool(made_with) and manifest.made_with not in ("", made_with)
+
+
+def _snapshot(store: RunStore, name: str, files: Files) -> dict[str, LocalFile]:
     with os_errors(name):
         paths = files()
     if not paths:
@@ -114,17 +156,14 @@ def _snapshot(store: RunStore, name: str, files: Files) -> dict[str, Source]:
     if len({escape(file) for file in paths}) < len(paths):
         raise StoreError(f"Two files of {name} would have one key, as `a\\n` and `a%0A` do. Rename one.")
     store.require_apart(name, paths.items())
-    return {file: Source.at(path) for file, path in paths.items()}
+    return {file: LocalFile.at(path) for file, path in paths.items()}
 
 
-def _still_good(store: RunStore, old: Manifest, sources: Mapping[str, Source]) -> dict[str, StoredFile]:
+def _still_good(store: RunStore, old: Manifest, sources: Mapping[str, LocalFile]) -> dict[str, StoredFile]:
     """The published files that need no upload. A checkpoint may have gained files since, or lost some, but not both."""
     added, lost = sorted(sources.keys() - old.files.keys()), old.files.keys() - sources.keys()
     if different := differing(old, sources) or (lost and added):
-        raise Conflict(
-            f"{store.url_of(old.name)} is published with other content ({different[0]} differs). "
-            "Publish with --force to replace it, or choose another name."
-        )
+        raise _conflict(store, old.name, different[0])
     problems = verify(store, old)
     for file, problem in problems.items():
         if file in lost:
@@ -136,7 +175,7 @@ def _still_good(store: RunStore, old: Manifest, sources: Mapping[str, Source]) -
 def _transfer(
     store: RunStore,
     name: str,
-    sources: Mapping[str, Source],
+    sources: Mapping[str, LocalFile],
     *,
     adopt: bool,
     published: bool,
@@ -195,4 +234,7 @@ def _tidy(store: RunStore, name: str) -> None:
     """Unfinished uploads cost money, and no listing shows them."""
     with suppress(TrainflowError):
         store.backend.clean(escape(name))
-        store.backend.clean("", older_than=ABANDONED_AFTER)
+        # This goes through all of a run's objects in some stores, so not after each upload.
+        if time.monotonic() - _swept.get(store.url, -math.inf) > ABANDONED_AFTER:
+            _swept[store.url] = time.monotonic()
+            store.backend.clean("", older_than=ABANDONED_AFTER)

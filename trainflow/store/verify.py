@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from trainflow.store.backend import Backend, Entry
-from trainflow.store.content import Digest, Source
+from trainflow.store.content import Digest, LocalFile
 from trainflow.store.manifest import Manifest, escape
 from trainflow.store.run_store import RunStore
 from trainflow.store.workers import Progress, Workers
@@ -46,7 +46,7 @@ def has_bytes(backend: Backend, key: str, digest: Digest, workers: Workers) -> b
     return backend.holds(key, digest, workers)
 
 
-def differing(manifest: Manifest, sources: Mapping[str, Source]) -> list[str]:
+def differing(manifest: Manifest, sources: Mapping[str, LocalFile]) -> list[str]:
     """Of the files that are both here and in the manifest, those whose bytes differ."""
 
     def differs(name: str) -> bool:

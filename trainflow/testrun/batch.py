@@ -14,10 +14,10 @@ from trainflow.testrun import command, junit
 from trainflow.testrun.history import Timings
 from trainflow.testrun.output import Lines, say
 from trainflow.testrun.ranks import Rank
-from trainflow.testrun.results import Outcome, Result, printable
+from trainflow.testrun.results import FileOutcome, Result, printable
 from trainflow.testrun.slots import Slot
 from trainflow.testrun.suite import Suite
-from trainflow.testrun.verdict import Ending, Verdict, judge_exit, judge_pytest
+from trainflow.testrun.verdict import BatchEnding, BatchVerdict, judge_exit, judge_pytest
 
 
 class BatchFolder:
@@ -54,13 +54,13 @@ class BatchFolder:
             return False
         return True
 
-    def judge(self, ending: Ending) -> Verdict:
+    def judge(self, ending: BatchEnding) -> BatchVerdict:
         taken = {int(claim.name) for claim in (self.path / "claims").iterdir() if claim.readlink().name == "taken"}
         given = read_record(self.path / "batch.json")["files"]
         self.refresh()
         if self.ranks:
             files = {index: file for index, file in enumerate(given) if index not in taken}
-            verdict = judge_pytest(files, self.ranks, ending) if files else Verdict()
+            verdict = judge_pytest(files, self.ranks, ending) if files else BatchVerdict()
         else:
             verdict = judge_exit(given, junit.read_cases(self.junit, given), ending)
         verdict.results = [replace(result, log=str(self.log)) for result in verdict.results]
@@ -74,11 +74,11 @@ class BatchFolder:
         try:
             fields = read_record(self.path / "results.json")
         except FileNotFoundError:
-            return self.judge(Ending(stopped=True)).results, None
+            return self.judge(BatchEnding(stopped=True)).results, None
         return [Result.from_json(result) for result in fields["results"]], fields["startup"]
 
 
-class Batch:
+class FileBatch:
     """A command that is running."""
 
     def __init__(self, suite: Suite, files: Sequence[str], slot: Slot, port: int, path: Path, label: str) -> None:
@@ -86,10 +86,10 @@ class Batch:
         self.files = dict(enumerate(files))
         self.prefix = f"[{label}{slot}] "
         self._timeout = suite.timeout
-        self.ending = Ending()
+        self.ending = BatchEnding()
         self._lines = Lines(self.prefix)
         self.folder.create(files, suite)
-        arguments = command.fill(suite.command, files, port, self.folder.junit)
+        arguments = command.command_for(suite.command, files, port, self.folder.junit)
         variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
         if slot.devices is not None:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(slot.devices)
@@ -132,10 +132,10 @@ class Batch:
         if self.folder.refresh():
             self._moved = time.monotonic()
         if self._timeout is not None and time.monotonic() - self._moved > self._timeout:
-            self._kill(Ending(timeout=self._timeout))
+            self._kill(BatchEnding(timeout=self._timeout))
 
     def stop(self) -> None:
-        self._kill(Ending(stopped=True))
+        self._kill(BatchEnding(stopped=True))
 
     def waiting(self) -> list[str]:
         """The files that another slot could still take over."""
@@ -176,7 +176,7 @@ class Batch:
         # What is already late tends to be much later.
         return abs(under_way - elapsed) + sum(seconds.values())
 
-    def finish(self, timings: Timings, interrupted: bool = False) -> Verdict:
+    def finish(self, timings: Timings, interrupted: bool = False) -> BatchVerdict:
         """Judge the ended command, learn how long things take, and record both."""
         status, wall = self._process.wait(), time.monotonic() - self._began
         self._kill(self.ending)
@@ -209,7 +209,7 @@ class Batch:
                     text = f"\n___ {printable(result.file)}::{case.name} ___\n{case.detail}\n"
                     self._show(text.encode(errors="backslashreplace"))
 
-    def _kill(self, ending: Ending) -> None:
+    def _kill(self, ending: BatchEnding) -> None:
         if self._keep_alive >= 0:
             os.close(self._keep_alive)
             self._keep_alive, self.ending = -1, ending
@@ -217,7 +217,7 @@ class Batch:
 
 def _share_out(wall: float, results: Sequence[Result], timings: Timings) -> list[Result]:
     """Guess each file's time, for a command that does not say. Start-up lies somewhere below its quickest run."""
-    if results[0].outcome is Outcome.PASSED:
+    if results[0].outcome is FileOutcome.PASSED:
         timings.startup = min(wall / 2, timings.startup or wall)
     typical, work = timings.typical(), max(0.0, wall - (timings.startup or 0.0))
     weights = [timings.durations.get(result.file, typical) + 1e-3 for result in results]

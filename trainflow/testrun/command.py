@@ -12,7 +12,7 @@ from trainflow.errors import InputError
 _RUNS_A_SCRIPT = re.compile(r"python[\d.]*|(ba|z)?sh|torchrun|deepspeed|\w+\.distributed\.(run|launch)")
 
 
-def fill(command: Sequence[str], files: Sequence[str], port: int, junit: Path) -> list[str]:
+def command_for(command: Sequence[str], files: Sequence[str], port: int, junit: Path) -> list[str]:
     """Replace the placeholders. Inside a longer argument, which can only be meant for a shell, files are quoted."""
     # A leading `-` would make a flag of the name, and `@` a file of arguments.
     names = [f"./{file}" if file.startswith(("-", "@")) else file for file in files]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainflow.errors import TrainflowError
 from trainflow.records import read_record, write_record
-from trainflow.testrun.results import Outcome, Result
+from trainflow.testrun.results import FileOutcome, Result
 
 
 @dataclass
@@ -53,6 +53,6 @@ class History:
             else:
                 # A file that was not run counts too: a rerun of the failures must not turn green without it.
                 self.failed.add(result.file)
-                if result.outcome in (Outcome.FAILED, Outcome.TIMED_OUT):
+                if result.outcome in (FileOutcome.FAILED, FileOutcome.TIMED_OUT):
                     # It may have stopped at its first failure.
                     durations[result.file] = max(result.seconds, durations.get(result.file, 0.0))

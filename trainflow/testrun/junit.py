@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 from typing import Literal
 
 from trainflow.records import write_atomically
-from trainflow.testrun.results import Case, Outcome, Result
+from trainflow.testrun.results import Case, FileOutcome, Result
 
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
@@ -85,10 +85,10 @@ def _cases(result: Result) -> list[Case]:
     cases, message = list(result.cases), f"{result.outcome}: {result.reason}"
     if result.outcome.ok:
         return cases if cases or result.counted else [Case("(file)", "passed", result.seconds)]
-    if result.outcome is Outcome.NOT_RUN:
+    if result.outcome is FileOutcome.NOT_RUN:
         return [Case("(file)", "skipped", message=message)]
     if not any(case.failed for case in cases):
-        status: Literal["failure", "error"] = "failure" if result.outcome is Outcome.FAILED else "error"
+        status: Literal["failure", "error"] = "failure" if result.outcome is FileOutcome.FAILED else "error"
         cases.append(Case("(file)", status, 0.0 if cases else result.seconds, message, _tail(result.log)))
     return cases
 

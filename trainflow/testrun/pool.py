@@ -9,13 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainflow.testrun import command
-from trainflow.testrun.batch import Batch, BatchFolder
+from trainflow.testrun.batch import BatchFolder, FileBatch
 from trainflow.testrun.history import Timings
 from trainflow.testrun.output import say
 from trainflow.testrun.ranks import install_plugin
 from trainflow.testrun.results import Result, printable
-from trainflow.testrun.schedule import Queue, order
-from trainflow.testrun.slots import Slot, free_port, make_slots
+from trainflow.testrun.schedule import FileQueue, order
+from trainflow.testrun.slots import Slot, make_slots, random_port
 from trainflow.testrun.suite import Suite
 
 _TICK = 0.1
@@ -29,13 +29,13 @@ class Pool:
         self._slots, _ = make_slots(suite.layout, os.environ.get("CUDA_VISIBLE_DEVICES"))
         self._timings = Timings(dict(suite.timings.durations), suite.timings.startup)
         batch_size = suite.batch_size or (1 if command.takes_one_file(suite.command) else None)
-        self._queue = Queue(order(files, suite.timings, suite.seed), self._timings, batch_size, suite.timeout)
+        self._queue = FileQueue(order(files, suite.timings, suite.seed), self._timings, batch_size, suite.timeout)
         self._divisible = command.runs_pytest(suite.command)
-        self._running: dict[Slot, Batch] = {}
+        self._running: dict[Slot, FileBatch] = {}
         self._selector = selectors.DefaultSelector()
         self._started = 0
         self._passed: dict[str, Result] = {}
-        self._unclear: list[tuple[Batch, list[str]]] = []
+        self._unclear: list[tuple[FileBatch, list[str]]] = []
         self._failed_fast = False
         self.interrupted = False
         """Set this, from a signal handler too, to stop the commands and blame no file for it."""
@@ -83,7 +83,7 @@ class Pool:
         taken = {*self._suite.layout.ports, *(batch.port for batch in self._running.values())}
         label = f"{self._name} " if self._name else ""
         path = self._folder / f"{label}batch {self._started}".replace(" ", "-")
-        batch = self._running[slot] = Batch(self._suite, files, slot, slot.port or free_port(taken), path, label)
+        batch = self._running[slot] = FileBatch(self._suite, files, slot, slot.port or random_port(taken), path, label)
         self._selector.register(batch.output, selectors.EVENT_READ, batch)
 
     def _pump(self, until: float) -> None:
@@ -115,7 +115,7 @@ class Pool:
                 if batch not in failing:
                     batch.stop()
 
-    def _finish(self, batch: Batch) -> None:
+    def _finish(self, batch: FileBatch) -> None:
         del self._running[batch.slot]
         verdict = batch.finish(self._timings, self.interrupted)
         for result in verdict.results:

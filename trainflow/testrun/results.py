@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import Any, Literal, Self
 
 
-class Outcome(StrEnum):
+class FileOutcome(StrEnum):
     PASSED = "passed"
     FLAKY = "flaky"
     FAILED = "failed"
@@ -17,12 +17,12 @@ class Outcome(StrEnum):
 
     @property
     def ok(self) -> bool:
-        return self in (Outcome.PASSED, Outcome.FLAKY)
+        return self in (FileOutcome.PASSED, FileOutcome.FLAKY)
 
     @property
     def is_failure(self) -> bool:
         """Whether the file itself is at fault."""
-        return not self.ok and self not in (Outcome.LOST_NODE, Outcome.NOT_RUN)
+        return not self.ok and self not in (FileOutcome.LOST_NODE, FileOutcome.NOT_RUN)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Result:
     """One run of one file."""
 
     file: str
-    outcome: Outcome
+    outcome: FileOutcome
     seconds: float = 0.0
     reason: str = ""
     log: str = ""
@@ -59,7 +59,7 @@ class Result:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         cases = tuple(Case(**case) for case in fields["cases"])
-        return cls(**{**fields, "outcome": Outcome(fields["outcome"]), "cases": cases})
+        return cls(**{**fields, "outcome": FileOutcome(fields["outcome"]), "cases": cases})
 
 
 def printable(text: str) -> str:

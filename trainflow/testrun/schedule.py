@@ -31,7 +31,7 @@ def deal(files: Sequence[str], timings: Timings, free_in: Sequence[float]) -> li
     return shares
 
 
-class Queue:
+class FileQueue:
     """The files that no slot has yet."""
 
     def __init__(self, files: Sequence[str], timings: Timings, batch_size: int | None, timeout: float | None) -> None:

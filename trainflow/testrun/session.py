@@ -18,9 +18,9 @@ from trainflow.testrun import junit
 from trainflow.testrun.command import check_program
 from trainflow.testrun.history import History
 from trainflow.testrun.pool import read_results
-from trainflow.testrun.results import Outcome, Result
+from trainflow.testrun.results import FileOutcome, Result
 from trainflow.testrun.settings import Settings
-from trainflow.testrun.slots import Layout, Slot, make_slots
+from trainflow.testrun.slots import Slot, SlotLayout, make_slots
 from trainflow.testrun.suite import Suite, digest, find_files
 from trainflow.testrun.summary import Summary
 
@@ -63,7 +63,7 @@ class Session:
         last = {file: results[-1].outcome for file, results in self.runs.items() if results}
         failed = [file for file, outcome in last.items() if outcome.is_failure]
         again = [file for file in failed if len(self.runs[file]) <= self.settings.retries]
-        if Outcome.LOST_NODE in last.values() or (self.settings.fail_fast and again != failed):
+        if FileOutcome.LOST_NODE in last.values() or (self.settings.fail_fast and again != failed):
             return []
         return again + [file for file in self.runs if file not in last]
 
@@ -80,7 +80,7 @@ class Session:
     def lose(self, files: Mapping[str, str]) -> None:
         """Record files whose nodes were lost, each with the reason."""
         for file, reason in files.items():
-            self.runs[file].append(Result(file, Outcome.LOST_NODE, reason=reason))
+            self.runs[file].append(Result(file, FileOutcome.LOST_NODE, reason=reason))
 
     def _collect(self, folder: Path) -> None:
         results, startup = read_results(folder)
@@ -89,14 +89,14 @@ class Session:
             if earlier and result.outcome.ok:
                 first = earlier[0]
                 reason = f"passed on retry {len(earlier)} after: {first.outcome}, {first.reason}"
-                result = replace(result, outcome=Outcome.FLAKY, reason=reason, log=first.log)
+                result = replace(result, outcome=FileOutcome.FLAKY, reason=reason, log=first.log)
             earlier.append(result)
         if startup is not None:
             self.suite.timings.startup = startup
 
     def close(self) -> Summary:
         """Write the JUnit file, the summary and the history, however far the session got."""
-        runs = {file: results or [Result(file, Outcome.NOT_RUN)] for file, results in self.runs.items()}
+        runs = {file: results or [Result(file, FileOutcome.NOT_RUN)] for file, results in self.runs.items()}
         final = [results[-1] for results in runs.values()]
         junit.write_merged(self.junit, runs)
         summary = Summary(final, time.monotonic() - self.began, self.suite.seed, self.junit, self.folder)
@@ -139,7 +139,7 @@ def plan_session(
     seed = secrets.randbelow(10**9) if settings.shuffle and settings.seed is None else settings.seed
     if seed is not None:
         notes.append(f"Shuffled. Replay this order with --seed {seed}.")
-    layout = Layout(
+    layout = SlotLayout(
         settings.devices,
         settings.group_size,
         settings.slots,
@@ -170,7 +170,7 @@ def plan_session(
     return Session(suite, settings, resources, folder, report, {file: [] for file in files}, logged)
 
 
-def _slots_of_a_node(layout: Layout, resources: Resources) -> tuple[list[Slot], list[str]]:
+def _slots_of_a_node(layout: SlotLayout, resources: Resources) -> tuple[list[Slot], list[str]]:
     if not resources.node_count or resources.tasks_per_node not in (None, 1):
         raise InputError("--resources: each node runs one pool of slots. Give nodes and gpus_per_node, and no tasks.")
     check_resources(resources.model_copy(update={"nodes": 1, "gpus": None, "gpus_per_node": resources.node_gpus}))

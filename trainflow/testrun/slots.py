@@ -16,7 +16,7 @@ _PORTS = range(20000, 32768)
 
 
 @dataclass(frozen=True)
-class Layout:
+class SlotLayout:
     """How the user wants a machine divided."""
 
     devices: int | None = None
@@ -41,7 +41,7 @@ class Slot:
         return f"slot {self.number} " + (f"gpu {','.join(self.devices)}" if self.devices else "cpu")
 
 
-def make_slots(layout: Layout, inherited: str | None) -> tuple[list[Slot], list[str]]:
+def make_slots(layout: SlotLayout, inherited: str | None) -> tuple[list[Slot], list[str]]:
     """Divide this machine, given the CUDA_VISIBLE_DEVICES that we inherited. Returns the slots, and warnings."""
     if len(set(layout.ports)) < len(layout.ports):
         raise InputError("--master-port: a port is given twice, and two slots cannot listen on one. Remove it.")
@@ -73,7 +73,7 @@ def make_slots(layout: Layout, inherited: str | None) -> tuple[list[Slot], list[
     return [Slot(number, groups[number % len(groups)], ports[number]) for number in range(count)], warnings
 
 
-def free_port(taken: Collection[int | None]) -> int:
+def random_port(taken: Collection[int | None]) -> int:
     for port in random.SystemRandom().sample(_PORTS, 1000):
         if port not in taken and _is_free(port):
             return port

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from trainflow.errors import InputError
 from trainflow.testrun.history import Timings
-from trainflow.testrun.slots import Layout
+from trainflow.testrun.slots import SlotLayout
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Suite:
 
     command: Sequence[str]
     working_dir: str
-    layout: Layout = field(default_factory=Layout)
+    layout: SlotLayout = field(default_factory=SlotLayout)
     timings: Timings = field(default_factory=Timings)
     batch_size: int | None = None
     timeout: float | None = None
@@ -32,7 +32,7 @@ class Suite:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(**{**fields, "layout": Layout(**fields["layout"]), "timings": Timings(**fields["timings"])})
+        return cls(**{**fields, "layout": SlotLayout(**fields["layout"]), "timings": Timings(**fields["timings"])})
 
 
 def find_files(patterns: Sequence[str], working_dir: Path) -> list[str]:

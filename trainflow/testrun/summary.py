@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainflow.records import write_record
-from trainflow.testrun.results import Outcome, Result, printable
+from trainflow.testrun.results import FileOutcome, Result, printable
 
 _MOST_SHOWN = 100
 
@@ -28,7 +28,7 @@ class Summary:
     @property
     def headline(self) -> str:
         counts = Counter(result.outcome for result in self.results)
-        parts = ", ".join(f"{counts[outcome]} {outcome}" for outcome in Outcome if counts[outcome])
+        parts = ", ".join(f"{counts[outcome]} {outcome}" for outcome in FileOutcome if counts[outcome])
         files, tests = _count(len(self.results), "file"), sum(len(result.cases) for result in self.results)
         if self._empty:
             return f"No test was selected in {files}."
@@ -65,7 +65,9 @@ class Summary:
         lines = [f"**{self.headline}**", "", f"Logs: {_code(str(self.folder))}", ""]
         if self.seed is not None:
             lines += [f"Replay this order with `--seed {self.seed}`.", ""]
-        slowest = sorted((each for each in self.results if each.outcome is Outcome.PASSED), key=lambda r: -r.seconds)
+        slowest = sorted(
+            (each for each in self.results if each.outcome is FileOutcome.PASSED), key=lambda r: -r.seconds
+        )
         for title, results in ("Did not pass at once", self._notable[:_MOST_SHOWN]), ("Slowest", slowest[:10]):
             if results:
                 lines += [f"### {title}", "", "| file | outcome | seconds | why |", "|---|---|--:|---|"]
@@ -78,7 +80,7 @@ class Summary:
 
     @property
     def _notable(self) -> list[Result]:
-        return [result for result in self.results if result.outcome not in (Outcome.PASSED, Outcome.NOT_RUN)]
+        return [result for result in self.results if result.outcome not in (FileOutcome.PASSED, FileOutcome.NOT_RUN)]
 
     @property
     def _empty(self) -> bool:

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trainflow.testrun.ranks import Rank
-from trainflow.testrun.results import Case, Outcome, Result
+from trainflow.testrun.results import Case, FileOutcome, Result
 
 
 @dataclass(frozen=True)
-class Ending:
+class BatchEnding:
     """How a batch's command ended."""
 
     status: int = 0
@@ -24,10 +24,10 @@ class Ending:
         return self.status == 0 and self.timeout is None
 
     @property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> FileOutcome:
         if self.timeout is not None:
-            return Outcome.TIMED_OUT
-        return Outcome.CRASHED if self._signal else Outcome.FAILED
+            return FileOutcome.TIMED_OUT
+        return FileOutcome.CRASHED if self._signal else FileOutcome.FAILED
 
     def __str__(self) -> str:
         if self.timeout is not None:
@@ -40,7 +40,7 @@ class Ending:
 
 
 @dataclass
-class Verdict:
+class BatchVerdict:
     results: list[Result] = field(default_factory=list)
     again: list[str] = field(default_factory=list)
     """Files that did not get their turn."""
@@ -48,9 +48,9 @@ class Verdict:
     """Files of which one went wrong, with no way to tell which."""
 
 
-def judge_pytest(files: Mapping[int, str], ranks: Sequence[Rank], ending: Ending) -> Verdict:
+def judge_pytest(files: Mapping[int, str], ranks: Sequence[Rank], ending: BatchEnding) -> BatchVerdict:
     """Judge by the plugin's reports. `files` maps each position in the batch to its file."""
-    verdict = Verdict()
+    verdict = BatchVerdict()
     culprit = None if ending.stopped else _culprit(ranks, ending)
     # Once a rank is gone or has failed, the others fail in whatever they run next.
     trust_failures = culprit is None and not (ending.stopped and len(ranks) > 1)
@@ -60,50 +60,52 @@ def judge_pytest(files: Mapping[int, str], ranks: Sequence[Rank], ending: Ending
         finished = all(rank.finished(index) for rank in ranks)
         if culprit and index == culprit[0]:
             _, test, rank = culprit
-            outcome = Outcome.TIMED_OUT if ending.timeout is not None else Outcome.CRASHED
+            outcome = FileOutcome.TIMED_OUT if ending.timeout is not None else FileOutcome.CRASHED
             reason = f"{ending} in {test}" if test else f"{ending} while it was imported"
             cases.append(Case(test or "(collection)", "error", message=f"{outcome}: {reason}", detail=rank.stack()))
         elif any(index in rank.broken for rank in ranks):
-            outcome, reason = Outcome.COLLECTION_ERROR, failed[0].message.removeprefix("E").strip()
+            outcome, reason = FileOutcome.COLLECTION_ERROR, failed[0].message.removeprefix("E").strip()
         elif failed and (finished or trust_failures):
-            outcome, reason = Outcome.FAILED, ", ".join(case.name for case in failed)
+            outcome, reason = FileOutcome.FAILED, ", ".join(case.name for case in failed)
             trust_failures &= finished
         elif finished:
-            outcome, reason = Outcome.PASSED, ""
+            outcome, reason = FileOutcome.PASSED, ""
         else:
             verdict.again.append(file)
             continue
-        seconds = max(rank.seconds[index] for rank in ranks) + (ending.timeout or 0) * (outcome is Outcome.TIMED_OUT)
+        seconds = max(rank.seconds[index] for rank in ranks) + (ending.timeout or 0) * (
+            outcome is FileOutcome.TIMED_OUT
+        )
         verdict.results.append(Result(file, outcome, seconds, reason, cases=tuple(cases), counted=True))
     never_started = not any(rank.divisible or any(rank.cases.values()) for rank in ranks)
-    verdict = _account_for(ending, verdict, Outcome.COLLECTION_ERROR if never_started else Outcome.FAILED)
+    verdict = _account_for(ending, verdict, FileOutcome.COLLECTION_ERROR if never_started else FileOutcome.FAILED)
     # Pytest cannot import two files of one name, but that they met in a batch was our doing.
     for result in verdict.results[1:]:
-        if result.outcome is Outcome.COLLECTION_ERROR and "import file mismatch" in result.cases[0].detail:
+        if result.outcome is FileOutcome.COLLECTION_ERROR and "import file mismatch" in result.cases[0].detail:
             verdict.results.remove(result)
             verdict.again.append(result.file)
     return verdict
 
 
-def judge_exit(files: Sequence[str], cases: Mapping[str, Sequence[Case]], ending: Ending) -> Verdict:
+def judge_exit(files: Sequence[str], cases: Mapping[str, Sequence[Case]], ending: BatchEnding) -> BatchVerdict:
     """Judge any other command, by its exit status and the cases in its JUnit file, if it wrote one."""
-    verdict = Verdict()
+    verdict = BatchVerdict()
     for file in files:
         own = tuple(cases.get(file, ()))
         seconds, failed = sum(case.seconds for case in own), [case for case in own if case.failed]
         if any(case.message == "collection failure" for case in failed):
-            verdict.results.append(Result(file, Outcome.COLLECTION_ERROR, seconds, "collection failure", cases=own))
+            verdict.results.append(Result(file, FileOutcome.COLLECTION_ERROR, seconds, "collection failure", cases=own))
         elif failed:
             reason = ", ".join(case.name for case in failed)
-            verdict.results.append(Result(file, Outcome.FAILED, seconds, reason, cases=own))
-        elif not ending.stopped and (ending.clean or (own and ending.outcome is Outcome.FAILED)):
-            verdict.results.append(Result(file, Outcome.PASSED, seconds, cases=own))
+            verdict.results.append(Result(file, FileOutcome.FAILED, seconds, reason, cases=own))
+        elif not ending.stopped and (ending.clean or (own and ending.outcome is FileOutcome.FAILED)):
+            verdict.results.append(Result(file, FileOutcome.PASSED, seconds, cases=own))
         else:
             verdict.again.append(file)
-    return _account_for(ending, verdict, Outcome.FAILED)
+    return _account_for(ending, verdict, FileOutcome.FAILED)
 
 
-def _culprit(ranks: Sequence[Rank], ending: Ending) -> tuple[int, str, Rank] | None:
+def _culprit(ranks: Sequence[Rank], ending: BatchEnding) -> tuple[int, str, Rank] | None:
     """The file, test and rank that crashed or hung."""
     suspects = [rank for rank in ranks if rank.open]
     if ending.timeout is None:
@@ -128,18 +130,20 @@ def _merged_cases(ranks: Sequence[Rank], file: int) -> list[Case]:
     return [max(cases, key=lambda case: (case.failed, case.status == "passed")) for cases in seen.values()]
 
 
-def _account_for(ending: Ending, verdict: Verdict, plain_failure: Outcome) -> Verdict:
+def _account_for(ending: BatchEnding, verdict: BatchVerdict, plain_failure: FileOutcome) -> BatchVerdict:
     """Make sure that a bad ending is charged to some file, and that every batch brings the run nearer its end."""
     explained = any(not result.outcome.ok for result in verdict.results)
     if ending.stopped or (verdict.results and (ending.clean or explained)):
         return verdict
     files = [result.file for result in verdict.results] + verdict.again
     if len(files) > 1:
-        return Verdict(unclear=files)
-    outcome = plain_failure if ending.outcome is Outcome.FAILED else ending.outcome
+        return BatchVerdict(unclear=files)
+    outcome = plain_failure if ending.outcome is FileOutcome.FAILED else ending.outcome
     if not verdict.results:
         reason = "the command ended without running all of it" if ending.clean else str(ending)
-        return Verdict([Result(files[0], outcome, reason=reason)])
+        return BatchVerdict([Result(files[0], outcome, reason=reason)])
     [passed] = verdict.results
     reason = f"{ending}, after its tests had passed"
-    return Verdict([Result(passed.file, outcome, passed.seconds, reason, cases=passed.cases, counted=passed.counted)])
+    return BatchVerdict(
+        [Result(passed.file, outcome, passed.seconds, reason, cases=passed.cases, counted=passed.counted)]
+    )

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from trainflow.errors import InputError, TrainflowError, TransientError
 from trainflow.store.backend import Backend, Credentials, Entry, Level, Write
-from trainflow.store.content import MIB, Digest, Part, Source, buffer
+from trainflow.store.content import MIB, Digest, LocalFile, Part, buffer
 from trainflow.store.errors import Hiccup, NotFound, Overtaken, patiently
 from trainflow.store.s3 import multipart
 from trainflow.store.s3.client import Client, Refused
@@ -95,7 +95,7 @@ class Bucket(Backend):
         with suppress(Overtaken):
             patiently(once)
 
-    def put(self, key: str, source: Source, workers: Workers, replacing: Entry | None) -> tuple[Digest, Entry]:
+    def put(self, key: str, source: LocalFile, workers: Workers, replacing: Entry | None) -> tuple[Digest, Entry]:
         if not self._abilities.conditional and self.stat(key) != replacing:
             raise Overtaken(f"{self.url_of(key)} was written by another process meanwhile.")
         send = self._put_whole if source.size <= source.part_size else self._put_parts
@@ -107,8 +107,8 @@ class Bucket(Backend):
         digest = Digest(source.size, source.part_size, [part.crc64 for part in parts])
         return digest, self._confirm(key, digest, Sums.joined(parts), reply)
 
-    def _put_whole(self, key: str, source: Source, workers: Workers, condition: Mapping[str, str]) -> "_Outcome":
-        def once() -> _Outcome:
+    def _put_whole(self, key: str, source: LocalFile, workers: Workers, condition: Mapping[str, str]) -> "_Sent":
+        def once() -> _Sent:
             content = b"".join(map(bytes, source.chunks(0, source.size))) if source.size <= MIB // 4 else None
             sums = Sums.of(source.chunks(0, source.size) if content is None else [content], self.level)
             source.require_unchanged()
@@ -122,7 +122,7 @@ class Bucket(Backend):
         workers.advance(source.size)
         return outcome
 
-    def _put_parts(self, key: str, source: Source, workers: Workers, condition: Mapping[str, str]) -> "_Outcome":
+    def _put_parts(self, key: str, source: LocalFile, workers: Workers, condition: Mapping[str, str]) -> "_Sent":
         upload = Multipart.resume(self._client, key, self.level)
 
         def send(part: Part) -> SentPart:
@@ -222,7 +222,7 @@ class Bucket(Backend):
             yield from page.get("Contents", [])
 
 
-_Outcome = tuple[list[Sums], Mapping[str, Any] | None]
+_Sent = tuple[list[Sums], Mapping[str, Any] | None]
 
 
 def _received(body: Any, size: int) -> Iterator[memoryview]:

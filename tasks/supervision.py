@@ -4,10 +4,13 @@ Which hook fires, or which signal comes, does not tell a user's cancel from a wo
 flow run's history on the server does, so nothing else ever ends a job.
 """
 
+import logging
 import os
 import shlex
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from uuid import UUID
 
@@ -16,48 +19,69 @@ from prefect.client.schemas.objects import StateType
 from prefect.runtime import flow_run
 from prefect.states import Running
 
-from tasks.background import interruptible, log, meanwhile
+from tasks.policy.stopping import interruptible, repeating
 from trainflow.errors import FlowCancelled, InputError
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.watch import observe
-from trainflow.runs.charges import Charge
+from trainflow.lifecycle.due import LONGEST_REST
+from trainflow.runs.flow_records import FlowRecord, flow_record
+
+log = logging.getLogger("trainflow")
 
 POLL_SECONDS = 3
 
 
 @contextmanager
-def in_charge(runs: Sequence[Path] = (), jobs: Sequence[Path] = ()) -> Iterator[None]:
-    """While the block runs, this flow looks after these runs and jobs. If it dies, `reconcile` finds the record."""
-    charge = Charge(str(flow_run.id), list(map(str, runs)), list(map(str, jobs)))
-    charge.write()
+def supervised(runs: Sequence[Path] = (), jobs: Sequence[Path] = ()) -> Iterator[list[Path]]:
+    """While the block runs, this flow looks after these runs and jobs. If it dies, `reconcile` finds the record.
+
+    Gives a list for the runs that the block ends owing uploads to. `reconcile` starts another flow for those too.
+    """
+    earlier, began, owed = flow_record(str(flow_run.id)), time.time(), list[Path]()
+    record = FlowRecord(str(flow_run.id), list(map(str, runs)), list(map(str, jobs)))
+    if earlier:
+        record = replace(record, failures=earlier.failures, owes_uploads=earlier.owes_uploads)
+    record.write()
+
+    def leave_to_reconcile(record: FlowRecord) -> None:
+        in_a_row = record.failures if time.time() - began < LONGEST_REST else 0
+        replace(record, failures=in_a_row + 1, ended=time.time()).write()
+
     try:
         with interruptible() as stop:
 
             def look_for_a_cancel() -> float:
                 # Nothing else tells a flow that no worker started.
-                if _ends_in_a_cancel(history := _history(charge.flow_run)):
+                if _ends_in_a_cancel(history := _history(record.flow_run)):
                     stop.set()
                 elif history[-1] is StateType.CRASHED:
-                    _come_back(charge.flow_run)
+                    _come_back(record.flow_run)
                 return POLL_SECONDS
 
-            with meanwhile(look_for_a_cancel):
-                yield
+            with repeating(look_for_a_cancel, first_delay=POLL_SECONDS):
+                yield owed
     except BaseException as ending:
         if isinstance(ending, KeyboardInterrupt) and not on_a_worker():
-            _detach(charge)
-        elif _surely_cancelled(charge.flow_run):
-            log.warning("Cancelled in Prefect. Ended %d job(s).", len(charge.cancel()))
-            charge.remove()
+            _detach(record)
+        elif _surely_cancelled(record.flow_run):
+            log.warning("Cancelled in Prefect. Ended %d job(s).", len(record.cancel()))
+            record.remove()
             if isinstance(ending, Exception):
                 raise FlowCancelled("The flow run was cancelled in Prefect.") from None
-        elif isinstance(ending, InputError) or (isinstance(ending, Exception) and not charge.runs):
-            charge.remove()  # No other flow is to follow.
+        elif isinstance(ending, InputError) or (isinstance(ending, Exception) and not record.runs):
+            record.remove()  # No other flow is to follow.
+        elif isinstance(ending, Exception):
+            leave_to_reconcile(record)
         raise
-    charge.remove()
+    if owed:
+        log.warning("Uploads are still owed. Where a worker runs, it starts a flow for them until they are done.")
+        leave_to_reconcile(replace(record, runs=list(map(str, owed)), owes_uploads=True))
+    else:
+        record.remove()
 
 
 def on_a_worker() -> bool:
+    """Whether a worker started this flow, and not a person at a terminal."""
     return "PREFECT__FLOW_RUN_ID" in os.environ
 
 
@@ -90,16 +114,16 @@ def _surely_cancelled(flow_run_id: str) -> bool:
     return False
 
 
-def _detach(charge: Charge) -> None:
-    charge.detach()
-    charge.remove()
-    if charge.runs:
-        run = shlex.quote(charge.runs[0]) if len(charge.runs) == 1 else "RUN"
+def _detach(record: FlowRecord) -> None:
+    if alone := record.detach():
+        run = shlex.quote(alone[0]) if len(alone) == 1 else "RUN"
         log.warning(
             "Detached. Training goes on, while uploads, evaluations and restarts after a crash wait for a flow.\n"
             "  To attach again: trainflow pretrain %s\n  To end the job:  trainflow cancel %s",
-            run if len(charge.runs) == 1 else "CONFIG",
+            run if len(alone) == 1 else "CONFIG",
             run,
         )
-    elif any(status.phase.is_live for status in observe([JobFolder(Path(job)) for job in charge.jobs])):
+    elif record.runs:
+        log.warning("Detached. Training goes on, and another flow is still looking after it.")
+    elif any(status.phase.is_live for status in observe([JobFolder(Path(job)) for job in record.jobs])):
         log.warning("Detached. The jobs go on, and the same command finds them again.")

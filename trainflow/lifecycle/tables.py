@@ -13,6 +13,7 @@ Table = list[dict[str, str]]
 
 
 def runs_table(runs: Sequence[Overview]) -> Table:
+    """A row for each run."""
     names = headline(name for run in runs for name in run["metrics"])
     namesakes = Counter(run["name"] for run in runs)
     return [
@@ -30,6 +31,7 @@ def runs_table(runs: Sequence[Overview]) -> Table:
 
 
 def checkpoints_table(runs: Sequence[Overview]) -> Table:
+    """A row for each checkpoint."""
     names = headline(name for run in runs for row in run["checkpoints"] for name in row["metrics"])
     return [
         {
@@ -49,6 +51,7 @@ def checkpoints_table(runs: Sequence[Overview]) -> Table:
 
 
 def attempts_table(runs: Sequence[Overview]) -> Table:
+    """A row for each start of the trainer."""
     return [
         {
             **_run_column(run, runs),
@@ -71,12 +74,12 @@ def scores_table(scores: Sequence[Score]) -> Table:
     names = headline((name for score in scores for name in score.named_metrics), most=12)
     several, rows = len({score.run for score in scores}) > 1, dict[object, list[Score]]()
     for score in scores:
-        rows.setdefault((score.run, score.subject), []).append(score)
+        rows.setdefault((score.run, score.checkpoint), []).append(score)
     return [
         {
             **({"run": found[0].run} if several else {}),
-            "checkpoint": found[0].subject.origin or found[0].subject.name,
-            "step": str(found[0].subject.step),
+            "checkpoint": found[0].checkpoint.origin or found[0].checkpoint.name,
+            "step": str(found[0].checkpoint.step),
             **_cells({name: value for score in found for name, value in score.named_metrics.items()}, names),
             "evaluated": _evaluated({score.evaluation: score.state for score in found}),
         }
@@ -85,15 +88,18 @@ def scores_table(scores: Sequence[Score]) -> Table:
 
 
 def without_empty_columns(table: Table) -> Table:
+    """The table, less the columns that say nothing."""
     used = {name for row in table for name, cell in row.items() if cell}
     return [{name: cell for name, cell in row.items() if name in used} for row in table]
 
 
 def clock(moment: float | None) -> str:
+    """A moment in local time."""
     return time.strftime("%b %d %H:%M:%S", time.localtime(moment)) if moment else ""
 
 
 def span(seconds: float) -> str:
+    """A length of time in its two largest units."""
     minutes, hours = int(seconds // 60), int(seconds // 3600)
     if hours >= 24:
         return f"{hours // 24} d {hours % 24} h"

@@ -9,10 +9,10 @@ from matplotlib.patches import Patch
 
 from trainflow.evaluations.plot import draw_metric, plotted_metrics, png
 from trainflow.evaluations.scores import Score
+from trainflow.lifecycle.tables import Table, span
 from trainflow.records import write_atomically, write_record
 from trainflow.runs.goodput import METHODS, Goodput, Use
 from trainflow.runs.run import Run
-from trainflow.runs.tables import Table, span
 
 _COLOURS = {
     Use.QUEUED: "#c7ccd4",
@@ -26,6 +26,7 @@ _COLOURS = {
 
 
 def goodput_table(goodput: Goodput) -> Table:
+    """A row for each use of the time."""
     return [
         {
             "time spent": str(use),
@@ -40,6 +41,7 @@ def goodput_table(goodput: Goodput) -> Table:
 
 
 def findings(goodput: Goodput) -> list[str]:
+    """The totals, and the checkpoint interval that they suggest."""
     lines = [
         f"Wall time: {span(goodput.wall)}. Attempts: {len(goodput.attempts)}. GPU-hours: {goodput.gpu_hours(*Use):.2f}."
     ]
@@ -52,7 +54,7 @@ def findings(goodput: Goodput) -> list[str]:
     return [*lines, f"A checkpoint every {span(goodput.best_interval)} would lose least (an estimate), {saving}."]
 
 
-def write_report(run: Run, goodput: Goodput, scores: Sequence[Score]) -> bytes:
+def write_timeline(run: Run, goodput: Goodput, scores: Sequence[Score]) -> bytes:
     """Write `reports/goodput.json` and `reports/timeline.png`, and return the picture."""
     names = plotted_metrics(scores)[:3]
     height = min(1.6 + 0.28 * len(goodput.attempts), 7)

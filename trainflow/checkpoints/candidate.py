@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainflow.checkpoints.checkpoint import Checkpoint, walk
-from trainflow.checkpoints.layouts import Layout, fill
+from trainflow.checkpoints.layouts import Layout
 from trainflow.checkpoints.torchfile import is_whole
 from trainflow.errors import TrainflowError
+from trainflow.placeholders import fill
 
 # How a checkpoint looks while it is being written or deleted. Any other error is no answer, and must not pass for one.
 NOT_THERE = (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
 
 
 @dataclass(frozen=True)
-class Entry:
+class Candidate:
     path: Path
     layout: Layout
     number: str | None
@@ -67,20 +68,20 @@ class Entry:
         return Checkpoint(self.path.name, step, self.path, layout.name, self.marker, self.companions, file_count=count)
 
 
-def entries_for(path: Path, layouts: Iterable[Layout], siblings: Sequence[str]) -> list[Entry]:
-    """One entry for each layout that the name fits."""
-    entries = []
+def candidates_for(path: Path, layouts: Iterable[Layout], siblings: Sequence[str]) -> list[Candidate]:
+    """One candidate for each layout that the name fits."""
+    candidates = []
     for layout in layouts:
         if not (match := re.fullmatch(layout.pattern, path.name, re.ASCII)):
             continue
         if layout.rolling and re.fullmatch(layout.rolling, path.name):
-            entries.append(Entry(path, layout, None, True, None, ()))
+            candidates.append(Candidate(path, layout, None, True, None, ()))
             continue
         marker = layout.marker_of(path, match[1])
         companions: set[str] = set()
         if layout.companions:
-            companions.update(filter(re.compile(fill(layout.companions, step=match[1])).fullmatch, siblings))
+            companions.update(filter(re.compile(fill(layout.companions, {"step": match[1]})).fullmatch, siblings))
         if marker and "/" not in marker and not path.is_dir():
             companions.add(marker)
-        entries.append(Entry(path, layout, match[1], False, marker, tuple(sorted(companions - {path.name}))))
-    return entries
+        candidates.append(Candidate(path, layout, match[1], False, marker, tuple(sorted(companions - {path.name}))))
+    return candidates

@@ -1,14 +1,14 @@
-"""Work that goes on beside the flow for a long time: it can be stopped, waits its turn, and reports its progress."""
+"""How work that goes on beside the flow is told to stop."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 
-from tasks.policy import LeaseBusy, lease
 from trainflow.errors import TrainflowError
+from trainflow.progress import show_progress
 from trainflow.store.workers import Progress
 
 log = logging.getLogger("trainflow")
@@ -44,7 +44,7 @@ def pause(seconds: float = 0) -> None:
         raise Stopped("The flow was interrupted.")
 
 
-def reporter(doing: str) -> Progress:
+def transfer_progress(doing: str) -> Progress:
     """Logs a transfer's progress once a minute, and is where it learns that it should stop."""
     started = reported = time.monotonic()
     context = copy_context()  # The transfer's own threads know of no flow.
@@ -60,21 +60,16 @@ def reporter(doing: str) -> Progress:
     return report
 
 
-def show_progress(doing: str, done: float, total: float) -> None:
-    """Move a bar in the terminal. It goes away when `done` reaches `total`."""
-    logging.getLogger("trainflow.progress").debug(doing, extra={"progress": (done, total)})
-
-
 @contextmanager
-def meanwhile(work: Callable[[], float]) -> Iterator[None]:
-    """Do `work` again and again in a thread. It returns the seconds until its next turn.
+def repeating(work: Callable[[], float], first_delay: float = 0) -> Iterator[None]:
+    """While the block runs, do `work` again and again in a thread. It returns the seconds until the next time.
 
     It is for talking to the Prefect server, which may take minutes to answer while the job needs looking after.
     """
     stop = threading.Event()
 
     def repeat() -> None:
-        seconds = 0.0
+        seconds = first_delay
         while not stop.wait(seconds):
             try:
                 seconds = work()
@@ -82,27 +77,8 @@ def meanwhile(work: Callable[[], float]) -> Iterator[None]:
                 seconds = 10
                 log.debug("%s failed, and is tried again: %r", work, error)
 
-    threading.Thread(target=copy_context().run, args=[repeat], name="meanwhile", daemon=True).start()
+    threading.Thread(target=copy_context().run, args=[repeat], name="repeating", daemon=True).start()
     try:
         yield
     finally:
         stop.set()
-
-
-@contextmanager
-def turn(concern: str, subject: str, slots: threading.Semaphore | None, *, wait: bool) -> Iterator[None]:
-    """Hold one of this process's slots, and the lease on `subject`. Raises `LeaseBusy`, unless told to wait."""
-    while True:
-        with ExitStack() as held:
-            if slots:
-                held.enter_context(slots)
-            pause()
-            try:
-                held.enter_context(lease(concern, subject))
-            except LeaseBusy:
-                if not wait:
-                    raise
-            else:
-                yield
-                return
-        pause(2)

@@ -2,29 +2,30 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from trainflow.checkpoints import Checkpoint, identify
 from trainflow.config import Experiment, load_experiments, vjepa
 from trainflow.errors import InputError
-from trainflow.evaluations.scores import Subject
+from trainflow.evaluations.scores import CheckpointId
 from trainflow.jobs.submit import check_resources
 from trainflow.jobs.watch import observe
+from trainflow.lifecycle.keys import made_with
 from trainflow.runs.lineage import current
-from trainflow.runs.overview import Row, stored_row, stored_rows
 from trainflow.runs.run import Identity, Run, read_identity
 from trainflow.store.backend import Credentials
 from trainflow.store.errors import NotFound
+from trainflow.store.manifest import Manifest, escape, export_name
 from trainflow.store.run_store import RunStore
 
 
 @dataclass(frozen=True)
 class Target:
-    """A checkpoint on this disk, or at a URL."""
+    """A checkpoint that was asked for: on this disk, or at a URL."""
 
-    subject: Subject
+    id: CheckpointId
     checkpoint: Checkpoint | None = None
     url: str | None = None
     export_url: str | None = None
@@ -54,10 +55,22 @@ def find_targets(run: Run, which: str | None, credentials: Credentials | None) -
         return [_at_url(run, which, credentials) if is_stored else _at_path(run, Path(which).expanduser())]
     own = _own(run, lambda: RunStore(run.store_url, credentials), int(which) if which.isdecimal() else None)
     if which.isdecimal():
-        steps = ", ".join(map(str, sorted(target.subject.step for target in own)[-10:])) or "none"
-        if not (own := [target for target in own if target.subject.step == int(which)]):
+        steps = ", ".join(map(str, sorted(target.id.step for target in own)[-10:])) or "none"
+        if not (own := [target for target in own if target.id.step == int(which)]):
             raise InputError(f"--checkpoint: {run.name} has no checkpoint of step {which}. Its last are: {steps}.")
     return own if which == "all" else own[:1]
+
+
+def usable_export(run: Run, target: Target, credentials: Credentials | None) -> str | None:
+    """The URL of a stored checkpoint's export, unless that is not what the run's settings would make of it."""
+    if target.export_url == target.url:
+        return target.url  # The export itself was asked for.
+    if not (settings := run.experiment.checkpoints.convert) or not target.export_url:
+        return None
+    if target.id.origin:
+        return target.export_url
+    manifest = RunStore(run.store_url, credentials).manifest(export_name(target.id.name))
+    return target.export_url if manifest and manifest.made_with in ("", made_with(settings)) else None
 
 
 def _run_of(experiment: Experiment, overrides: Sequence[str]) -> Run:
@@ -73,26 +86,30 @@ def _run_of(experiment: Experiment, overrides: Sequence[str]) -> Run:
 
 def _own(run: Run, open_store: Callable[[], RunStore], step: int | None) -> list[Target]:
     local = {one.name: one for one in _local(run)}
-    targets = [Target(Subject(one.name, one.step), one) for one in local.values()]
+    targets = [Target(CheckpointId(one.name, one.step), one) for one in local.values()]
     if all(one.step != step for one in local.values()):
         store = open_store()
-        targets += map(_stored, stored_rows(store, store.published(), local))
-    return sorted(targets, key=lambda target: (target.subject.step, target.subject.name), reverse=True)
+        published = store.published()
+        manifests = store.manifests(exports=False, among=published.keys() - set(map(escape, local)))
+        targets += [_stored(store, manifest, published) for manifest in manifests]
+    return sorted(targets, key=lambda target: (target.id.step, target.id.name), reverse=True)
 
 
 def _local(run: Run) -> list[Checkpoint]:
     return run.scanner().complete(ended=not observe([run.jobs])[0].phase.is_live)
 
 
-def _stored(row: Row) -> Target:
-    return Target(Subject(row.name, row.step), None, row.url, row.export_url)
+def _stored(store: RunStore, manifest: Manifest, published: Mapping[str, str]) -> Target:
+    export = export_name(manifest.name)
+    export_url = store.url_of(export) if escape(export) in published else None
+    return Target(CheckpointId(manifest.name, manifest.step), None, store.url_of(manifest.name), export_url)
 
 
 def _at_path(run: Run, path: Path) -> Target:
     checkpoint = identify(path)
     for own in _local(run):
         if own.path.resolve() == checkpoint.path.resolve():
-            return Target(Subject(own.name, own.step), own)
+            return Target(CheckpointId(own.name, own.step), own)
     return Target(_other(checkpoint.name, checkpoint.step, str(checkpoint.path), checkpoint.fingerprint()), checkpoint)
 
 
@@ -101,13 +118,13 @@ def _at_url(run: Run, url: str, credentials: Credentials | None) -> Target:
         store, manifest = RunStore.find(url, credentials)
     except NotFound as error:
         raise InputError(f"--checkpoint: {error}") from None
-    row, url = stored_row(store, manifest, store.published()), store.url_of(manifest.name)
+    stored, url = _stored(store, manifest, store.published()), store.url_of(manifest.name)
     if store.url == RunStore(run.store_url, credentials).url and not manifest.is_export:
         local = next((one for one in _local(run) if one.name == manifest.name), None)
-        return Target(Subject(local.name, local.step), local) if local else _stored(row)
-    subject = _other(Path(manifest.name).name, manifest.step, url, manifest.published)
-    return Target(subject, None, url, url if manifest.is_export else row.export_url)
+        return Target(CheckpointId(local.name, local.step), local) if local else stored
+    other = _other(Path(manifest.name).name, manifest.step, url, manifest.published)
+    return Target(other, None, url, url if manifest.is_export else stored.export_url)
 
 
-def _other(name: str, step: int, origin: str, version: str) -> Subject:
-    return Subject(f"{name}-{hashlib.sha256(os.fsencode(origin + version)).hexdigest()[:8]}", step, origin)
+def _other(name: str, step: int, origin: str, version: str) -> CheckpointId:
+    return CheckpointId(f"{name}-{hashlib.sha256(os.fsencode(origin + version)).hexdigest()[:8]}", step, origin)

@@ -1,0 +1,116 @@
+"""For `evaluate`: find the checkpoints that were asked for, and fetch those that only a store has."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+
+from tasks.credentials import credentials
+from tasks.policy.results import Results
+from tasks.policy.retries import with_backoff
+from tasks.policy.stopping import Stopped
+from tasks.restore import restore_upload
+from trainflow.checkpoints import Checkpoint, identify
+from trainflow.errors import InputError, TrainflowError
+from trainflow.evaluations.pairs import Pair, define_all, reads_only_the_model
+from trainflow.jobs.watch import observe
+from trainflow.lifecycle.inventory import CheckpointState, Inventory
+from trainflow.lifecycle.keys import standing_export
+from trainflow.lifecycle.targets import Target, find_targets, usable_export
+from trainflow.runs.code import Freezer, last_copy
+from trainflow.runs.run import Run, pair_folders
+
+log = logging.getLogger("trainflow")
+
+
+class Asked:
+    """The checkpoints that one run's evaluations were asked for. Its inventory gets those that have work to do."""
+
+    def __init__(self, inventory: Inventory, run: Run, targets: Sequence[Target], force: bool) -> None:
+        inventory.folder = replace(inventory.folder, code=last_copy(run.folder))
+        self.inventory, self.run, self.targets = inventory, run, targets
+        self.missing: dict[Target, list[Pair]] = {}
+        """The pairs that are to run."""
+        for target in targets:
+            pairs = [Pair(run, evaluation, target.id) for evaluation in run.experiment.evaluations]
+            if force:
+                inventory.forget_scores(pairs)
+            if unscored := [pair for pair in pairs if not inventory.is_scored(pair)]:
+                self.missing[target] = unscored
+
+    def scratch(self, target: Target) -> Path:
+        """Where a copy of it is restored, and converted."""
+        return self.run.folder / "restored" / target.id.name
+
+
+@task(
+    name="find_checkpoints",
+    task_run_name="find checkpoints",
+    cache_policy=NO_CACHE,
+    persist_result=False,
+    **with_backoff(2),
+)
+def find_checkpoints(runs: Sequence[Run], which: str | None, force: bool) -> list[Asked]:
+    """`which` is `latest`, `all`, a step, a path or a URL."""
+    found = {run: find_targets(run, which, credentials(run.experiment.store.credentials)) for run in runs}
+    if not any(found.values()):
+        experiment = runs[0].experiment
+        raise InputError(f"There is no complete checkpoint in {experiment.checkpoint_dir} or {runs[0].store_url}.")
+    freezer = Freezer([run.experiment for run in runs])
+    for run, targets in found.items():
+        if targets:
+            define_all(run, freezer, [target.id.name for target in targets], force=force)
+    inventories = Inventory.of_runs(runs, [Results(run.folder).recall for run in runs])
+    asked = [Asked(inventory, run, found[run], force) for inventory, run in zip(inventories, runs, strict=True)]
+    total = sum(len(one.targets) * len(one.run.experiment.evaluations) for one in asked)
+    to_run = sum(len(pairs) for one in asked for pairs in one.missing.values())
+    log.info("Pairs: %d to run, %d have a result", to_run, total - to_run)
+    return asked
+
+
+def fetch_missing(asked: Asked) -> None:
+    """Put each checkpoint that has work to do into the inventory, through `restore_upload` if it is not here."""
+    for target, pairs in asked.missing.items():
+        # The run's own checkpoints share their exports with `pretrain`.
+        is_own = target.checkpoint and not target.id.origin
+        state = CheckpointState(target.id, asked.run.folder if is_own else asked.scratch(target))
+        try:
+            state.local, state.export = _fetch(asked, target, pairs)
+            if not state.export and (settings := asked.run.experiment.checkpoints.convert):
+                recall, checkpoint = Results(state.work_dir).recall, state.local
+                state.export = standing_export(recall, checkpoint.name, checkpoint.fingerprint(), settings)
+        except Stopped:
+            raise
+        except TrainflowError as error:
+            state.passed_over = True
+            for pair in pairs:
+                log.error("%r was not run: %s", pair, error)
+                asked.inventory.add_score(pair.score("failed", str(error)))
+        asked.inventory.add_local(state)
+
+
+def remove_restored(asked: Asked) -> None:
+    """Free the disk of copies that have been scored, unless another flow's evaluation is reading them."""
+    run, inventory = asked.run, asked.inventory
+    for target in asked.targets:
+        pairs = [Pair(run, evaluation, target.id) for evaluation in run.experiment.evaluations]
+        if asked.scratch(target).exists() and all(map(inventory.is_scored, pairs)):
+            statuses = observe(pair_folders(run.folder, only=[target.id.name]))
+            if all(status.phase.is_over for status in statuses):
+                shutil.rmtree(asked.scratch(target), ignore_errors=True)
+
+
+def _fetch(asked: Asked, target: Target, pairs: Sequence[Pair]) -> tuple[Checkpoint, Path | None]:
+    """The checkpoint, and its export if the store has one. Where the export is all that is read, it stands for both."""
+    if target.checkpoint:
+        return target.checkpoint, None
+    settings, scratch = asked.run.experiment.store, asked.scratch(target)
+    url = usable_export(asked.run, target, credentials(settings.credentials))
+    export = restore_upload(url, scratch, settings) if url else None
+    if export and (url == target.url or reads_only_the_model([pair.evaluation for pair in pairs])):
+        return Checkpoint(target.id.name, target.id.step, export, "export"), export
+    return identify(restore_upload(str(target.url), scratch, settings)), export

@@ -1,0 +1,22 @@
+"""Learn what the store has of a folder's checkpoints."""
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+
+from tasks.credentials import Destination
+from tasks.policy.retries import with_backoff
+from trainflow.lifecycle.inventory import Inventory
+
+
+@task(
+    name="list_published",
+    task_run_name="list {destination.name}",
+    cache_policy=NO_CACHE,
+    persist_result=False,
+    **with_backoff(lambda arguments: arguments["destination"].store.retries),
+)
+def list_published(destination: Destination, inventory: Inventory) -> None:
+    """Claim the run's NAME in the store, and read its manifests into the inventory."""
+    store = destination.open()
+    store.claim(destination.owner)
+    inventory.read_store(store)

@@ -1,0 +1,271 @@
+"""One folder under a flow's watch: what it needs, and what the end of each of its tasks means for its inventory."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from prefect.exceptions import UnfinishedRun
+
+from tasks.credentials import Destination
+from tasks.due_work import DueCheckpoint, DueFolder, Future
+from tasks.evaluate import EvaluationFailed
+from tasks.policy.results import Results
+from tasks.policy.retries import can_pass
+from trainflow.errors import TrainflowError
+from trainflow.evaluations.scores import Score
+from trainflow.jobs.watch import Phase, observe
+from trainflow.lifecycle import keys
+from trainflow.lifecycle.due import Failure, Need, TaskName, still_open
+from trainflow.lifecycle.inventory import Inventory
+from trainflow.lifecycle.needs import Goal, Scoring, checkpoint_needs
+from trainflow.lifecycle.notices import Notice, Notices
+from trainflow.lifecycle.retention import beyond_policy
+from trainflow.lifecycle.summary import describe_failure, problems_of
+from trainflow.lifecycle.training_jobs import TrainingJob
+
+log = logging.getLogger("trainflow")
+
+UNREADABLE_SECONDS = 120.0
+"""How long the checkpoint folder of a run that is over may stay unreadable before the flow leaves it to the next."""
+_MOST_EDGES = 20
+"""Into one task run of `prune` or `write_report`. Any earlier ones say nothing new."""
+_SENDING = {TaskName.LIST_PUBLISHED, TaskName.UPLOAD, TaskName.CONVERT, TaskName.UPLOAD_EXPORT, TaskName.SYNC_LOGS}
+
+
+class WatchedFolder:
+    """With a `job`, the disk is scanned until that is over. Without, the inventory is taken as it is."""
+
+    def __init__(self, inventory: Inventory, goal: Goal, job: TrainingJob | None = None, ended: bool = False) -> None:
+        self.inventory, self.goal, self.job = inventory, goal, job
+        self.path, self.destination = inventory.folder.path, Destination.of(inventory.folder)
+        self.failures: dict[Need, Failure] = {}
+        self.sent: set[str] = set()
+        """The checkpoints of which this flow has committed an upload."""
+        self.synced: list[str] = []
+        self.is_closed = job is None
+        """No more checkpoints will come."""
+        self.is_unreadable = False
+        self.is_closing = False
+        """Its last report and sync are due, so nothing is to be refreshed in the background any more."""
+        self._refresh = threading.Lock()
+        self._ended = ended
+        self._done: set[Need] = set()
+        self._pruned_at, self._unreadable_since = -1, 0.0
+        self._futures: dict[str, dict[TaskName, Future]] = {}
+        self._just_ended: dict[Future, None] = {}
+        self._notices = Notices(job, inventory) if job else None
+        self._to_notify: dict[Need, tuple[Notice, str | None]] = {}
+
+    def scan(self) -> None:
+        """Look for new checkpoints, and for the last time once the trainer is gone."""
+        if self.is_closed or not (job := self.job):
+            return
+        try:
+            self.inventory.scan(ended=job.status.phase.is_over)
+        except (TrainflowError, OSError) as error:
+            self.inventory.warn_once(f"{job.run.name}: {error}")
+            self._unreadable_since = self._unreadable_since or time.monotonic()
+            is_lasting = not can_pass(error) or time.monotonic() - self._unreadable_since > UNREADABLE_SECONDS
+            if job.is_over and is_lasting:
+                job.give_up(job.problem or str(error))
+                self.is_closed, self.is_unreadable = True, can_pass(error)
+        else:
+            self._unreadable_since, self.is_closed = 0, job.is_over
+
+    def needs(self, now: float) -> list[Need]:
+        """All that is not done, whether or not it is under way."""
+        job, needs = self.job, list(self._work())
+        self._futures = {need.checkpoint: self._futures.get(need.checkpoint, {}) for need in needs}
+        if job and (not_before := job.relaunch_time(now)) is not None:
+            needs.append(Need(TaskName.SUBMIT_JOB, self.path, not_before=not_before))
+        if self.is_closed:
+            needs += [need for need in self._closing() if need not in self._done]
+        if self._notices and self.path.exists():
+            self._add_notices(self._notices.new(self.failures))
+            if self.is_closed and not still_open(needs, self.failures):
+                self._add_notices(self._notices.last(problems_of(self.inventory, self.failures)))
+        return needs + [self._need(need.task, need.name) for need in self._to_notify]
+
+    def hand_out(self, needs: Sequence[Need]) -> tuple[list[DueCheckpoint], DueFolder]:
+        """What these needs' tasks are to be given."""
+        by_name: dict[str, list[Need]] = {}
+        for need in needs:
+            by_name.setdefault(need.checkpoint, []).append(need)
+        own, inventory, follows = by_name.pop("", []), self.inventory, list[Future]()
+        tasks = {need.task for need in own}
+        if TaskName.PRUNE in tasks:
+            self._pruned_at = inventory.changes
+        if tasks & {TaskName.PRUNE, TaskName.WRITE_REPORT, TaskName.SYNC_LOGS}:
+            follows, self._just_ended = list(self._just_ended), {}
+        checkpoints = [
+            DueCheckpoint(found, inventory, inventory.checkpoints[name], self.destination, self._futures[name])
+            for name, found in by_name.items()
+        ]
+        ended = TaskName.SYNC_LOGS in tasks and self.has_ended()
+        notices = {need: self._to_notify[need] for need in own if need.task is TaskName.NOTIFY}
+        return checkpoints, DueFolder(own, inventory, self.destination, follows=follows, notices=notices, ended=ended)
+
+    @contextmanager
+    def refreshing(self) -> Iterator[bool]:
+        """For writing its reports or syncing its logs in the background. Gives whether that may still be done."""
+        with self._refresh:
+            yield not self.is_closing
+
+    def end_refreshes(self, wait: bool = False) -> bool:
+        """Returns False while one is still under way, which would write over the last report or sync."""
+        self.is_closing = True
+        if is_free := self._refresh.acquire(blocking=wait):
+            self._refresh.release()
+        return is_free
+
+    def has_ended(self) -> bool:
+        """Whether no trainer is running."""
+        if self.job:
+            return self.job.status.phase.is_over
+        run = self.inventory.folder.run
+        return bool(self._ended or (run and observe([run.jobs])[0].phase.is_over))
+
+    def note_started(self, need: Need, future: Future) -> None:
+        """Keep the future for the tasks that take its result."""
+        if need.checkpoint:
+            self._futures[need.checkpoint][need.task] = future
+
+    def note_ended(self, need: Need, future: Future, now: float) -> None:
+        """Take in a task run's result, or its error."""
+        try:
+            result = future.result(raise_on_failure=False)
+        except UnfinishedRun:
+            return  # It never started, since the task before it failed. It is due again once that has been made up for.
+        except Exception as error:
+            result = error
+        self._just_ended[future] = None
+        if len(self._just_ended) > _MOST_EDGES:
+            del self._just_ended[next(iter(self._just_ended))]
+        if need.task is TaskName.EVALUATE:
+            self._take_score(need, result, now)
+        elif isinstance(result, BaseException):
+            self._fail(need, result, now)
+        else:
+            self.failures.pop(need, None)
+            self._take(need, result, now)
+
+    def owes_uploads(self) -> bool:
+        """Whether the store lacks something that is still here to be sent, and that another flow may get there."""
+        local = {state.name for state in self.inventory.local()} | {""}
+        failed = {need: one for need, one in self.failures.items() if one.problem and need.checkpoint in local}
+        return self.is_unreadable or any(need.task in _SENDING and one.can_pass for need, one in failed.items())
+
+    def _need(self, task: TaskName, name: str = "") -> Need:
+        return Need(task, self.path, name=name, is_last_try=self.is_closed)
+
+    def _work(self) -> Iterator[Need]:
+        inventory, goal, run = self.inventory, self.goal, self.inventory.folder.run
+        # A run that has never had a checkpoint has nothing in the store. A sweep's thousand need not all ask at once.
+        has_had_any = inventory.checkpoints or (self.job and self.job.status.had_checkpoints)
+        if goal.uploads and has_had_any and not inventory.knows_store:
+            yield (listing := self._need(TaskName.LIST_PUBLISHED))
+            if listing not in self.failures:
+                return  # Most of what seems undone may well be done.
+        if job := self.job:
+            goal = replace(goal, scoring=self._scoring(job))
+        yield from checkpoint_needs(inventory, goal, is_last_try=self.is_closed)
+        prune = self._need(TaskName.PRUNE)
+        has_news = inventory.changes != self._pruned_at or prune in self.failures
+        if goal.prunes and run and inventory.knows_store and has_news and beyond_policy(run, inventory):
+            yield prune
+
+    def _scoring(self, job: TrainingJob) -> Scoring:
+        if job.is_cancelled:
+            return Scoring.NONE
+        has_last = self.is_closed and job.status.phase is not Phase.FAILED
+        return Scoring.BY_SCHEDULE_AND_LAST if has_last else Scoring.BY_SCHEDULE
+
+    def _closing(self) -> Iterator[Need]:
+        if not self.path.exists():
+            return
+        has_timeline = self.goal.draws_timeline and self.job and self.job.status.attempts
+        if has_timeline or (self.goal.scoring is not Scoring.NONE and self.inventory.scores):
+            yield self._need(TaskName.WRITE_REPORT)
+        yield self._need(TaskName.SYNC_LOGS)
+
+    def _add_notices(self, notices: Sequence[Notice]) -> None:
+        assert self.job and self.inventory.recall
+        for notice in notices:
+            if notice.kind in {"uploads-behind", "disk-full"}:
+                log.warning("%s", notice.text)
+            for block in None, *self.job.run.experiment.notify:
+                if not self.inventory.recall(key := keys.notify_key(notice.kind, notice.occasion, block)):
+                    self._to_notify[self._need(TaskName.NOTIFY, key)] = notice, block
+
+    def _take(self, need: Need, result: Any, now: float) -> None:
+        inventory, name = self.inventory, need.checkpoint
+        match need.task:
+            case TaskName.UPLOAD | TaskName.CONVERT | TaskName.UPLOAD_EXPORT if result["status"] != "done":
+                self._rest(need, now, "", was_busy=result["status"] == "busy")
+                if result["status"] == "gone" and self.goal.uploads:
+                    with suppress(TrainflowError):  # The next scan says so.
+                        inventory.look_again(name)
+            case TaskName.UPLOAD | TaskName.UPLOAD_EXPORT:
+                inventory.add_upload(name, result["tag"], of_export=need.task is TaskName.UPLOAD_EXPORT)
+                if result["committed"]:
+                    self.sent.add(name)
+                if failure := self.failures.get(listing := self._need(TaskName.LIST_PUBLISHED)):
+                    self.failures[listing] = replace(failure, at=-float("inf"), is_final=False)  # The store is back.
+            case TaskName.CONVERT:
+                inventory.add_export(name, Path(result["path"]))
+            case TaskName.AFTER_EXPORT:
+                key = keys.after_export_key(need.name, name, inventory.export_tag(name) or "")
+                Results(inventory.folder.work_dir).write(key, True)
+                inventory.add_own_task(name, need.name)
+            case TaskName.PRUNE:
+                inventory.remove_local(result)
+            case TaskName.NOTIFY:
+                del self._to_notify[need]
+            case TaskName.SUBMIT_JOB if self.job and self.path in result:
+                self.job.give_up(result[self.path])
+            case TaskName.SYNC_LOGS:
+                self.synced = result
+                self._done.add(need)
+            case TaskName.WRITE_REPORT:
+                self._done.add(need)
+
+    def _take_score(self, need: Need, result: Any, now: float) -> None:
+        """The scores themselves have come in one by one. A pair whose conversion failed has none."""
+        score = self.inventory.scores.get((need.name, need.checkpoint))
+        if score and score.state == "done":
+            self.failures.pop(need, None)
+        elif isinstance(result, BaseException) and not isinstance(result, EvaluationFailed):
+            self._fail(need, result, now)
+        elif score and score in (result.scores if isinstance(result, EvaluationFailed) else result):
+            # It is not run again before someone has had the chance to mend it.
+            problem = score.problem.partition("\n")[0] if score.state == "failed" else ""
+            self.failures[need] = Failure(problem, now, can_pass=False, is_final=True)
+
+    def _fail(self, need: Need, error: BaseException, now: float) -> None:
+        problem = str(error) if isinstance(error, TrainflowError) else repr(error)
+        if need.task is TaskName.SUBMIT_JOB and self.job:
+            (self.job.postpone if can_pass(error) else self.job.give_up)(problem)
+            return
+        log.error("%s", describe_failure(self.inventory, need, problem))
+        # Access to a store can be put right during a run. A checkpoint that cannot be converted stays so.
+        self._rest(need, now, problem, can_pass=need.task is not TaskName.CONVERT or can_pass(error))
+        if need.task is TaskName.EVALUATE:
+            self._fail_score(need, problem)
+        elif need.task is TaskName.CONVERT:
+            for waiting in self._work():
+                if waiting.task is TaskName.EVALUATE and waiting.after == need:
+                    self._fail_score(waiting, f"it has no export. {problem}")
+
+    def _fail_score(self, need: Need, problem: str) -> None:
+        checkpoint = self.inventory.checkpoints[need.checkpoint].id
+        self.inventory.add_score(Score(self.inventory.folder.name, need.name, checkpoint, "failed", problem=problem))
+
+    def _rest(self, need: Need, now: float, problem: str, *, can_pass: bool = True, was_busy: bool = False) -> None:
+        count = self.failures[need].count + 1 if need in self.failures else 1
+        is_final = need.is_last_try or not can_pass
+        self.failures[need] = Failure(problem, now, count, can_pass=can_pass, is_final=is_final, was_busy=was_busy)

@@ -1,0 +1,136 @@
+"""A folder of checkpoints and what is to become of them, whether trainflow launched its run or not."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import TypeAdapter, ValidationError
+
+from trainflow.checkpoints import Scanner
+from trainflow.config.checkpoints import Convert, CustomLayout
+from trainflow.config.fields import Name
+from trainflow.config.store import LogSync, Store
+from trainflow.errors import InputError
+from trainflow.runs.preparing import code_in_use
+from trainflow.runs.run import Run, is_run_folder
+from trainflow.store.urls import open_backend
+
+
+@dataclass(frozen=True)
+class CheckpointFolder:
+    """Where checkpoints are, how they are converted, and where they go."""
+
+    path: Path
+    """The run's folder, or the checkpoints' own. Its logs are synced."""
+    checkpoint_dir: Path
+    layout: str | Mapping[str, Any]
+    work_dir: Path
+    """Gets `results/` and `exports/`. Flows that share it share their work."""
+    name: str
+    """Its name in the store."""
+    owner: str
+    store: Store = field(default_factory=Store)
+    convert: Convert | Literal[False] = field(default_factory=Convert)
+    run: Run | None = None
+    code: Path | None = None
+    """Where a user's converter runs, if not in the code that the run's job started in."""
+
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        """A run's checkpoints, with its own settings."""
+        experiment = run.experiment
+        return cls(
+            path=run.folder,
+            checkpoint_dir=experiment.checkpoint_dir,
+            layout=experiment.checkpoints.layout_spec,
+            work_dir=run.folder,
+            name=run.name,
+            owner=run.identity.owner,
+            store=experiment.store,
+            convert=experiment.checkpoints.convert,
+            run=run,
+        )
+
+    @property
+    def url(self) -> str:
+        """Its place in the store."""
+        return self.store.url_of(self.name)
+
+    def scanner(self) -> Scanner:
+        """A scanner that has seen nothing yet."""
+        return Scanner(self.checkpoint_dir, self.layout)
+
+    def converter_options(self) -> dict[str, Any]:
+        """Where a user's converter runs, and the placeholders that it has."""
+        if not self.run:
+            return {}
+        return {"cwd": self.code or code_in_use(self.run), "placeholders": self.run.values}
+
+
+def folder_to_publish(
+    directory: Path,
+    to: str | None = None,
+    name: str | None = None,
+    layout: str | CustomLayout | None = None,
+    convert: Convert | bool | None = None,
+    credentials: str | None = None,
+    logs: LogSync | None = None,
+    work_dir: Path | None = None,
+) -> CheckpointFolder:
+    """Check what `publish` was given, and fill in what that leaves out. Nothing is written."""
+    directory = Path(os.path.normpath(directory.expanduser().absolute()))
+    if not directory.is_dir():
+        raise InputError(f"{directory} is not a folder. Name the one that holds the checkpoints.")
+    known = _launched(directory) or CheckpointFolder(
+        path=directory,
+        checkpoint_dir=directory,
+        layout="auto",
+        work_dir=directory / ".trainflow",
+        name=directory.name,
+        owner=str(directory.resolve()),
+    )
+    given = {"url": to, "credentials": credentials, "logs": logs}
+    store = checked(Store, {**known.store.model_dump(), **{key: one for key, one in given.items() if one is not None}})
+    if not store.url:
+        raise InputError(f"Say where to publish {directory}: --to s3://bucket/prefix, or --to FOLDER.")
+    changes: dict[str, Any] = {"store": store, "name": checked(Name, known.name if name is None else name, "--name")}
+    if layout is not None:
+        changes["layout"] = layout if isinstance(layout, str) else layout.model_dump()
+    if convert is not None:
+        changes["convert"] = (known.convert or Convert()) if convert is True else convert
+    if work_dir:
+        changes["work_dir"] = work_dir.expanduser().absolute()
+    folder = replace(known, **changes)
+    _require_sound(folder)
+    return folder
+
+
+def checked(kind: Any, value: object, flag: str = "") -> Any:
+    """Validate a value, with an error that names its flag."""
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        flag = flag or "--" + str(problem["loc"][0]).replace("url", "to")
+        raise InputError(f"{flag}: {problem['msg'].removeprefix('Value error, ')}") from None
+
+
+def _launched(directory: Path) -> CheckpointFolder | None:
+    """A run of ours shares its results, its exports and its place in the store with `pretrain`."""
+    if not (run_dir := next(filter(is_run_folder, (directory, directory.parent)), None)):
+        return None
+    run = Run.open(run_dir)
+    if directory != run_dir and directory.resolve() != run.experiment.checkpoint_dir.resolve():
+        return None
+    return CheckpointFolder.of(run)
+
+
+def _require_sound(folder: CheckpointFolder) -> None:
+    folder.scanner()
+    if Path(open_backend(folder.url).url).resolve() in {folder.path.resolve(), folder.checkpoint_dir.resolve()}:
+        raise InputError(f"{folder.url} is the folder itself, and no second copy. Choose another --to or --name.")
+    existing = next(path for path in (folder.work_dir, *folder.work_dir.parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise InputError(f"Exports and results cannot be written to {folder.work_dir}. Name a folder with --work-dir.")

@@ -1,0 +1,95 @@
+"""What about a run needs someone's attention."""
+
+import shutil
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from rich.filesize import decimal
+
+from trainflow.errors import TrainflowError
+from trainflow.jobs.watch import Phase
+from trainflow.lifecycle.due import Failure, Need, TaskName
+from trainflow.lifecycle.inventory import InStore, Inventory
+from trainflow.lifecycle.training_jobs import TrainingJob
+from trainflow.runs.training import remedy
+
+_BEHIND = 3
+"""Checkpoints that wait for their upload."""
+
+
+@dataclass(frozen=True)
+class Notice:
+    """One thing to tell people and automations."""
+
+    kind: str
+    """Ends the name of its event, `trainflow.run.KIND`."""
+    occasion: str
+    """Tells it from other notices of its kind."""
+    text: str
+
+
+class Notices:
+    """Gives each notice of a run once, and one about a lasting state again only after that has passed."""
+
+    def __init__(self, job: TrainingJob, inventory: Inventory) -> None:
+        self._job, self._inventory, self._given = job, inventory, set[tuple[str, str]]()
+        self._behind_since: str | None = None
+        self._newest: str | None = None
+        self._backlog: set[str] = set()
+
+    def new(self, failures: Mapping[Need, Failure]) -> list[Notice]:
+        """Those that have come up since the last call."""
+        return self._not_given([*self._of_job(), *self._of_uploads(failures), *self._of_disk()])
+
+    def last(self, problems: Sequence[str]) -> list[Notice]:
+        """Once all of the run's work has ended, with these problems."""
+        run = self._job.run
+        if self._job.status.phase is not Phase.FINISHED:
+            return []
+        text = "\n".join([f"{run.name} finished. Its store is {run.store_url}.", *problems])
+        return self._not_given([Notice("finished", self._series(), text)])
+
+    def _not_given(self, notices: Sequence[Notice]) -> list[Notice]:
+        found = [notice for notice in notices if (notice.kind, notice.occasion) not in self._given]
+        self._given |= {(notice.kind, notice.occasion) for notice in found}
+        return found
+
+    def _series(self) -> str:
+        submission = self._job.status.submission
+        return str(submission.series if submission else 0)
+
+    def _of_job(self) -> Iterator[Notice]:
+        job = self._job
+        run, status, attempts = job.run, job.status, job.status.attempts
+        if len(attempts) > 1 and attempts[-2].series == attempts[-1].series:
+            before, start = attempts[-2], f"attempt {attempts[-1].number}"
+            yield Notice("restarted", start, f"{run.name} restarted, as {start}. The one before: {before}.")
+        if job.problem or status.phase in {Phase.FAILED, Phase.STOPPED_EARLY}:
+            advice = remedy(run, status, [state.id.step for state in self._inventory.all()])
+            yield Notice("gave-up", self._series(), f"{run.name} cannot go on: {job.problem or status}\n{advice}")
+
+    def _of_uploads(self, failures: Mapping[Need, Failure]) -> Iterator[Notice]:
+        run, local = self._job.run, self._inventory.local()
+        if not self._backlog:
+            self._backlog = {state.name for state in local}  # What a flow finds at its start has not fallen behind.
+        waiting = [state.name for state in local if state.uploaded is not InStore.YES]
+        failed = (failures.get(Need(TaskName.UPLOAD, run.folder, name)) for name in waiting)
+        if not waiting:
+            self._behind_since = None
+        elif any(one and one.problem for one in failed) or len(set(waiting) - self._backlog) >= _BEHIND:
+            self._behind_since = self._behind_since or waiting[0]
+            text = f"Uploads of {run.name} are falling behind. Not in the store: {', '.join(waiting[:10])}."
+            yield Notice("uploads-behind", self._behind_since, text)
+
+    def _of_disk(self) -> Iterator[Notice]:
+        local = self._inventory.local()
+        if self._job.is_over or not local or local[-1].name == self._newest or not (checkpoint := local[-1].local):
+            return
+        self._newest = checkpoint.name
+        with suppress(TrainflowError, OSError):
+            size = sum(path.stat().st_size for path in checkpoint.files().values())
+            if (free := shutil.disk_usage(checkpoint.path).free) < size * 1.1:
+                text = f"{checkpoint.path.parent} has {decimal(free)} free, and a checkpoint takes {decimal(size)}."
+                yield Notice("disk-full", time.strftime("%F"), f"{text} Make room, or set checkpoints.keep_last.")

@@ -1,0 +1,78 @@
+"""How a run stands, as the plain document that `status --json` prints, a flow returns, and the tables are made from."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trainflow.evaluations.metrics import strict
+from trainflow.evaluations.scores import Score, best_of
+from trainflow.jobs.attempts import Attempt
+from trainflow.jobs.folder import Wish
+from trainflow.jobs.watch import Status
+from trainflow.lifecycle.due import Need, TaskName
+from trainflow.lifecycle.inventory import CheckpointState, InStore, Inventory
+from trainflow.runs.run import Run
+from trainflow.store.manifest import export_name
+
+
+def overview(
+    run: Run, status: Status, inventory: Inventory, activity: Mapping[Need, str] | None = None
+) -> dict[str, Any]:
+    """`activity` says of a flow's own needs which are `running`, and which have `failed`."""
+    scores, rows = inventory.all_scores(), [_row(inventory, state, activity or {}) for state in inventory.all()]
+    scored: dict[str, list[Score]] = defaultdict(list)
+    for score in scores:
+        scored[score.checkpoint.name].append(score)
+    for row in rows:
+        row["evaluations"] = {score.evaluation: score.state for score in scored[row["name"]]}
+        row["metrics"] = _metrics(scored[row["name"]])
+    uploaded = [row for row in rows if row["uploaded"] == "yes"]
+    latest = {one.evaluation: one for one in scores if one.state == "done" and not one.checkpoint.origin}
+    best = best_of(scores, run.experiment.checkpoints.best)
+    return {
+        "name": run.name,
+        "folder": str(run.folder),
+        "signature": run.identity.signature,
+        "state": str(status.phase),
+        "detail": status.detail,
+        "detached": status.phase.is_live and status.wish is Wish.DETACH,
+        "executor": status.submission and status.submission.executor,
+        "job_id": status.job_id,
+        "step": rows[-1]["step"] if rows else None,
+        "final_step": run.final_step,
+        "store": run.store_url,
+        "last_upload": {"checkpoint": uploaded[-1]["name"], "step": uploaded[-1]["step"]} if uploaded else None,
+        "metrics": _metrics(list(latest.values())),
+        "best": best and best.name,
+        "attempts": [_attempt(attempt) for attempt in status.attempts],
+        "checkpoints": rows,
+    }
+
+
+def _row(inventory: Inventory, state: CheckpointState, activity: Mapping[Need, str]) -> dict[str, Any]:
+    """`converted` and `uploaded` are `yes`, `no`, `running`, `failed`, `changed` (since the upload) or `unknown`."""
+    folder, name = inventory.folder, state.name
+    converted, uploaded = state.export_uploaded, str(state.uploaded)
+    if state.export or (converted is InStore.NO and state.local and (state.work_dir / "exports" / name).is_dir()):
+        converted = InStore.YES
+    if state.uploaded is InStore.NO and not inventory.knows_store:
+        uploaded = "unknown"
+    return {
+        "name": name,
+        "step": state.id.step,
+        "saved": state.saved,
+        "converted": activity.get(Need(TaskName.CONVERT, folder.path, name), str(converted)),
+        "uploaded": activity.get(Need(TaskName.UPLOAD, folder.path, name), uploaded),
+        "url": None if state.uploaded is InStore.NO else inventory.url_of(name),
+        "export_url": inventory.url_of(export_name(name)) if inventory.export_tag(name) else None,
+        "pruned": not state.local,
+    }
+
+
+def _metrics(scores: Sequence[Score]) -> dict[str, float | str]:
+    return strict({name: value for score in scores for name, value in score.named_metrics.items()})
+
+
+def _attempt(attempt: Attempt) -> dict[str, Any]:
+    shown = "number", "job_id", "nodes", "started", "ended", "resume_step", "last_step", "detail", "bad_nodes"
+    return {**{name: getattr(attempt, name) for name in shown}, "outcome": attempt.outcome and str(attempt.outcome)}

@@ -1,0 +1,99 @@
+"""What `publish` says of each checkpoint: before its work, with the reason, and after."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any, Literal
+
+from trainflow.checkpoints import CheckpointGone
+from trainflow.convert import existing_export
+from trainflow.errors import FlowFailed, TrainflowError
+from trainflow.lifecycle.due import Failure, Need, TaskName
+from trainflow.lifecycle.inventory import CheckpointState, InStore, Inventory
+from trainflow.store.manifest import escape
+
+log = logging.getLogger("trainflow.publish")
+
+Standing = Literal["publishing", "published", "skipped", "busy", "failed"]
+_ALREADY, _DELETED = "already published", "deleted meanwhile"
+
+
+class PublishSummary:
+    """Each checkpoint's status and reason, newest first."""
+
+    def __init__(self, inventory: Inventory, *, ended: bool, force: bool, require_converted: bool) -> None:
+        """Log what is to be done with each, and mark in the inventory those that are to be left alone."""
+        self._inventory, self._rows = inventory, dict[str, tuple[Standing, str]]()
+        scanner = inventory.scanner
+        unfinished = scanner.incomplete(ended)
+        if not inventory.local() and not unfinished:
+            log.info("%s has %s", scanner.directory, scanner.describe())
+        if not ended:
+            for checkpoint in scanner.complete(ended=True):
+                if checkpoint.written_ns is not None:
+                    reason = "the trainer overwrites it in place, so it waits for the end (--ended)"
+                    self._add(checkpoint.name, "skipped", reason)
+        for name in reversed(unfinished):
+            self._add(name, "skipped", "not finished saving")
+        for state in reversed(inventory.local()):
+            standing, reason = self._plan(state, force, require_converted)
+            state.passed_over = standing != "publishing"
+            self._add(state.name, standing, reason)
+
+    def conclude(self, failures: Mapping[Need, Failure], sent: Collection[str], synced: list[str]) -> dict[str, Any]:
+        """What the flow returns, given the checkpoints that it `sent`. Raises `FlowFailed` with it."""
+        own: dict[str, dict[TaskName, Failure]] = {}
+        for need, failure in failures.items():
+            own.setdefault(need.checkpoint, {})[need.task] = failure
+        rows = []
+        for name, (standing, reason) in self._rows.items():
+            if standing == "publishing":
+                standing, reason = _result(own.get(name, {}), reason if name in sent else None)
+            rows.append({"name": name, "status": standing, "reason": reason})
+        url, sync = self._inventory.folder.url, own.get("", {}).get(TaskName.SYNC_LOGS)
+        summary = {"url": url, "checkpoints": rows, "synced": synced, "sync_error": sync.problem if sync else None}
+        counts = Counter(row["status"] for row in rows)
+        log.info("%s: %s", url, ", ".join(f"{n} {status}" for status, n in counts.items()) or "no checkpoints")
+        problems = []
+        if failed := [row["name"] for row in rows if row["status"] == "failed"]:
+            problems.append(f"Not published: {', '.join(failed)}. The reasons are above.")
+        if sync:
+            problems.append(f"Logs were not synced: {sync.problem}")
+        if problems:
+            raise FlowFailed(" ".join(problems), summary)
+        return summary
+
+    def _add(self, name: str, standing: Standing, reason: str) -> None:
+        self._rows[name] = standing, reason
+        log.log(logging.ERROR if standing == "failed" else logging.INFO, "%s: %s: %s", name, standing, reason)
+
+    def _plan(self, state: CheckpointState, force: bool, require_converted: bool) -> tuple[Standing, str]:
+        is_uploaded = state.uploaded is InStore.YES
+        if is_uploaded and (not self._inventory.folder.convert or state.export_uploaded is InStore.YES):
+            return "skipped", _ALREADY
+        try:
+            if require_converted and state.local and not existing_export(state.local):
+                return "skipped", "it has no converted model yet"
+        except CheckpointGone:
+            return "skipped", _DELETED
+        except (TrainflowError, OSError) as error:
+            return "failed", str(error)
+        if force:
+            return "publishing", "forced"
+        if is_uploaded and state.export_uploaded is InStore.CHANGED:
+            return "publishing", "its export in the store is not known to have these settings"
+        if is_uploaded:
+            return "publishing", "its export is not in the store"
+        if escape(state.name) in self._inventory.tags:
+            return "publishing", "to be compared with the store's copy"
+        return "publishing", "not in the store"
+
+
+def _result(failures: Mapping[TaskName, Failure], why_sent: str | None) -> tuple[Standing, str]:
+    if errors := [f"{task}: {failure.problem}" for task, failure in failures.items() if failure.problem]:
+        return "failed", " ".join(errors)
+    if any(not failure.was_busy for failure in failures.values()):
+        return "skipped", _DELETED
+    if failures:
+        return "busy", "another flow is publishing it"
+    return ("published", why_sent) if why_sent else ("skipped", _ALREADY)

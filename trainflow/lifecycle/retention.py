@@ -1,0 +1,101 @@
+"""Which of a run's checkpoints something still needs, and pruning the others."""
+
+from collections.abc import Collection
+
+from trainflow.evaluations.scores import Score, best_of, read_scores
+from trainflow.jobs.watch import observe
+from trainflow.lifecycle.due import Need, TaskName
+from trainflow.lifecycle.inventory import Inventory
+from trainflow.lifecycle.keys import Recall
+from trainflow.lifecycle.needs import Goal, Scoring, checkpoint_needs
+from trainflow.runs.run import Run, pair_folders
+from trainflow.store import retention
+from trainflow.store.run_store import RunStore
+
+_READING = "an evaluation is reading it"
+
+
+def read_inventory(run: Run, store: RunStore, recall: Recall | None) -> Inventory:
+    """The run's checkpoints as they are now, for a caller that keeps no inventory."""
+    [inventory] = Inventory.of_runs([run], [recall])
+    inventory.scan(ended=False)
+    inventory.read_store(store)
+    return inventory
+
+
+def beyond_policy(run: Run, inventory: Inventory) -> set[str]:
+    """The local checkpoints that `keep_last` and `keep_every` would let go."""
+    settings = run.experiment.checkpoints
+    # A file that the trainer overwrites in place is never pruned, and is not one of the last N.
+    local = [one for state in inventory.local() if (one := state.local) and one.written_ns is None]
+    kept = retention.kept_by_policy(local, settings.keep_last, settings.keep_every)
+    return {checkpoint.name for checkpoint in local} - kept.keys()
+
+
+def prune_run(
+    run: Run, inventory: Inventory, store: RunStore, *, preview: bool = False
+) -> list[retention.PruneDecision]:
+    """Delete what the settings let go and nothing needs. The inventory only ever spares: the store is asked afresh."""
+    settings = run.experiment.checkpoints
+    store.require_free_for(run.identity.owner)
+    candidates = beyond_policy(run, inventory)
+    return retention.prune(
+        inventory.scanner,
+        store,
+        keep_last=settings.keep_last,
+        keep_every=settings.keep_every,
+        needed=_needed(run, inventory, candidates),
+        among=candidates,
+        listed=inventory.tags,
+        exports=run.folder / "exports",
+        preview=preview,
+    )
+
+
+def _needed(run: Run, inventory: Inventory, candidates: set[str]) -> dict[str, str]:
+    """The reason for each. Evaluations are read from the disk again, so that it holds for other flows' too."""
+    goal = Goal(scoring=Scoring.BY_SCHEDULE, own_tasks=tuple(inventory.own_tasks))
+    needs = [need for need in checkpoint_needs(inventory, goal) if need.task is not TaskName.UPLOAD]
+    scores = inventory.scores.copy()
+    reasons = {need.checkpoint: _reason(need, scores.get((need.name, need.checkpoint))) for need in needs}
+
+    best = best_of(list(scores.values()), run.experiment.checkpoints.best)
+    free = candidates - reasons.keys()
+    names = {evaluation.name for evaluation in run.experiment.evaluations}
+    for score in read_scores([run], only=free | ({best.name} if best else set()))[run.folder]:
+        scores[score.evaluation, score.checkpoint.name] = score
+        if score.state == "failed" and score.evaluation in names:
+            reasons[score.checkpoint.name] = _failed(score)
+    for status in observe(pair_folders(run.folder, only=free)):
+        if status.submission and not status.phase.is_over:
+            reasons[status.folder.path.name] = _READING
+    return reasons | _maybe_best(run, inventory, scores.values())
+
+
+def _reason(need: Need, score: Score | None) -> str:
+    if need.task is TaskName.AFTER_EXPORT:
+        return f"{need.name} has yet to run on its export"
+    if need.task is not TaskName.EVALUATE:
+        return "its export is not in the store"
+    if not score:
+        return f"{need.name} has yet to evaluate it"
+    return _READING if score.state == "running" else _failed(score)
+
+
+def _failed(score: Score) -> str:
+    return f"{score.evaluation} failed on it, and is to run again"
+
+
+def _maybe_best(run: Run, inventory: Inventory, scores: Collection[Score]) -> dict[str, str]:
+    if not (wanted := run.experiment.checkpoints.best):
+        return {}
+    if best := best_of(list(scores), wanted):
+        return {best.name: "the best so far"}
+    # A misspelt metric must not cost the best checkpoint.
+    metric = wanted.metric
+    ranked = [score for score in scores if score.state == "done" and score.evaluation == metric.partition("/")[0]]
+    if not ranked or any(metric in score.named_metrics for score in ranked):
+        return {}
+    choices = ", ".join(ranked[0].named_metrics)
+    inventory.warn_once(f"checkpoints.best.metric: there is no {metric}. Choose from {choices}.")
+    return {score.checkpoint.name: f"it may be the best, and has no {metric}" for score in ranked}

@@ -1,0 +1,141 @@
+"""How the training jobs of a flow's runs stand, told as it changes, and when one that failed is to be replaced."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from trainflow.jobs.attempts import FAILURES, fruitless_failures
+from trainflow.jobs.control import enforce_wishes
+from trainflow.jobs.folder import Wish, readable
+from trainflow.jobs.watch import Phase, Status
+from trainflow.jobs.watcher import Watcher
+from trainflow.runs.launch import Action, Launch
+from trainflow.runs.output import Follower
+from trainflow.runs.run import Run
+
+log, output = logging.getLogger(__name__), logging.getLogger("trainflow.output")
+
+LONGEST_BACKOFF = 60
+"""Seconds. The failure budget ends a run that keeps failing, so a longer wait would only cost training time."""
+_MOST_LINES = 20
+
+
+def backoff(failures: int) -> float:
+    """Seconds before a new job, after this many failures in a row. The first is replaced at once."""
+    return min(2.0 ** min(failures - 1, 20), LONGEST_BACKOFF) if failures > 1 else 0
+
+
+class TrainingJob:
+    """One run's job, through all that replace it."""
+
+    def __init__(self, run: Run, status: Status) -> None:
+        self.run, self.status = run, status
+        self.problem = ""
+        """Why the run cannot go on, although its records would let it."""
+        self._said = ""
+        # The end of a run that is over is told again, to whoever attaches.
+        self._explained = max(0, _ended_attempts(status) - 1) if status.phase.is_over else _ended_attempts(status)
+        self._failed_at: float | None = None
+        self._failed_submissions = 0
+
+    @property
+    def is_over(self) -> bool:
+        """Whether no trainer will run again."""
+        return self.status.phase.is_over or bool(self.problem)
+
+    @property
+    def is_cancelled(self) -> bool:
+        """Whether it has been, or is about to be."""
+        return self.status.phase is Phase.CANCELLED or self.status.wish is Wish.CANCEL
+
+    def give_up(self, problem: str) -> None:
+        """Let it have no other job."""
+        self.problem = problem
+        log.error("%s: %s", self.run.name, problem)
+
+    def relaunch_time(self, now: float) -> float | None:
+        """When it is to get a new job, or None if it needs none."""
+        status = self.status
+        if status.phase is not Phase.RETRYING or self.problem:
+            self._failed_at, self._failed_submissions = None, 0
+            return None
+        if self._failed_at is None:
+            self._failed_at = now
+        series = [one for one in status.attempts if status.submission and one.series == status.submission.series]
+        return self._failed_at + backoff(len(fruitless_failures(series)) + self._failed_submissions)
+
+    def relaunch(self) -> Launch:
+        """What `submit_job` takes to give it a new job, with the same code."""
+        self._failed_at = None
+        return Launch(self.run, self.status, Action.SUBMIT)
+
+    def postpone(self, reason: str) -> None:
+        """Its relaunch failed for a reason that can pass."""
+        self._failed_submissions += 2
+        log.warning("%s waits for its new job. %s", self.run.name, reason)
+
+    def news(self) -> str | None:
+        """Its status, if that has changed since this was last asked."""
+        said, self._said = self._said, str(self.status)
+        return self._said if self._said != said else None
+
+    def explain_attempts(self) -> None:
+        """Say how each attempt ended, once, and show the log of one that failed."""
+        status, name, ended = self.status, self.run.name, _ended_attempts(self.status)
+        for attempt in status.attempts[self._explained : ended]:
+            if attempt.outcome in FAILURES:
+                tail = status.log_tail(attempt=attempt)
+                log.error("%s: attempt %d %s. The end of its log:\n%s", name, attempt.number, attempt, tail)
+            elif attempt is not status.attempts[-1] or not status.phase.is_over:
+                log.info("%s: attempt %d %s", name, attempt.number, attempt)
+        self._explained = ended
+
+
+class TrainingJobs:
+    """The jobs of one flow, which Slurm is asked about together."""
+
+    def __init__(self, runs: Sequence[Run], watcher: Watcher) -> None:
+        self._watcher = watcher
+        statuses = watcher.poll([run.jobs for run in runs], now=True)
+        self.of = {run.folder: TrainingJob(run, status) for run, status in zip(runs, statuses, strict=True)}
+        """By the run's folder."""
+        self._output = Follower(runs[0].jobs, attempt=len(statuses[0].attempts) or 1) if len(runs) == 1 else None
+
+    def give_up(self, refusals: Mapping[Path, str]) -> None:
+        """Take in what `submit_job` returned."""
+        for folder, refusal in refusals.items():
+            self.of[folder].give_up(refusal)
+
+    def poll(self, now: bool = False) -> None:
+        """Bring each status up to date, and say what has changed. `now` follows a submission."""
+        live = [job for job in self.of.values() if not job.is_over]
+        for job, status in zip(live, self._watcher.poll([job.run.jobs for job in live], now), strict=True):
+            if status.phase is Phase.NEW:
+                job.give_up(f"The records of its job, in {job.run.folder}, are gone.")
+            else:
+                job.status = status
+        enforce_wishes([job.status for job in live])
+        self._relay_output()
+        self._tell_news()
+
+    def _relay_output(self) -> None:
+        if not self._output:
+            return
+        for _, chunk in self._output.read(at_most=2**16):
+            if text := readable(chunk, lines=10):
+                output.info("%s", text)
+
+    def _tell_news(self) -> None:
+        changed = [(job.run.name, news) for job in self.of.values() if (news := job.news())]
+        if len(changed) > _MOST_LINES:
+            phases = [job.status.phase for job in self.of.values()]
+            log.info("%s", ", ".join(f"{phases.count(phase)} {phase}" for phase in Phase if phase in phases))
+        else:
+            for name, news in changed:
+                log.info("%s: %s", name, news)
+        for job in self.of.values():
+            job.explain_attempts()
+
+
+def _ended_attempts(status: Status) -> int:
+    return sum(attempt.ended is not None for attempt in status.attempts)

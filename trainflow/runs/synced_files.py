@@ -1,0 +1,28 @@
+"""Which files of a run, besides its checkpoints, are kept in the store."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainflow.checkpoints import Scanner
+from trainflow.runs.run import is_run_folder
+from trainflow.store.run_store import RunStore
+from trainflow.store.sync import select
+
+
+def run_files(
+    store: RunStore, folder: Path, scanner: Scanner, include: Sequence[str], exclude: Sequence[str], *, ended: bool
+) -> dict[str, Path]:
+    """What to sync of a run. Trainers also log beside their checkpoints, so that folder is laid over the run's."""
+    checkpoints = scanner.complete(ended=True)
+    names = [
+        *scanner.incomplete(ended=True),
+        *(name for one in checkpoints for name in (one.path.name, *one.companions)),
+    ]
+    skip = [scanner.directory / name for name in names] + [Path(store.url), Path(store.url).parent]
+    if is_run_folder(folder):
+        skip += [folder / name for name in ("code", "exports", "jobs", "publishing", "restored", "results")]
+    files = select(folder, include, exclude, ended=ended, skip=[*skip, scanner.directory])
+    if scanner.directory.resolve() != folder.resolve():
+        for name, path in select(scanner.directory, include, exclude, ended=ended, skip=[*skip, folder]).items():
+            files[f"checkpoints/{name}" if name in files else name] = path
+    return files
