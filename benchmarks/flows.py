@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,9 +15,6 @@ from flows import server
 from tests.support import services
 from tests.support.project import Project, evaluation
 from tests.support.waiting import wait_for
-from trainflow.runs.run import Run
-from trainflow.store.run_store import RunStore
-from trainflow.store.upload import upload
 
 HELD = {"sbatch": {"hold": True}}
 
@@ -40,16 +36,6 @@ def queued(project, slurm, count, *arguments, **options):
         assert flow.poll() is None, flow.said()
         time.sleep(0.25)
     return time.perf_counter() - began, flow
-
-
-def launch(project, slurm, minio):
-    seconds = []
-    for number in range(3):
-        project.configure(name=f"run-{number}", resources=HELD, store={"url": f"s3://{minio.new_bucket()}"})
-        took, flow = queued(project, slurm, number + 1)
-        flow.kill()
-        seconds.append(took)
-    return report(f"command to queued job: {statistics.median(seconds):.1f} s", "8 s", statistics.median(seconds) <= 8)
 
 
 def sweep(project, slurm, minio, size=100):
@@ -101,23 +87,7 @@ def published(project, slurm, minio):
     project.configure(store={"url": f"s3://{minio.new_bucket()}"})
     project.submit()
     project.await_end()
-    # What an earlier flow leaves, without the quarter of an hour that 1,000 task runs and leases take.
-    from prefect.filesystems import LocalFileSystem
-    from prefect.results import ResultStore
-    from prefect.serializers import JSONSerializer
-
-    from tasks.credentials import Destination
-    from tasks.upload import result_key
-
-    run = Run.open(project.run_dir)
-    store, results = RunStore(run.store_url), LocalFileSystem(basepath=str(run.folder / "results"))
-    for one in run.scanner().complete():
-        upload(store, one.name, one.step, one.files)
-        outcome, key = (
-            {"tag": store.manifest_tag(one.name)},
-            result_key(Destination.of(run), one.name, one.fingerprint()),
-        )
-        ResultStore(result_storage=results, serializer=JSONSerializer()).write(outcome, key)
+    timed("publish", project.run_dir)
     seconds = timed("publish", project.run_dir)
     return report(f"publishing 1,000 checkpoints that are done: {seconds:.1f} s", "15 s", seconds <= 15)
 
@@ -144,13 +114,14 @@ def timed(*arguments):
     return time.perf_counter() - began
 
 
-def main(*names):
-    cases, met = {case.__name__: case for case in (launch, sweep, reactions, evaluations, large_sweep, published)}, []
+def run_cases(offered, names):
+    """Run the cases of these names, or all, each with a project of its own. Returns the exit status."""
+    cases, met = {case.__name__: case for case in offered}, []
     with tempfile.TemporaryDirectory(prefix="trainflow-benchmark-") as scratch:
         services.isolate(f"{scratch}/home")
         with services.slurm_cluster() as slurm, services.minio_server(scratch) as minio:
             os.environ.update(SLURM_CONF=slurm.conf, AWS_ENDPOINT_URL=minio.endpoint)
-            server.start()
+            os.environ.update(server.start().client_environment())
             try:
                 for name in names or cases:
                     project = Project(Path(scratch, name, "project"), "slurm")
@@ -166,4 +137,4 @@ def main(*names):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(run_cases([sweep, reactions, evaluations, large_sweep, published], sys.argv[1:]))

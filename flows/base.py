@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import wraps
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, overload
 from uuid import UUID
 
 from prefect import Flow, get_client
@@ -104,7 +104,11 @@ class ConnectedFlow(Flow[P, R]):
         return None
 
 
-def flow(**options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:
+@overload
+def flow(function: Callable[P, R], /) -> Flow[P, R]: ...
+@overload
+def flow(**options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]: ...
+def flow(function: Any = None, /, **options: Any) -> Any:
     """Prefect's `flow` decorator, for a `ConnectedFlow`."""
 
     def decorate(function: Callable[P, R]) -> Flow[P, R]:
@@ -121,7 +125,7 @@ def flow(**options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:
 
         return ConnectedFlow(body, **options)
 
-    return decorate
+    return decorate(function) if function else decorate
 
 
 def name_after(verb: str, parameter: str) -> Callable[[], str]:

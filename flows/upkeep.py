@@ -19,6 +19,8 @@ from trainflow.store.sync import pause_after
 
 log = logging.getLogger("trainflow")
 
+SHORTEST_PAUSE = 3
+
 
 @contextmanager
 def upkeep(watch: Watch) -> Iterator[None]:
@@ -31,7 +33,7 @@ def upkeep(watch: Watch) -> Iterator[None]:
 
     def pace(started: float) -> float:
         """Every few seconds at first and later once a minute, but never for more than a tenth of the time."""
-        return max(3, min((started - began) / 100, 60), 10 * (time.monotonic() - started))
+        return max(SHORTEST_PAUSE, min((started - began) / 100, 60), 10 * (time.monotonic() - started))
 
     def draw() -> float:
         with drawing:

@@ -20,7 +20,18 @@ pytest.register_assert_rewrite("tests.support.project")
 
 LONGEST = [
     f"test_{name}"
-    for name in ("deployments", "drill", "one_job", "interruptions", "starter", "pretrain", "test_parallel", "faults")
+    for name in (
+        "deployments",
+        "drill",
+        "one_job",
+        "interruptions",
+        "long_runs",
+        "starter",
+        "pretrain",
+        "format_1",
+        "test_parallel",
+        "faults",
+    )
 ]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -122,6 +133,18 @@ def _project(tmp_path, executor):
 def project(tmp_path):
     """The toy trainer on the local executor. It fails the test if two of its trainers ever ran at once."""
     yield from _project(tmp_path, "local")
+
+
+@pytest.fixture
+def launch(project, trainflow_cli):
+    """Run `pretrain` on the project, in this process, and expect this exit status."""
+
+    def run(*arguments, status=0):
+        done = trainflow_cli("pretrain", project.config, *arguments)
+        assert done.returncode == status, done.stderr
+        return done
+
+    return run
 
 
 @pytest.fixture

@@ -1,4 +1,6 @@
+import pkgutil
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -30,3 +32,16 @@ def test_links_lead_somewhere_and_experiment_examples_load(page, tmp_path):
         ]
         (tmp_path / "e.yaml").write_text(example + "".join(missing))
         assert load_experiments([tmp_path / "e.yaml"])
+
+
+def test_every_name_of_the_python_api_exists_and_says_what_it_is_for():
+    names = set(re.findall(r"`((?:flows|tasks|trainflow)\.[\w.]+)`", (ROOT / "docs" / "python.md").read_text()))
+    assert len(names) > 40
+    for name in names:
+        assert pkgutil.resolve_name(name).__doc__, name
+
+
+def test_no_two_public_classes_share_a_name():
+    sources = [path for package in ("flows", "tasks", "trainflow") for path in (ROOT / package).rglob("*.py")]
+    names = Counter(name for path in sources for name in re.findall(r"^class ([A-Z]\w*)", path.read_text(), re.M))
+    assert [name for name, count in names.items() if count > 1] == []

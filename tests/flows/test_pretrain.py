@@ -8,25 +8,14 @@ from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 
 from flows.pretrain import pretrain
-from trainflow.lifecycle import due
-from concurrent.futures import ThreadPoolExecutor
 from tests.support.project import evaluation
 from tests.support.waiting import wait_for
 from trainflow.errors import FlowFailed
+from trainflow.lifecycle import due
 from trainflow.store.run_store import RunStore
 
 pytestmark = pytest.mark.usefixtures("prefect_server")
 ALL = ["opt_step-1", "opt_step-2", "opt_step-3"]
-
-
-@pytest.fixture
-def launch(project, trainflow_cli):
-    def run(*arguments, status=0):
-        done = trainflow_cli("pretrain", project.config, *arguments)
-        assert done.returncode == status, done.stderr
-        return done
-
-    return run
 
 
 def modified(folder):
@@ -110,7 +99,9 @@ def test_failed_side_work_stops_nothing_but_fails_the_flow(project, launch):
     assert "the evaluation's last words" in done.stderr
 
 
-def test_upload_that_failed_is_never_reported_as_done_and_is_made_up_for_while_training_goes_on(project, monkeypatch, caplog):
+def test_upload_that_failed_is_never_reported_as_done_and_is_made_up_for_while_training_goes_on(
+    project, monkeypatch, caplog
+):
     monkeypatch.setattr(due, "FIRST_REST", 0.5)
     blocker = project.folder / "store" / "toy" / "opt_step-1"
     blocker.parent.mkdir(parents=True)

@@ -1,16 +1,16 @@
 import json
 
 import pytest
+from prefect import get_client
 from prefect_aws import AwsClientParameters, AwsCredentials, S3Bucket
 
 from flows.publish import publish
-from prefect import get_client
 from tasks.policy.leases import Lease
-from trainflow.lifecycle.keys import slug
 from tests.store.proxy import proxy_to
 from tests.store.samples import make_checkpoint, tree
 from tests.support import services
 from trainflow.errors import FlowFailed
+from trainflow.lifecycle.keys import slug
 from trainflow.store import errors
 from trainflow.store.run_store import RunStore
 

@@ -7,10 +7,10 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from trainflow.checkpoints import Scanner
 from pathlib import Path
 
 from tests.support.waiting import wait_for
+from trainflow.checkpoints import Scanner
 from trainflow.config.document import dump_document
 from trainflow.jobs.control import await_ends
 from trainflow.jobs.folder import JobFolder

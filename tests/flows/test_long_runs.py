@@ -1,0 +1,222 @@
+"""What a run of weeks meets: outages at the wrong moment, backlogs, changed settings, and its own growth."""
+
+import json
+import re
+import shutil
+import signal
+from collections import Counter
+
+import pytest
+from prefect import Task
+from safetensors import safe_open
+
+from tests.support.project import evaluation
+from tests.support.waiting import wait_for
+from trainflow.checkpoints import Scanner
+from trainflow.errors import TransientError
+from trainflow.evaluations import scores
+from trainflow.evaluations.pairs import Pair
+from trainflow.runs.flow_records import flow_records
+from trainflow.store import retention
+from trainflow.store.run_store import RunStore
+
+pytestmark = pytest.mark.usefixtures("prefect_server")
+
+
+def evaluated(project):
+    return sorted(event["step"] for event in project.events("evaluate"))
+
+
+def dtype_of(folder):
+    with safe_open(folder / "model.safetensors", "np") as weights:
+        return weights.get_slice("w").get_dtype()
+
+
+def test_every_counts_alike_for_evaluating_and_pruning_when_the_store_is_down_at_the_start(project, launch):
+    project.configure(checkpoints={"keep_last": 1}, store={"retries": 0}, evaluations=[evaluation(every=2)])
+    project.script(steps=7, crash={"step": 3})
+    launch("--set", "recovery.max_failures=1", status=1)
+    assert project.on_disk() == [2]
+
+    owner = project.folder / "store" / "toy" / "owner.json"
+    content = owner.read_bytes()
+    owner.write_text("down")
+    project.script(crash=None, hold=4)
+    flow = project.start("--retry")
+    wait_for(lambda: re.search("opt_step-3: .*owner.json is damaged", flow.said()), "the outage to be met")
+    owner.write_bytes(content)
+    project.script(hold=None)
+    assert flow.wait() == 0
+    assert evaluated(project) == [2, 4, 6, 7] and project.on_disk() == [7]
+
+
+def test_stale_file_handle_at_the_end_strands_no_checkpoint(project, launch, monkeypatch):
+    complete, errors = Scanner.complete, []
+
+    def stale_until_just_after_the_end(self, ended=False):
+        if project.starts() and not any(errors):
+            errors.append(ended)
+            raise TransientError("Cannot read the checkpoints: Stale file handle")
+        return complete(self, ended)
+
+    monkeypatch.setattr(Scanner, "complete", stale_until_just_after_the_end)
+    project.script(hold=1)
+    with project.beside_the_flow(lambda: wait_for(lambda: errors, "the first error")):
+        launch()
+    assert any(errors) and len(project.published()) == 3
+
+
+def test_flow_that_ends_owing_an_upload_leaves_a_record_until_the_run_is_cancelled(project, launch, trainflow_cli):
+    def owed():
+        return [one for one in flow_records() if str(project.run_dir) in one.runs]
+
+    (project.folder / "store" / "toy").mkdir(parents=True)
+    (project.folder / "store" / "toy" / "opt_step-1").touch()  # A file, where the upload needs a folder.
+    launch("--set", "store.retries=0", status=1)
+    [record] = owed()
+    assert record.owes_uploads and record.is_alive is False  # Although this process is.
+    assert trainflow_cli("cancel", project.run_dir).returncode == 0 and not owed()
+
+
+def test_ctrl_c_in_a_second_terminal_leaves_the_run_to_the_first_flow(project, trainflow_cli):
+    def is_detached():
+        return json.loads(trainflow_cli("status", project.run_dir, "--json").stdout)["runs"][0]["detached"]
+
+    project.script(hold=2)
+    flows = [project.start(), project.start()]
+    wait_for(lambda: all("toy: running" in flow.said() for flow in flows))
+    for flow, is_the_last in zip(flows, [False, True], strict=True):
+        flow.send_signal(signal.SIGINT)
+        assert flow.wait() == 130 and is_detached() == is_the_last
+    assert "another flow is still looking after it" in flows[0].said()
+
+
+def test_pruning_that_fails_fails_the_flow(project, launch, monkeypatch):
+    monkeypatch.setattr(retention, "prune", lambda *_, **__: 1 / 0)
+    assert "pruning failed. ZeroDivisionError" in launch("--set", "checkpoints.keep_last=1", status=1).stderr
+    assert len(project.published()) == 3
+
+
+@pytest.mark.parametrize(("error", "status"), [(OSError("a blip"), 0), (ValueError("a bug"), 1)])
+def test_error_around_an_evaluation_is_retried_or_else_given_as_the_reason(project, launch, monkeypatch, error, status):
+    work, errors = Pair.work, [error]
+
+    def failing(*arguments):
+        if errors:
+            raise errors.pop() if isinstance(error, OSError) else error
+        return work(*arguments)
+
+    monkeypatch.setattr(Pair, "work", failing)
+    project.script(steps=1)
+    project.configure(evaluations=[evaluation()])
+    summary = json.loads(launch("--json", status=status).stdout)
+    assert summary["runs"][0]["checkpoints"][0]["evaluations"] == {"score": "failed" if status else "done"}
+    assert summary["problems"] == ["toy/opt_step-1: score failed. ValueError('a bug')"] * status
+
+
+def test_backlog_goes_in_through_a_window_and_a_new_evaluation_sends_nothing(project, launch, monkeypatch):
+    submit, futures, most = Task.submit, [], Counter()
+
+    def counting(task, *arguments, **options):
+        futures.append((task.name, submit(task, *arguments, **options)))
+        most[task.name] = max(most[task.name], sum(n == task.name and not f.wrapped_future.done() for n, f in futures))
+        return futures[-1][1]
+
+    monkeypatch.setattr(Task, "submit", counting)
+    project.script(steps=20)
+    project.submit()
+    project.await_end()
+    launch()
+    assert 2 <= most["upload"] <= 6
+    futures.clear()
+    project.configure(checkpoints={"convert": {"dtype": "bf16"}}, evaluations=[evaluation(every=10)])
+    launch()
+    assert 2 <= most["convert"] <= 6 and "upload" not in {name for name, _ in futures}
+    assert len(project.published()) == 40 and evaluated(project) == [10, 20]
+
+
+@pytest.mark.parametrize("deleted", ["under the evaluation", "after it had failed"])
+def test_evaluation_keeps_its_code_when_a_pair_cannot_be_run_again(project, launch, trainflow_cli, deleted):
+    is_gone = deleted == "under the evaluation"
+    project.script(steps=2, answers={"1": "wait" if is_gone else "crash"})
+    project.configure(evaluations=[evaluation()])
+    flow = project.start()
+    wait_for(lambda: 1 in evaluated(project) if is_gone else flow.poll() is not None)
+    project.await_upload("opt_step-1")
+    shutil.rmtree(project.run_dir / "checkpoints" / "opt_step-1")
+    project.script(answers={"1": "crash"})
+    assert flow.wait() == (0 if is_gone else 1)
+
+    (project.folder / "version.txt").write_text("two")
+    launch()
+    assert [path.name for path in project.run_dir.glob("code/*/")] == ["1"]
+    [run] = json.loads(trainflow_cli("status", project.run_dir, "--json").stdout)["runs"]
+    assert [row["evaluations"]["score"] for row in run["checkpoints"]] == ["gone" if is_gone else "failed", "done"]
+
+
+def test_evaluation_that_takes_new_code_says_so(project, launch):
+    project.script(steps=1, answers={"1": "crash"})
+    project.configure(evaluations=[evaluation()])
+    launch(status=1)
+    project.script(answers={})
+    (project.folder / "version.txt").write_text("two")
+    assert "scores so far are from code/1, and later ones from code/2" in launch().stderr
+
+
+def test_export_follows_its_settings_there_and_back(project, launch, trainflow_cli):
+    project.script(steps=1)
+    here, there = project.run_dir / "exports" / "opt_step-1", project.folder / "store/toy/exports/opt_step-1"
+    for dtype, stored in ("bf16", "BF16"), ("fp16", "F16"), ("bf16", "BF16"):
+        project.configure(checkpoints={"convert": {"dtype": dtype}})
+        launch()
+        assert dtype_of(here) == dtype_of(there) == stored
+    assert trainflow_cli("verify", project.folder / "store" / "toy", "--deep").returncode == 0
+
+    # The store itself says how its export was made, so neither the results nor the export need be here.
+    shutil.rmtree(project.run_dir / "results")
+    shutil.rmtree(here)
+    assert "converted to" not in launch().stderr and not here.exists()
+
+
+def test_export_in_the_store_is_not_scored_under_other_settings(project, launch, trainflow_cli):
+    project.script(steps=2)
+    project.configure(checkpoints={"convert": {"dtype": "bf16"}, "keep_last": 1})
+    launch()
+    project.configure(checkpoints={"convert": {"dtype": "fp32"}}, evaluations=[evaluation()])
+    done = trainflow_cli("evaluate", project.config, "--checkpoint", "1", "--json")
+    assert [score["metrics"] for score in json.loads(done.stdout)["scores"]] == [{"loss": 1.0}]
+
+
+def test_work_for_a_checkpoint_does_not_grow_with_the_run_and_a_warning_is_given_once(project, launch, monkeypatch):
+    manifest, reads = RunStore.manifest, Counter()
+    monkeypatch.setattr(RunStore, "manifest", lambda store, name: (reads.update([name]), manifest(store, name))[1])
+    (project.folder / "store" / "toy").mkdir(parents=True)
+    (project.folder / "store" / "toy" / "opt_step-1").touch()  # A file, where the upload needs a folder.
+    project.configure(checkpoints={"keep_last": 1}, store={"retries": 0})
+    project.script(steps=10, hold=3)
+
+    def one_at_a_time():
+        for step in range(3, 10):
+            project.script(hold=step + 1)
+            wait_for(lambda step=step: project.on_disk() == [1, step], f"pruning after step {step}")
+
+    with project.beside_the_flow(one_at_a_time):
+        said = launch(status=1).stderr
+    assert reads["opt_step-2"] == reads["opt_step-9"] and said.count("opt_step-1: not deleted") == 1
+
+
+def test_scores_are_not_all_read_again_after_each_evaluation(project, launch, monkeypatch):
+    read, reads = scores.read_metrics, Counter()
+    monkeypatch.setattr(scores, "read_metrics", lambda at, *rest: (reads.update([at.parent.name]), read(at, *rest))[1])
+    monkeypatch.setattr("flows.upkeep.SHORTEST_PAUSE", 3600)  # The reports are refreshed by the clock.
+    project.configure(checkpoints={"keep_last": 1}, evaluations=[evaluation()])
+    project.script(steps=6, hold=2)
+
+    def one_at_a_time():
+        for step in range(2, 6):
+            project.script(hold=step + 1)
+            wait_for(lambda step=step: project.on_disk() == [step] and step in evaluated(project), f"step {step}")
+
+    with project.beside_the_flow(one_at_a_time):
+        launch()
+    assert reads["opt_step-1"] == reads["opt_step-4"]

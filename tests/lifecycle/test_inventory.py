@@ -1,0 +1,50 @@
+import shutil
+
+import pytest
+
+from tests.store.samples import make_checkpoint, publish
+from tests.support.project import evaluation
+from trainflow.lifecycle.inventory import Inventory
+from trainflow.lifecycle.needs import Goal, Scoring, checkpoint_needs
+from trainflow.runs.launch import Request, decide
+from trainflow.runs.preparing import prepare
+from trainflow.store.run_store import RunStore
+
+
+@pytest.fixture
+def run(project):
+    project.configure(evaluations=[evaluation(every=2)])
+    decision = decide(Request([project.config]))
+    prepare(decision.launches[0], None, decision.freezer)
+    return decision.launches[0].run
+
+
+def scanned(run):
+    [inventory] = Inventory.of_runs([run])
+    inventory.scan(ended=False)
+    return inventory
+
+
+def to_evaluate(inventory, scoring=Scoring.BY_SCHEDULE):
+    return [need.step for need in checkpoint_needs(inventory, Goal(uploads=False, scoring=scoring))]
+
+
+def test_every_waits_for_the_store_whose_checkpoints_it_counts_too(run):
+    store, checkpoints = RunStore(run.store_url), [make_checkpoint(run.folder / "checkpoints", n) for n in range(1, 6)]
+    publish(store, checkpoints[0])
+    shutil.rmtree(checkpoints[0].path)
+    inventory = scanned(run)
+    assert to_evaluate(inventory) == [] and to_evaluate(inventory, Scoring.BY_SCHEDULE_AND_LAST) == [5]
+    inventory.read_store(store)
+    assert to_evaluate(inventory) == [2, 4]
+
+
+def test_checkpoint_that_was_deleted_before_its_upload_shifts_no_later_count(run):
+    store, checkpoints = RunStore(run.store_url), [make_checkpoint(run.folder / "checkpoints", n) for n in range(1, 6)]
+    first = scanned(run)
+    first.read_store(store)
+    shutil.rmtree(checkpoints[0].path)
+    first.scan(ended=False)
+    later = scanned(run)
+    later.read_store(store)
+    assert to_evaluate(first) == to_evaluate(later) == [2, 4]
