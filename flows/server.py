@@ -136,7 +136,7 @@ def _spawn() -> LocalServer:
         # Leases in memory are lost at a restart, while the slots that they held stay taken for ever.
         "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
     }
-    command = [sys.executable, "-P", "-m", "uvicorn", "--factory", "prefect.server.api.server:create_app"]
+    command = [sys.executable, "-P", "-m", "uvicorn", "--factory", "flows.server_app:create_app"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--no-access-log", "--timeout-graceful-shutdown", "5"]
     with (folder() / "server.log").open("ab") as log:
         child = subprocess.Popen(
