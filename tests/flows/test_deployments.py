@@ -11,7 +11,6 @@ import urllib.error
 import urllib.request
 
 import pytest
-from playwright.sync_api import TimeoutError as BrowserTimeout
 from playwright.sync_api import expect, sync_playwright
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterDeploymentId, FlowRunFilterId
@@ -78,13 +77,17 @@ def charge_of(project):
 
 
 def submit_form(page):
-    """The request, or None where the click sent none, as happens on a busy machine."""
-    try:
-        with page.expect_request("**/create_flow_run", timeout=60_000) as sent:
-            page.get_by_role("button", name="Submit").click()
-    except BrowserTimeout:
-        return None
-    return sent.value
+    """Click Submit once, and return the server's answer. A timeout names the request at which the form stopped."""
+    # The form moves as each placeholder is replaced, and Playwright checks only where the mouse goes down.
+    expect(page.locator("[data-slot=skeleton]")).to_have_count(0, timeout=90_000)
+    # A click sends only a validation. The form asks for the flow run once that is answered, whatever the answer.
+    with (
+        page.expect_response("**/create_flow_run", timeout=300_000) as created,
+        page.expect_response("**/ui/schemas/validate", timeout=240_000),
+        page.expect_request("**/ui/schemas/validate"),
+    ):
+        page.get_by_role("button", name="Submit").click()
+    return created.value
 
 
 def test_starter_is_started_from_the_form_watched_and_cancelled_in_the_browser(client, slurm, prefect_server, tmp_path):
@@ -110,8 +113,7 @@ def test_starter_is_started_from_the_form_watched_and_cancelled_in_the_browser(c
             )
             expect(page.get_by_text("An experiment file, a file that lists")).to_be_visible(timeout=90_000)
             page.get_by_role("tabpanel", name="path").get_by_role("textbox").fill(str(config))
-            page.wait_for_load_state("networkidle")
-            created = wait_for(lambda: submit_form(page), "the form to be sent", 300).response()
+            created = submit_form(page)
             assert created.ok, created.text()
             flow_run = client.read_flow_run(created.json()["id"])
             wait_for(lambda: (config.parent / "store/starter/manifests/step-32.json").exists(), "the first upload", 400)
