@@ -35,6 +35,8 @@ _STOP_SECONDS = 30
 
 @dataclass(frozen=True)
 class LocalServer:
+    """A server that this user started on this host."""
+
     port: int
     process: Process
     password: str = field(repr=False)
@@ -59,15 +61,18 @@ class LocalServer:
 
 
 def folder() -> Path:
-    # Login nodes share a home folder, but SQLite must have one host to itself.
-    return home() / f"server-{socket.gethostname()}"
+    """Holds the server's database, which must not be on a network file system, where the rest of our state may be."""
+    parent = Path(given).expanduser().absolute() if (given := os.environ.get("TRAINFLOW_SERVER_DIR")) else home()
+    return parent / f"server-{socket.gethostname()}"  # Login nodes share folders, but SQLite needs one host to itself.
 
 
 def password_file() -> Path:
+    """Only its owner can read it."""
     return folder() / "password"
 
 
 def find() -> LocalServer | None:
+    """The server, if it is running."""
     server = _recorded()
     return server if server and server.process.is_alive() else None
 

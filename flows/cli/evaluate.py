@@ -88,6 +88,7 @@ def evaluate(
 
 
 def write_csv(path: Path, scores: "Sequence[Score]") -> None:
+    """For `--csv`."""
     from trainflow.evaluations.scores import as_csv
 
     try:

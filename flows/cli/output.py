@@ -40,6 +40,7 @@ def emit(document: Any) -> None:
 
 
 def report(error: TrainflowError) -> None:
+    """Print an error, with no traceback."""
     err.print(Text.assemble(("error: ", "bold red"), str(error)))
 
 
@@ -52,6 +53,7 @@ def progress() -> "Progress":
 
 
 def print_table(table: Sequence[Mapping[str, str]]) -> None:
+    """Print rows of text, without the columns that are empty."""
     from rich import box
     from rich.table import Column, Table
 

@@ -34,7 +34,7 @@ _UNSHOWN_SECONDS = 1
 
 _changed = threading.Condition()
 """Guards `_slots`, and the fields of each."""
-_slots: dict[str, "Slot"] = {}
+_slots: dict[str, "Limit"] = {}
 _arrivals = itertools.count()
 
 
@@ -42,7 +42,7 @@ class SlotBusy(TrainflowError):
     """Another process has the slot, and the caller would wait no longer."""
 
 
-class Slot:
+class Limit:
     """This process's side of one limit."""
 
     def __init__(self, name: str) -> None:
@@ -99,7 +99,7 @@ class Slot:
 
 
 @contextmanager
-def slot(concern: str, subject: str | None = None, *, step: int = 0, wait: bool | float = True) -> Iterator[Slot]:
+def slot(concern: str, subject: str | None = None, *, step: int = 0, wait: bool | float = True) -> Iterator[Limit]:
     """Be the only task on this Prefect server at this `concern` for `subject`, which by default is this flow run.
 
     `wait` says whether to wait for another process that has the slot, or for how many seconds. Raises `SlotBusy`.
@@ -126,10 +126,10 @@ def release_idle_slots() -> None:
         keeper.join(_ASK_SECONDS)
 
 
-def _take(name: str, place: tuple[int, int], patience: float) -> Slot:
+def _take(name: str, place: tuple[int, int], patience: float) -> Limit:
     began = time.monotonic()
     with waiting("AwaitingConcurrencySlot") as show, _changed:
-        wanted = _slots.setdefault(name, Slot(name))
+        wanted = _slots.setdefault(name, Limit(name))
         wanted.queue.append(place)
         try:
             if not wanted.keeper or not wanted.keeper.is_alive():

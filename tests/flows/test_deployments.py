@@ -9,24 +9,32 @@ import sys
 import time
 import urllib.error
 import urllib.request
+from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from prefect import get_client
+from prefect.client.schemas.actions import GlobalConcurrencyLimitCreate
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterDeploymentId, FlowRunFilterId
+from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelling, Scheduled
 
 from flows import cli, deploying, server
-from flows.base import connected
-from tasks.policy import LeaseBusy, lease
+from flows.reconcile import reconcile
+from tasks.policy import leases
+from tasks.policy.slots import SlotBusy, slot
+from tasks.reconcile import examine
 from tests.conftest import require
+from tests.store.samples import make_checkpoint
 from tests.support import services
 from tests.support.project import evaluation
 from tests.support.waiting import wait_for
 from trainflow import starter
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.watch import Phase, observe
-from trainflow.runs.charges import charges
+from trainflow.processes import Process
+from trainflow.runs.flow_records import flow_records
 
 pytestmark = pytest.mark.usefixtures("worker", "prefect_server")
 ALL = ["opt_step-1", "opt_step-2", "opt_step-3"]
@@ -72,8 +80,8 @@ def runs_of(client, name):
     return client.read_flow_runs(flow_run_filter=FlowRunFilter(deployment_id=deployment))
 
 
-def charge_of(project):
-    return wait_for(lambda: next((one for one in charges() if str(project.run_dir) in one.runs), None), "a flow")
+def record_of(project):
+    return wait_for(lambda: next((one for one in flow_records() if str(project.run_dir) in one.runs), None), "a flow")
 
 
 def submit_form(page):
@@ -175,7 +183,7 @@ def test_losing_the_worker_and_the_server_costs_no_job_and_no_checkpoint(client,
     server.start()
     worker.start()
     on_slurm.await_upload("opt_step-2")  # The scheduled `reconcile` has started another flow.
-    second = charge_of(on_slurm).flow_run
+    second = record_of(on_slurm).flow_run
     on_slurm.script(hold=None)
     assert ending(client, second).is_completed() and ending(client, first).is_crashed()
     assert on_slurm.published() == ALL and len(on_slurm.starts()) == 1
@@ -187,7 +195,7 @@ def test_cancel_ends_the_job_of_an_ad_hoc_flow(client, on_slurm, slurm, flow_is)
     on_slurm.script(hold=2)
     flow = on_slurm.start()
     on_slurm.await_upload("opt_step-1")
-    flow_run = charge_of(on_slurm).flow_run
+    flow_run = record_of(on_slurm).flow_run
     assert client.read_flow_run(flow_run).deployment_id  # Without one, the UI has no Cancel button.
     flow.send_signal(signal.SIGSTOP)  # Or the scheduled `reconcile` might replace it before the cancel.
     client.set_flow_run_state(flow_run, Cancelling())
@@ -196,21 +204,100 @@ def test_cancel_ends_the_job_of_an_ad_hoc_flow(client, on_slurm, slurm, flow_is)
     if flow_is == "dead":
         assert cli.main(["reconcile"]) == 0
     assert on_slurm.await_end().phase is Phase.CANCELLED and not slurm.queue()
-    assert ending(client, flow_run).is_cancelled() and not charges()
+    assert ending(client, flow_run).is_cancelled() and not flow_records()
 
 
 def test_reconcile_leaves_a_run_that_its_user_detached_from(client, project):
     project.script(hold=2)
+    leaving = project.start()
+    wait_for(lambda: "toy: running" in leaving.said())
+    before = len(runs_of(client, "pretrain/trainflow"))
+    leaving.send_signal(signal.SIGINT)
+    leaving.wait()
+    assert cli.main(["reconcile"]) == 0
+    assert len(runs_of(client, "pretrain/trainflow")) == before and not flow_records()
+    assert project.status().phase is Phase.RUNNING
+
+
+def test_ctrl_c_in_a_second_terminal_does_not_turn_off_recovery(client, project):
+    project.script(hold=2)
     dying, leaving = project.start(), project.start()
     wait_for(lambda: all("toy: running" in flow.said() for flow in (dying, leaving)))
-    before = len(runs_of(client, "pretrain/trainflow"))
     leaving.send_signal(signal.SIGINT)
     leaving.wait()
     dying.kill()
     dying.wait()
     assert cli.main(["reconcile"]) == 0
-    assert len(runs_of(client, "pretrain/trainflow")) == before and not charges()
-    assert project.status().phase is Phase.RUNNING
+    project.script(hold=None, crash={"step": 3, "attempts": [1]})
+    wait_for(lambda: not flow_records(), "the next flow's end")
+    assert project.outcomes() == ["crashed", "finished"] and project.published() == ALL
+
+
+def test_flow_that_ends_owing_uploads_is_replaced_with_backoff_until_they_are_done(client, project, launch, inbox):
+    def ended_record(failures):
+        [record] = wait_for(lambda: [one for one in flow_records() if one.ended and one.failures == failures], "an end")
+        return record
+
+    def verdict_after(record, seconds):
+        return examine(replace(record, ended=time.time() - seconds))
+
+    def skip_the_rest(record):
+        replace(record, ended=1).write()
+        assert cli.main(["reconcile"]) == 0
+
+    blocker = project.folder / "store" / "toy" / "opt_step-1"
+    blocker.parent.mkdir(parents=True)
+    blocker.touch()  # A file, where the upload needs a folder.
+    project.configure(store={"retries": 0}, notify=[inbox.block])
+    launch(status=1)
+    first = ended_record(1)
+    assert [verdict_after(first, seconds) for seconds in (50, 70)] == ["leave", "replace"]
+    skip_the_rest(first)
+    second = ended_record(2)
+    assert [verdict_after(second, seconds) for seconds in (110, 130)] == ["leave", "replace"]
+    blocker.unlink()
+    skip_the_rest(second)
+    wait_for(lambda: not flow_records(), "the third flow's end")
+    assert project.published() == ALL and len(project.starts()) == 1
+    assert inbox.kinds() == ["finished", "uploads-behind"]
+
+
+def test_idle_reconcile_leaves_no_flow_runs_or_abandoned_limits_behind(client, monkeypatch):
+    for name in "trainflow-upload-left-by-a-killed-flow", "someone-elses":
+        client.create_global_concurrency_limit(GlobalConcurrencyLimitCreate(name=name, limit=1))
+    monkeypatch.setattr(leases, "_ABANDONED_AFTER", timedelta(0))
+    with slot("test", "in use"):
+        rounds = [reconcile(return_state=True).state_details.flow_run_id for _ in range(3)]
+        limits = [one.name for one in client.read_global_concurrency_limits(limit=200)]
+    assert "someone-elses" in limits and [name[:14] for name in limits if "trainflow-" in name] == ["trainflow-test"]
+    for earlier in rounds[:2]:
+        with pytest.raises(ObjectNotFound):
+            client.read_flow_run(earlier)
+
+
+def test_retry_of_a_forced_publish_sends_nothing_again(client, tmp_path):
+    make_checkpoint(tmp_path / "run", 1)
+    parameters = {"directory": str(tmp_path / "run"), "to": str(tmp_path / "store"), "convert": False, "force": True}
+    flow_run = start(client, "publish/trainflow", **parameters)
+    assert ending(client, flow_run).is_completed()
+    written = (tmp_path / "store/run/opt_step-1/model.bin").stat().st_mtime_ns
+    client.set_flow_run_state(flow_run, Scheduled(name="AwaitingRetry"), force=True)
+    assert ending(client, flow_run).is_completed() and client.read_flow_run(flow_run).run_count == 2
+    assert (tmp_path / "store/run/opt_step-1/model.bin").stat().st_mtime_ns == written
+
+
+def test_cancel_stops_a_publish_from_the_command_line(client, project):
+    project.configure(checkpoints={"convert": {"command": ["sh", "-c", "echo $$ >{config_dir}/pid.log; sleep 500"]}})
+    project.submit()
+    project.await_end()
+    project.config = project.run_dir
+    flow = project.start(flow="publish")
+    pid = wait_for(lambda: (path := project.folder / "pid.log").exists() and path.read_text(), "the converter")
+    converter = Process.of(int(pid))
+    flow_run = re.search("flow-run/(.*)", flow.said())[1]
+    client.set_flow_run_state(flow_run, Cancelling())
+    assert flow.wait(60) == 1 and "Traceback" not in flow.said()
+    assert ending(client, flow_run).is_cancelled() and not converter.is_alive()
 
 
 def test_retry_in_the_ui_attaches_and_does_not_start_afresh_again(client, project):
@@ -234,32 +321,43 @@ def test_bad_parameters_fail_with_the_command_lines_message(client, project, tra
 
 
 HOLDER = """
-import os
+import sys
 from flows.base import connected
-from tasks import policy
+from tasks.policy.slots import slot
 
-with connected(), policy.lease("test", "usual"):
-    policy.LEASE_SECONDS = 3600
-    with policy.lease("test", "long"):
-        os._exit(0)
+with connected(), slot("test", sys.argv[1]):
+    print(flush=True)
+    sys.stdin.read()
 """
 
 
-def test_leases_outlive_a_server_restart_and_a_dead_holders_is_free_within_two_minutes():
+def test_live_holders_lease_outlives_a_server_restart_and_a_dead_ones_is_free_within_two_minutes():
     def is_free(subject):
         try:
-            with connected(), lease("test", subject):
+            with slot("test", subject, wait=False):
                 return True
-        except LeaseBusy:
+        except SlotBusy:
             time.sleep(2)
             return False
 
-    subprocess.run([sys.executable, "-c", HOLDER], check=True)
-    assert not is_free("usual")
-    server.stop()
-    server.start()
-    wait_for(lambda: is_free("usual"), "the dead holder's lease", seconds=120)
-    assert not is_free("long")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", HOLDER, "live"], **pipes) as live:
+        live.stdout.readline()
+        # Its lease is the older one, so by the time that the other's is free, only renewals can have kept it.
+        with subprocess.Popen([sys.executable, "-c", HOLDER, "dead"], **pipes) as dead:
+            dead.stdout.readline()
+            dead.kill()
+        assert not is_free("dead")
+        server.stop()
+        server.start()
+
+        def dead_is_free():
+            assert not is_free("live")
+            return is_free("dead")
+
+        wait_for(dead_is_free, "the dead holder's lease", seconds=120)
+        assert not is_free("live")
+    assert is_free("live")
 
 
 def test_another_user_cannot_use_the_local_server_or_read_its_password(prefect_server):

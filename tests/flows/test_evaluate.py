@@ -74,6 +74,20 @@ def test_overlapping_and_killed_flows_share_one_throttled_array(on_slurm, slurm,
     assert ran(on_slurm) == [3, 2, 1] and len((tmp_path / "asked").read_text()) == 1
 
 
+def test_evaluations_beside_the_flow_run_one_at_a_time_also_while_another_uses_slurm(on_slurm, slurm):
+    script = 'mkdir "$0/busy" || exit; while test ! -e "$0/go"; do sleep 0.1; done; rmdir "$0/busy"; '
+    command = ["sh", "-c", script + 'echo \'{"a": 1}\' >"$1/metrics.json"', "{config_dir}", "{output_dir}"]
+    on_cluster = evaluation("there", resources={"executor": "slurm"})
+    on_slurm.configure(evaluations=[evaluation("here", command=command), on_cluster])
+    on_slurm.script(steps=2, hold=2)
+    flow = on_slurm.start()
+    wait_for((on_slurm.folder / "busy").exists, "the first evaluation")
+    on_slurm.script(hold=None)
+    wait_for(lambda: 2 in ran(on_slurm), "the second checkpoint's evaluation on Slurm")
+    (on_slurm.folder / "go").touch()
+    assert flow.wait() == 0
+
+
 def test_checkpoints_that_only_minio_has_and_those_of_other_runs(project, minio, trainflow_cli, tmp_path):
     url = f"s3://{minio.new_bucket()}/runs"
     project.configure(store={"url": url})

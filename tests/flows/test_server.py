@@ -13,7 +13,8 @@ import httpx
 import pytest
 from sqlalchemy import text
 
-from flows import server_app
+from flows import server, server_app
+from trainflow.home import home
 
 
 @pytest.fixture
@@ -136,3 +137,9 @@ def test_transaction_inside_another_fails_and_writes_go_on(database, monkeypatch
         assert await read(configuration) == ["later"]
 
     asyncio.run(check())
+
+
+def test_database_moves_to_a_local_disk_without_the_records_that_reconcile_reads(tmp_path, monkeypatch):
+    shared = home()
+    monkeypatch.setenv("TRAINFLOW_SERVER_DIR", str(tmp_path))
+    assert server.folder().parent == server.password_file().parents[1] == tmp_path and home() == shared

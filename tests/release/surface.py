@@ -48,7 +48,8 @@ def calls():
 
 def flags():
     for command in flows.cli.COMMANDS:
-        app = App(default_command=getattr(import_module(f"flows.cli.{command}"), command))
+        app = App()
+        app.default(getattr(import_module(f"flows.cli.{command}"), command))
         for argument in app.assemble_argument_collection():
             yield from (f"trainflow {command} {name}" for name in argument.names)
 

@@ -41,7 +41,10 @@ def test_status_and_report_say_what_the_release_said(released, trainflow_cli, mo
     assert json.loads(trainflow_cli("status", "--json").stdout)["runs"] == released["status"]
     assert {run["state"] for run in released["status"]} == {"finished", "stopped", "failed"}
     for run in released["status"]:
-        assert json.loads(trainflow_cli("report", run["folder"], "--json").stdout) == released["report"][run["name"]]
+        report = json.loads(trainflow_cli("report", run["folder"], "--json").stdout)
+        # These are estimated from when files were created, which no archive keeps.
+        estimates = dict.fromkeys(["save_seconds", "best_interval_seconds"])
+        assert report | estimates == released["report"][run["name"]] | estimates
     [record] = flow_records()
     assert record.runs == [str(ROOT / "orphaned/runs/orphaned")] and not record.ended
 

@@ -18,6 +18,8 @@ NOT_THERE = (FileNotFoundError, NotADirectoryError, IsADirectoryError, Permissio
 
 @dataclass(frozen=True)
 class Candidate:
+    """A file or folder, as one layout would read it."""
+
     path: Path
     layout: Layout
     number: str | None

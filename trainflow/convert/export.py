@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Export:
+    """A model folder that was written, and where its weights came from."""
+
     path: Path
     source: Path
     """The file or folder that the weights came from."""

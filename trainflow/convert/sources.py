@@ -33,6 +33,8 @@ _MEGATRON_DEGREES = ("tensor_model_parallel_size", "pipeline_model_parallel_size
 
 @dataclass(frozen=True)
 class Weights:
+    """A model's tensors, as they were found in a checkpoint."""
+
     kind: str
     path: Path
     """The file or folder that holds the weights."""
@@ -42,6 +44,7 @@ class Weights:
 
 
 def find_source(path: Path, key: str | None = None, skip: Collection[str] = ()) -> Weights:
+    """The weights in a checkpoint of any format that we read."""
     with as_recorded(path):
         source = _in_folder(path, key, skip) if path.is_dir() else _in_file(path, key, skip)
     if _is_hollow(source.tensors):

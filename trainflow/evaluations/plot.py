@@ -15,6 +15,7 @@ _COLUMNS, _MOST_LABELS = 3, 10
 
 
 def plotted_metrics(scores: Sequence[Score]) -> list[str]:
+    """The names of the metrics that get a panel."""
     return headline((name for score in scores if not score.checkpoint.origin for name in score.named_metrics), most=24)
 
 
@@ -35,6 +36,7 @@ def plot_scores(scores: Sequence[Score]) -> bytes | None:
 
 
 def draw_metric(axes: Axes, name: str, scores: Sequence[Score]) -> None:
+    """One metric against steps, with a line for each run."""
     for number, run in enumerate(sorted({score.run for score in scores})):
         own = [one for one in scores if one.run == run and not one.checkpoint.origin and name in one.named_metrics]
         points = sorted((one.checkpoint.step, one.named_metrics[name]) for one in own)
@@ -51,6 +53,7 @@ def draw_metric(axes: Axes, name: str, scores: Sequence[Score]) -> None:
 
 
 def png(figure: Figure) -> bytes:
+    """The figure as a PNG file's bytes."""
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=90)
     return image.getvalue()

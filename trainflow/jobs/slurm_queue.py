@@ -30,6 +30,7 @@ class SlurmUnavailable(TransientError):
 
 
 def slurm(*command: str) -> str:
+    """Run one of Slurm's commands, and return its output."""
     # SQUEUE_PARTITION and its kin would hide jobs. SLURM_BITSTR_LEN=0 stops long array ranges from being cut short.
     prefixes = ("SQUEUE_", "SACCT_", "SCANCEL_", "SINFO_", "SLURM_TIME_FORMAT", "SLURM_CLUSTERS")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
@@ -51,6 +52,8 @@ def slurm(*command: str) -> str:
 
 @dataclass(frozen=True)
 class QueueRow:
+    """One job, as squeue or sacct lists it."""
+
     job_id: str
     state: str
     reason: str
@@ -91,12 +94,14 @@ def _members(job_id: str) -> Iterator[tuple[int, str]]:
 
 
 def queue_listing(submissions: Sequence[Submission]) -> Listing:
+    """Ask squeue, once for all these submissions."""
     users = ",".join({submission.user for submission in submissions})
     # The script's path holds the token too, which finds a job that someone renamed.
     return Listing(slurm("squeue", "-h", "-a", "-t", "all", "-u", users, "-o", "%i|%T|%r|%j %o"))
 
 
 def account_listing(submissions: Sequence[Submission]) -> Listing:
+    """Ask sacct, once for all these submissions."""
     names = ",".join({submission.job_name for submission in submissions})
     # sacct looks back only to midnight unless told otherwise.
     days = int((time.time() - min(submission.created for submission in submissions)) // 86400) + 2
@@ -110,6 +115,8 @@ def account_listing(submissions: Sequence[Submission]) -> Listing:
 
 
 class SlurmQueue:
+    """The `Queue` of a Slurm cluster."""
+
     def states(self, jobs: Sequence[Job]) -> list[JobState]:
         try:
             queue = queue_listing([job.submission for job in jobs])
@@ -138,6 +145,7 @@ class SlurmQueue:
 
 
 def cancel_rows(rows: Sequence[QueueRow]) -> None:
+    """Cancel those of these jobs that have not ended."""
     # Last first, so that no follow-up job starts as the one before it ends.
     if ids := [row.job_id for row in reversed(rows) if row.presence is not Presence.ENDED]:
         slurm("scancel", *ids)

@@ -33,6 +33,8 @@ class Training:
 
 @dataclass(frozen=True)
 class Spec:
+    """A job's command, and all that it is run with."""
+
     command: list[str]
     work_dir: str
     env: dict[str, str] = field(default_factory=dict)

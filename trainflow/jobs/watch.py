@@ -22,6 +22,8 @@ _SUBMITTER_SECONDS = 300
 
 
 class Phase(StrEnum):
+    """Where a piece of work stands, over all its jobs."""
+
     NEW = "new"
     QUEUED = "queued"
     RUNNING = "running"
@@ -50,6 +52,8 @@ class Phase(StrEnum):
 
 @dataclass(frozen=True)
 class Status:
+    """A piece of work, as it was observed at one moment."""
+
     folder: JobFolder
     phase: Phase
     submissions: int
@@ -82,6 +86,7 @@ class Status:
 
 
 def observe(folders: Sequence[JobFolder]) -> list[Status]:
+    """The status of each folder's work. The end of a job that has left the queue is recorded on the way."""
     counts = [folder.last("submission") for folder in folders]
     submissions = [folder.current_submission() for folder in folders]
     states: dict[JobFolder, JobState] = {}

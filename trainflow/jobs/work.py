@@ -34,6 +34,8 @@ _KEPT = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "TRAINFLOW_HOME"}
 
 @dataclass(frozen=True)
 class Work:
+    """What is to be submitted, and where its records go."""
+
     folder: JobFolder
     """Holds its records and logs. It is the work's identity: one folder never has two commands running."""
     name: str
@@ -51,16 +53,19 @@ class Work:
 
 
 def executor_of(resources: Resources) -> Executor:
+    """`auto` means Slurm wherever there is an `sbatch`."""
     if resources.executor == "auto":
         return "slurm" if shutil.which("sbatch") else "local"
     return resources.executor
 
 
 def is_inherited(variable: str) -> bool:
+    """Whether a job gets this variable of its submitter's."""
     return variable in _KEPT or not (variable in _DROPPED or variable.startswith(_DROPPED_PREFIXES))
 
 
 def inherited_environment() -> dict[str, str]:
+    """This process's environment, as a job is to have it."""
     return {name: value for name, value in os.environ.items() if is_inherited(name)}
 
 

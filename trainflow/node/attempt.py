@@ -37,10 +37,13 @@ class Signals:
 
 
 def is_superseded(folder: JobFolder, submission: Submission) -> bool:
+    """Whether a submission was recorded as ended, or another has followed it."""
     return bool(folder.end(submission.number)) or folder.last("submission") != submission.number
 
 
 class AttemptRunner:
+    """The leader's part in one attempt, from starting its tasks to recording its outcome."""
+
     def __init__(self, folder: JobFolder, submission: Submission, host: Host, signals: Signals) -> None:
         self.folder, self.submission, self.host, self.signals = folder, submission, host, signals
         self.spec, self.limits = submission.spec, submission.spec.limits

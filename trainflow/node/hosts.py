@@ -29,6 +29,8 @@ Child = subprocess.Popen[bytes]
 
 
 class Host(Protocol):
+    """What the leader needs of the executor that it runs under."""
+
     job_id: str
     address: str
     """How the other tasks reach rank 0."""
@@ -55,6 +57,8 @@ class Host(Protocol):
 
 
 class LocalHost:
+    """The `Host` of a job on the local executor."""
+
     address, restarts_in_place = "127.0.0.1", True
 
     def __init__(self, submission: Submission) -> None:
@@ -87,6 +91,8 @@ class LocalHost:
 
 
 class SlurmHost:
+    """The `Host` of a job in a Slurm allocation."""
+
     restarts_in_place = False
 
     def __init__(self, submission: Submission, srun: Sequence[str]) -> None:

@@ -26,14 +26,18 @@ _CANNOT_START = 127
 
 
 def run_task(folder: JobFolder, attempt: int) -> int:
+    """Run one rank's command, and return this process's exit status."""
     return Task(folder, attempt).run()
 
 
 def check_health(folder: JobFolder, attempt: int) -> int:
+    """Run the user's health check on this node, and return this process's exit status."""
     return Task(folder, attempt).check_health()
 
 
 class Task:
+    """One of a job's Slurm tasks, which has a rank's command as its child. It is no Prefect task."""
+
     def __init__(self, folder: JobFolder, attempt: int) -> None:
         self.signalled = False
         for number in signal.SIGTERM, signal.SIGUSR2, signal.SIGINT:
@@ -199,6 +203,7 @@ class Task:
 
 
 def describe_status(status: int) -> str:
+    """A process's end in words, from its return code."""
     if status >= 0:
         return f"exited with {status}"
     return f"was killed by {signal.Signals(-status).name if -status in set(signal.Signals) else f'signal {-status}'}"

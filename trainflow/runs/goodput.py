@@ -17,6 +17,8 @@ from trainflow.runs.run import Run
 
 
 class Use(StrEnum):
+    """What a stretch of wall time went on."""
+
     QUEUED = "queued"
     STARTING = "starting"
     PRODUCTIVE = "productive"
@@ -39,6 +41,8 @@ METHODS = {
 
 @dataclass(frozen=True)
 class Stretch:
+    """A time that went on one thing."""
+
     use: Use
     start: float
     end: float
@@ -48,6 +52,8 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Goodput:
+    """All of a run's wall time, by what it went on."""
+
     stretches: list[Stretch]
     attempts: list[Attempt]
     save_seconds: float | None
@@ -96,6 +102,7 @@ class Goodput:
 
 
 def measure(run: Run, status: Status, save_seconds: float | None = None) -> Goodput:
+    """Account for a run's time until now."""
     attempts, checkpoints = list(status.attempts), run.scanner().complete(ended=status.phase.is_over)
     if attempts and (live := attempts[-1]).ended is None:
         times = [(one.step, one.saved_at() or 0) for one in checkpoints]

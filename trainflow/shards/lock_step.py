@@ -97,6 +97,7 @@ def needs_per_source(samples: int, weights: Sequence[float] | None, sources: int
 
 
 def schedule(request: ScheduleRequest) -> Schedule:
+    """The segments that open_lm would draw."""
     data = request.data
     total_steps = request.samples // data.global_batch_size
     if not total_steps:

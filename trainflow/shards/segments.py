@@ -81,4 +81,5 @@ class Schedule:
 
 
 def counted(number: int, noun: str) -> str:
+    """A number with its noun, in the plural where need be."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -68,6 +68,7 @@ class _Stream:
 
 
 def schedule(request: ScheduleRequest) -> Schedule:
+    """The segments that give each source its weight's share."""
     streams = [_Stream(request, source) for source in range(len(request.manifests))]
     rounds = [stream.rounds_for_share() for stream in streams]
     if not any(rounds):

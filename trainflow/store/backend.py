@@ -27,6 +27,8 @@ class Level(StrEnum):
 
 
 class Entry(NamedTuple):
+    """One object, as a listing shows it."""
+
     size: int
     tag: str
     """Differs once the object is written with other bytes. Empty where the store has nothing of the kind."""

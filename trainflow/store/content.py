@@ -30,6 +30,8 @@ def buffer() -> memoryview:
 
 
 class Part(NamedTuple):
+    """A range of a file that is sent, or checked, by itself."""
+
     number: int
     """From 1, as in S3."""
     start: int
@@ -37,6 +39,7 @@ class Part(NamedTuple):
 
 
 def part_size_for(size: int) -> int:
+    """Larger for a file that would otherwise have more parts than S3 allows."""
     return max(PART_SIZE, -(-size // (MAX_PARTS * MIB)) * MIB)
 
 
@@ -47,6 +50,7 @@ def cut(size: int, part_size: int) -> list[Part]:
 
 
 def crc_of(chunks: Iterable[bytes | memoryview]) -> int:
+    """The CRC64NVME of the chunks, one after another."""
     return reduce(lambda crc, chunk: crc64nvme(chunk, crc), chunks, 0)
 
 

@@ -22,6 +22,8 @@ RESERVED = {EXPORTS, MANIFESTS, OWNER, SYNCED}
 
 
 class RunStore:
+    """Reads and claims one run's place. `trainflow.store.upload` writes to it."""
+
     def __init__(self, url: str, credentials: Credentials | None = None) -> None:
         self.backend = open_backend(url, credentials)
         self.url = self.backend.url

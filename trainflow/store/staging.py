@@ -18,10 +18,13 @@ STAGED = ".trainflow-partial-"
 
 
 def is_staged(key: str) -> bool:
+    """Whether the key is that of a write which has not taken its place yet."""
     return key.rpartition("/")[2].startswith(STAGED)
 
 
 class StagingBackend(Backend):
+    """A store that writes under another name, reads that back, and renames it."""
+
     @abstractmethod
     def _create(self, key: str) -> AbstractContextManager[Write]:
         """Write a new object, durably."""

@@ -27,6 +27,7 @@ def command_for(command: Sequence[str], files: Sequence[str], port: int, junit: 
 
 
 def runs_pytest(command: Sequence[str]) -> bool:
+    """Whether pytest is named anywhere in the command."""
     return any(re.search(r"(^|[\s/])py\.?test($|\s)", argument) for argument in command)
 
 
@@ -42,6 +43,7 @@ def takes_one_file(command: Sequence[str]) -> bool:
 
 
 def check_program(command: Sequence[str], working_dir: Path) -> None:
+    """Refuse a command whose program cannot be found."""
     program = command[0]
     if program != "{files}" and not shutil.which(working_dir / program if os.sep in program else program):
         hint = " Give each argument by itself: no shell splits them." if " " in program else " Check its name and PATH."

@@ -12,6 +12,8 @@ from trainflow.testrun.results import FileOutcome, Result
 
 @dataclass
 class Timings:
+    """How long a suite's files took."""
+
     durations: dict[str, float] = field(default_factory=dict)
     """Seconds for each file, without the command's start-up."""
     startup: float | None = None
@@ -24,6 +26,8 @@ class Timings:
 
 @dataclass
 class History:
+    """What earlier sessions of a suite have left for the next."""
+
     timings: Timings = field(default_factory=Timings)
     failed: set[str] = field(default_factory=set)
 

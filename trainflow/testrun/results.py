@@ -6,6 +6,8 @@ from typing import Any, Literal, Self
 
 
 class FileOutcome(StrEnum):
+    """How one test file ended."""
+
     PASSED = "passed"
     FLAKY = "flaky"
     FAILED = "failed"

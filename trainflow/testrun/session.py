@@ -31,6 +31,8 @@ _KEPT_SESSIONS = 20
 
 @dataclass
 class Session:
+    """One `trainflow test`, through all its rounds."""
+
     suite: Suite
     settings: Settings
     resources: Resources | None

@@ -29,6 +29,8 @@ class SlotLayout:
 
 @dataclass(frozen=True)
 class Slot:
+    """A group of devices, on which one command runs at a time."""
+
     number: int
     devices: tuple[str, ...] | None
     """None leaves CUDA_VISIBLE_DEVICES as it was inherited."""
@@ -74,6 +76,7 @@ def make_slots(layout: SlotLayout, inherited: str | None) -> tuple[list[Slot], l
 
 
 def random_port(taken: Collection[int | None]) -> int:
+    """A free port that is none of the `taken` ones."""
     for port in random.SystemRandom().sample(_PORTS, 1000):
         if port not in taken and _is_free(port):
             return port

@@ -15,6 +15,8 @@ _MOST_SHOWN = 100
 
 @dataclass(frozen=True)
 class Summary:
+    """A session's results, for the terminal, the UI and JSON."""
+
     results: Sequence[Result]
     seconds: float
     seed: int | None

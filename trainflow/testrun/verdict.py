@@ -41,6 +41,8 @@ class BatchEnding:
 
 @dataclass
 class BatchVerdict:
+    """What one command's end says of each of its files."""
+
     results: list[Result] = field(default_factory=list)
     again: list[str] = field(default_factory=list)
     """Files that did not get their turn."""

@@ -25,6 +25,8 @@ from trainflow.store.workers import Workers
 
 
 class Bucket(Backend):
+    """The `Backend` of an `s3://` URL."""
+
     def __init__(self, url: str, credentials: Credentials | None = None) -> None:
         super().__init__(url)
         bucket, *folders = url.partition("://")[2].split("/")
