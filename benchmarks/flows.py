@@ -1,5 +1,6 @@
 """How quickly the flows act, on Slurm and MinIO with a warm server: `python -m benchmarks.flows [CASE...]`."""
 
+import compileall
 import os
 import shutil
 import subprocess
@@ -117,6 +118,8 @@ def timed(*arguments):
 def run_cases(offered, names):
     """Run the cases of these names, or all, each with a project of its own. Returns the exit status."""
     cases, met = {case.__name__: case for case in offered}, []
+    for package in "flows", "tasks", "trainflow":  # As installing does, and has done for Prefect.
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
     with tempfile.TemporaryDirectory(prefix="trainflow-benchmark-") as scratch:
         services.isolate(f"{scratch}/home")
         with services.slurm_cluster() as slurm, services.minio_server(scratch) as minio:

@@ -1,6 +1,6 @@
 """What our flows cost beside an empty Prefect flow, on one warm server: `python -m benchmarks.overhead [CASE...]`.
 
-Commands are timed as whole processes, in turn with the empty flow. Each checkpoint is a toy one, and is converted.
+Commands are timed as whole processes, in turn with the empty flow. The checkpoints are the toy trainer's.
 """
 
 import os
@@ -10,6 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from itertools import product
 
 import psutil
 
@@ -20,14 +22,14 @@ from tests.store.proxy import proxy_to
 from tests.support.project import evaluation
 from tests.support.waiting import wait_for
 
-ROUNDS = 7
+ROUNDS = 5
 EMPTY = "from prefect import flow\n\n@flow\ndef empty():\n    pass\n\nempty()\n"
 
 
 def await_quiet_server():
     """The server records a flow's task runs after the flow has ended, which the next contender must not pay for."""
     process = psutil.Process(server.find().process.pid)
-    wait_for(lambda: process.cpu_percent(1) < 15, "a quiet server", 600)
+    wait_for(lambda: process.cpu_percent(0.5) < 15, "a quiet server", 600)
 
 
 def timed(*command):
@@ -49,37 +51,35 @@ def trained(project, steps):
     return shutil.copytree(project.run_dir / "checkpoints", project.folder / "theirs")
 
 
-def publishing(project, folder, stores, rounds):
-    """The median seconds of the empty flow, and of a first `publish` into each kind of store."""
-    seconds = {name: [] for name in ("empty", *stores)}
+def publishing(project, minio, count, rounds):
+    """The median seconds of the empty flow, and of a first `publish` in each way."""
+    folder = trained(project, count)
+    stores = {"a folder": lambda: tempfile.mkdtemp(dir=project.folder), "MinIO": lambda: f"s3://{minio.new_bucket()}"}
+    flags = {"as it is": ["--no-convert"], "with its export": ["--dtype", "bf16"]}
+    empty, ours = [], defaultdict(list)
     for _ in range(rounds):
-        seconds["empty"].append(empty_flow(project))
-        for name, new_url in stores.items():
+        for store, how in product(stores, flags):
+            empty.append(empty_flow(project))
             shutil.rmtree(folder / ".trainflow", ignore_errors=True)
-            seconds[name].append(timed(TRAINFLOW, "publish", folder, "--to", new_url(), "--dtype", "bf16"))
-    medians = {name: statistics.median(taken) for name, taken in seconds.items()}
-    return medians.pop("empty"), medians
-
-
-def stores_of(project, minio):
-    return {"a folder": lambda: tempfile.mkdtemp(dir=project.folder), "MinIO": lambda: f"s3://{minio.new_bucket()}"}
+            ours[f"to {store}, {how}"].append(timed(TRAINFLOW, "publish", folder, "--to", stores[store](), *flags[how]))
+    return statistics.median(empty), {way: statistics.median(seconds) for way, seconds in ours.items()}
 
 
 def one(project, slurm, minio):
-    empty, ours = publishing(project, trained(project, 1), stores_of(project, minio), ROUNDS)
+    empty, ours = publishing(project, minio, 1, ROUNDS)
     met = []
     for name, took in ours.items():
-        text = f"publish of one to {name}: {took:.2f} s, {took / empty:.2f}x {empty:.2f} s"
+        text = f"publish of one {name}: {took:.2f} s, {took / empty:.2f}x {empty:.2f} s"
         met.append(report(text, "1.25x the empty flow", took <= 1.25 * empty))
     return all(met)
 
 
 def many(project, slurm, minio, count=200):
-    empty, ours = publishing(project, trained(project, count), stores_of(project, minio), 3)
+    empty, ours = publishing(project, minio, count, 1)
     met = []
     for name, took in ours.items():
         each = took / count
-        text = f"first publish of {count} to {name}: {each:.3f} s each, 1/{empty / each:.1f} of {empty:.2f} s"
+        text = f"first publish of {count} {name}: {each:.3f} s each, 1/{empty / each:.1f} of {empty:.2f} s"
         met.append(report(text, "1/20 of the empty flow", each <= empty / 20))
     return all(met)
 

@@ -10,24 +10,21 @@ from typing import Any, ParamSpec, TypeVar, overload
 from uuid import UUID
 
 from prefect import Flow, get_client
-from prefect.context import FlowRunContext, TaskRunContext
+from prefect.context import FlowRunContext, SyncClientContext, TaskRunContext
 from prefect.exceptions import ObjectNotFound
 from prefect.flow_engine import run_flow
 from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
 from prefect.settings import (
-    PREFECT_API_AUTH_STRING,
-    PREFECT_API_URL,
-    PREFECT_CLIENT_MAX_RETRIES,
-    PREFECT_FLOWS_HEARTBEAT_FREQUENCY,
-    PREFECT_UI_URL,
     get_current_settings,
-    temporary_settings,
 )
 from prefect.states import Cancelled, Pending
 from prefect.utilities.callables import get_call_parameters
+from pydantic import SecretStr
+from pydantic_core import to_jsonable_python
 
 from flows import server
+from tasks.policy.settings import changed_settings
 from tasks.policy.slots import release_idle_slots
 from tasks.supervision import on_a_worker
 from trainflow.errors import FlowCancelled, InputError
@@ -55,9 +52,9 @@ DEFAULT_POOL = "trainflow"
 @contextmanager
 def connected() -> Iterator[None]:
     """Use the Prefect server that the user configured, or else the local one."""
-    settings: dict[Any, Any] = {
-        PREFECT_CLIENT_MAX_RETRIES: 8,  # Rides out eight minutes without a server, where the default gives one.
-        PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT_SECONDS,
+    settings: dict[str, Any] = {
+        "client": {"max_retries": 8},  # Rides out eight minutes without a server, where the default gives one.
+        "flows": {"heartbeat_frequency": HEARTBEAT_SECONDS},
     }
     if not get_current_settings().api.url:
         if not server.find():
@@ -68,12 +65,9 @@ def connected() -> Iterator[None]:
             local.url,
             server.password_file(),
         )
-        settings |= {
-            PREFECT_API_URL: f"{local.url}/api",
-            PREFECT_API_AUTH_STRING: local.password,
-            PREFECT_UI_URL: f"{local.url}/v2",
-        }
-    with temporary_settings(settings):
+        settings["api"] = {"url": f"{local.url}/api", "auth_string": SecretStr(local.password)}
+        settings["ui_url"] = f"{local.url}/v2"
+    with changed_settings(**settings):
         yield
 
 
@@ -83,7 +77,7 @@ class ConnectedFlow(Flow[P, R]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if FlowRunContext.get():
             return super().__call__(*args, **kwargs)
-        with connected():
+        with connected(), SyncClientContext.get_or_create():  # One client for all of it: each costs 50 ms.
             if not (deployment := self._deployment()):
                 return super().__call__(*args, **kwargs)
             # The UI offers Cancel and Retry only for a deployment's runs. No worker takes one that is already pending.
@@ -93,6 +87,13 @@ class ConnectedFlow(Flow[P, R]):
                 shown = self.serialize_parameters(parameters)
                 run = client.create_flow_run_from_deployment(deployment, parameters=shown, state=Pending())
             return run_flow(self, run, parameters, return_type=return_type)
+
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """Prefect's own imports FastAPI, which takes a quarter of a second. Ours are all pydantic's types."""
+        try:
+            return dict(to_jsonable_python(parameters))
+        except ValueError:
+            return super().serialize_parameters(parameters)
 
     def _deployment(self) -> UUID | None:
         """The user's own deployment of this flow, if `trainflow deploy` has made one."""

@@ -140,6 +140,9 @@ def _spawn() -> LocalServer:
         "PREFECT_UI_STATIC_DIRECTORY": str(folder() / "ui"),
         # Leases in memory are lost at a restart, while the slots that they held stay taken for ever.
         "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
+        # By default each state of each task run is a transaction of its own, which costs more than a small upload.
+        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "200",
+        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
     }
     command = [sys.executable, "-P", "-m", "uvicorn", "--factory", "flows.server_app:create_app"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--no-access-log", "--timeout-graceful-shutdown", "5"]

@@ -11,6 +11,8 @@ Only what is due is submitted: not what is done, what the flow was not asked for
 from typing import Any
 
 from prefect import allow_failure
+from prefect.futures import PrefectFuture
+from prefect.utilities.annotations import opaque
 
 from tasks.convert import convert
 from tasks.due_work import DueCheckpoint, DueFolder, DueWork
@@ -59,7 +61,9 @@ def checkpoint_steps(watch: Watch, due: DueWork, one: DueCheckpoint) -> Any:
     if needs := one.needs(TaskName.UPLOAD_EXPORT):
         # A forced upload that replaces a checkpoint withdraws its export from the store, so it has to come first.
         options = {"force": force, "wait": wait} | after(stored if force else None)
-        shipped = upload_export.submit(one.destination, one.checkpoint, export, one.work_dir, **options)
+        # Of a bare future, Prefect first asks its server, which may be down.
+        model: Any = opaque(export) if isinstance(export, PrefectFuture) else export
+        shipped = upload_export.submit(one.destination, one.checkpoint, model, one.work_dir, **options)
         watch.track(needs, shipped)
 
     for need in one.needs(TaskName.AFTER_EXPORT):  # Due once `upload_export` has succeeded.

@@ -12,10 +12,12 @@ from prefect.runtime import task_run
 from tasks.policy.results import Results, remembered
 from tasks.policy.retries import with_backoff
 from tasks.policy.slots import SlotBusy, slot
-from tasks.side_jobs import ChildProcess, in_job, job_folder
+from tasks.policy.stopping import pause
+from tasks.side_jobs import in_job, job_folder
 from trainflow.checkpoints import Checkpoint, CheckpointGone
 from trainflow.config.checkpoints import Convert
 from trainflow.errors import TrainflowError, TransientError
+from trainflow.lifecycle.child_process import child_process
 from trainflow.lifecycle.keys import convert_key, last_convert_key, made_with, standing_export
 
 log = logging.getLogger("trainflow")
@@ -114,4 +116,4 @@ def _answer(request: Mapping[str, Any], folder: Path, settings: Convert, step: i
     if settings.resources:
         return in_job(job_folder(folder, request), request, settings.resources)
     with slot("convert-here", step=step) as here:  # A converter may take all of this machine's memory.
-        return here.keep(ChildProcess).answer(request)
+        return here.keep(child_process).answer(request, pause)

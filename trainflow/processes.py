@@ -1,5 +1,7 @@
 """Processes that are found again by another process, and never mistaken for a later one with the same id."""
 
+import atexit
+import gc
 import os
 import socket
 import subprocess
@@ -10,6 +12,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Process:
+    """One process, by its host, its id and when it started."""
+
     host: str
     pid: int
     born: str
@@ -32,7 +36,18 @@ class Process:
                 os.kill(self.pid, number)
 
 
+def spare_the_collector() -> None:
+    """For a program that is about to import a lot, such as Prefect.
+
+    Python would search those modules for garbage again and again while they load, and once more at exit. Together
+    that takes over a second, and finds nothing.
+    """
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+
+
 def free_port(host: str = "127.0.0.1", preferred: int = 0) -> int:
+    """The preferred port if nothing listens on it, or else any that is free."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:

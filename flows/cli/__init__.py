@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainflow.errors import InputError, TrainflowError
+from trainflow.processes import spare_the_collector
 
 # Each is the function of its name in the module of its name.
 COMMANDS = {
@@ -36,6 +37,8 @@ _INTERRUPTED = 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status: 0 done, 1 the work failed, 2 bad input."""
+    if arguments is None:
+        spare_the_collector()
     from cyclopts import App, CycloptsError, Parameter
 
     from flows.cli import output

@@ -1,5 +1,6 @@
 """`trainflow publish`."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -59,6 +60,7 @@ def publish(
         Where exports and results are kept. The default is DIR/.trainflow.
     """
     from trainflow.config.store import LogSync
+    from trainflow.lifecycle.child_process import starting_ahead
     from trainflow.lifecycle.folder import checked, folder_to_publish
 
     if dtype and no_convert:
@@ -77,8 +79,10 @@ def publish(
     elif no_convert:
         request["convert"] = False
 
-    from flows.publish import publish as flow
-
     choices: dict[str, Any] = {"require_converted": require_converted, "force": force, "ended": ended}
     choices["work_dir"] = work_dir and folder.work_dir
-    run_flow(lambda: flow(folder.path, **request, **choices), lambda _: None, json)
+    settings = request.get("convert", folder.convert)
+    with starting_ahead() if settings and not settings.resources else nullcontext():
+        from flows.publish import publish as flow
+
+        run_flow(lambda: flow(folder.path, **request, **choices), lambda _: None, json)

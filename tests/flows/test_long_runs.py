@@ -219,4 +219,4 @@ def test_scores_are_not_all_read_again_after_each_evaluation(project, launch, mo
 
     with project.beside_the_flow(one_at_a_time):
         launch()
-    assert reads["opt_step-1"] == reads["opt_step-4"]
+    assert reads["opt_step-1"] == reads["opt_step-4"], reads

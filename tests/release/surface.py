@@ -48,8 +48,8 @@ def calls():
 
 def flags():
     for command in flows.cli.COMMANDS:
-        app = App()
-        app.default(getattr(import_module(f"flows.cli.{command}"), command))
+        module = import_module(f"flows.cli.{command}")
+        app = getattr(module, "_flags", None) or App(default_command=getattr(module, command))
         for argument in app.assemble_argument_collection():
             yield from (f"trainflow {command} {name}" for name in argument.names)
 

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
-from trainflow.checkpoints import CheckpointGone
-from trainflow.convert import existing_export
+from trainflow.checkpoints import Checkpoint, CheckpointGone
 from trainflow.errors import FlowFailed, TrainflowError
 from trainflow.lifecycle.due import Failure, Need, TaskName
 from trainflow.lifecycle.inventory import CheckpointState, InStore, Inventory
@@ -72,7 +71,7 @@ class PublishSummary:
         if is_uploaded and (not self._inventory.folder.convert or state.export_uploaded is InStore.YES):
             return "skipped", _ALREADY
         try:
-            if require_converted and state.local and not existing_export(state.local):
+            if require_converted and state.local and not _holds_a_model(state.local):
                 return "skipped", "it has no converted model yet"
         except CheckpointGone:
             return "skipped", _DELETED
@@ -87,6 +86,12 @@ class PublishSummary:
         if escape(state.name) in self._inventory.tags:
             return "publishing", "to be compared with the store's copy"
         return "publishing", "not in the store"
+
+
+def _holds_a_model(checkpoint: Checkpoint) -> bool:
+    from trainflow.convert import existing_export  # With numpy, which a flow has no other use for.
+
+    return existing_export(checkpoint) is not None
 
 
 def _result(failures: Mapping[TaskName, Failure], why_sent: str | None) -> tuple[Standing, str]:
