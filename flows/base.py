@@ -135,7 +135,8 @@ def name_after(verb: str, parameter: str) -> Callable[[], str]:
     def name() -> str:
         given = flow_run.parameters[parameter]
         first, *others = (given or ["nothing"]) if isinstance(given, list) else [given]
-        return f"{verb} {'/'.join(Path(first).absolute().parts[-2:])}" + f" and {len(others)} more" * bool(others)
+        named = f"{verb} {'/'.join(Path(first).absolute().parts[-2:])}"
+        return f"{named} and {len(others)} more" if others else named
 
     return name
 

@@ -24,7 +24,7 @@ from tasks.watched_folder import WatchedFolder
 from trainflow.config.checkpoints import Convert, CustomLayout, LayoutName
 from trainflow.config.store import LogSync
 from trainflow.lifecycle.folder import folder_to_publish
-from trainflow.lifecycle.inventory import Inventory
+from trainflow.lifecycle.inventory import Extent, Inventory
 from trainflow.lifecycle.needs import Goal
 from trainflow.lifecycle.publish_summary import PublishSummary
 
@@ -66,16 +66,18 @@ def publish(
     folder = folder_to_publish(directory, to, name, layout, convert, credentials, logs, work_dir)
     inventory = Inventory(folder, Results(folder.work_dir).recall)
     watched = WatchedFolder(inventory, Goal(force=force), ended=ended)
+    # Another flow is waited for long enough to outlast one that was killed. After that it is left to do the work,
+    # unless we were asked for something that it may not do.
+    wait_for_others = True if force or ended else FREED_WITHIN
     ended = watched.has_ended()
     inventory.scan(ended)
 
     with supervised():
-        list_published(watched.destination, inventory)
+        list_published(watched.destination, inventory, Extent.LOCAL)
         if force:
             inventory.forget_uploads()
         summary = PublishSummary(inventory, ended=ended, force=force, require_converted=require_converted)
-        # Long enough to outlast a flow that was killed. One that is alive is left to do the work.
-        watch = Watch(folder.name, [watched], wait_for_others=FREED_WITHIN)
+        watch = Watch(folder.name, [watched], wait_for_others=wait_for_others)
         while due := await_checkpoint(watch):
             submit_due(watch, due)
     return summary.conclude(watched.failures, watched.sent, watched.synced)

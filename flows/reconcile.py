@@ -28,7 +28,8 @@ def reconcile(pool: str | None = None) -> dict[str, str]:
     context = FlowRunContext.get()
     pool = pool or (context and context.flow_run and context.flow_run.work_pool_name) or DEFAULT_POOL
     found = [(record, examine(record)) for record in flow_records()]
-    covered = {run for record, verdict in found if verdict is Verdict.LEAVE for run in record.runs}
+    at_work = [record for record, verdict in found if verdict is Verdict.LEAVE and not record.ended]
+    covered = {run for record in at_work for run in record.runs}
     problems = []
     # Cancels first, so that no flow is started for a run that is about to be cancelled.
     for record, verdict in sorted(found, key=lambda pair: pair[1] is not Verdict.CANCEL):

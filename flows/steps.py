@@ -45,8 +45,7 @@ def submit_due(watch: Watch, due: DueWork) -> None:
 def checkpoint_steps(watch: Watch, due: DueWork, one: DueCheckpoint) -> Any:
     """One checkpoint's chain. Returns its export, or the future of that."""
     force, wait = watch.goal.force, watch.wait_for_others
-    stored, export = None, one.export
-    options: dict[str, Any]
+    export = one.export
 
     if needs := one.needs(TaskName.UPLOAD):
         stored = upload.submit(one.destination, one.checkpoint, one.work_dir, force=force, wait=wait, **after(due))
@@ -54,21 +53,19 @@ def checkpoint_steps(watch: Watch, due: DueWork, one: DueCheckpoint) -> Any:
 
     if needs := one.needs(TaskName.CONVERT):
         assert one.folder.convert
-        options = one.folder.converter_options() | {"force": one.must_convert, "wait": wait}
+        options: dict[str, Any] = one.folder.converter_options() | {"force": one.must_convert, "wait": wait}
         export = convert.submit(one.checkpoint, one.work_dir, one.folder.convert, **options, **after(due))
         watch.track(needs, export)
 
     if needs := one.needs(TaskName.UPLOAD_EXPORT):
-        # A forced upload that replaces a checkpoint withdraws its export from the store, so it has to come first.
-        options = {"force": force, "wait": wait} | after(stored if force else None)
         # Of a bare future, Prefect first asks its server, which may be down.
         model: Any = opaque(export) if isinstance(export, PrefectFuture) else export
-        shipped = upload_export.submit(one.destination, one.checkpoint, model, one.work_dir, **options)
+        shipped = upload_export.submit(one.destination, one.checkpoint, model, one.work_dir, force=force, wait=wait)
         watch.track(needs, shipped)
 
-    for need in one.needs(TaskName.AFTER_EXPORT):  # Due once `upload_export` has succeeded.
-        own_task, export_upload = watch.own_tasks[need.name], one.earlier.get(TaskName.UPLOAD_EXPORT)
-        watch.track([need], own_task.submit(one.published_export, **after(export_upload or due)))
+    for need in one.needs(TaskName.AFTER_EXPORT):  # Due once the export is in the store, whoever put it there.
+        own_task, export_upload = watch.own_tasks[need.name], one.earlier.get(TaskName.UPLOAD_EXPORT, due)
+        watch.track([need], own_task.submit(one.published_export, **after(allow_failure(export_upload))))
 
     return export
 

@@ -88,7 +88,8 @@ def convert(
             if not force and (export := standing_export(results.recall, name, fingerprint, settings)):
                 return converted(export, settings)
             key = convert_key(name, fingerprint, settings)
-            results.write(last_convert_key(name), key)
+            if not results.write(last_convert_key(name), key):
+                raise TransientError(f"The results in {folder} cannot be written, and they tell how {dest} was made.")
             request = {
                 "work": "convert",
                 "checkpoint": checkpoint.to_json(),

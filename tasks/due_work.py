@@ -124,10 +124,10 @@ class DueWork(_HasNeeds):
 
     def __init__(
         self,
-        needs: Sequence[Need],
-        relaunches: Sequence[Launch],
-        checkpoints: Sequence[DueCheckpoint],
-        folders: Sequence[DueFolder],
+        needs: Sequence[Need] = (),
+        relaunches: Sequence[Launch] = (),
+        checkpoints: Sequence[DueCheckpoint] = (),
+        folders: Sequence[DueFolder] = (),
     ) -> None:
         super().__init__(needs)
         self.relaunches = relaunches

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -102,9 +103,9 @@ def _run_all(ready: Sequence[_Ready], force: bool) -> Iterator[tuple[Pair, Score
     yield from ((one.pair, one.pair.score("running")) for one in ready)
     here = [one for one in ready if _runs_here(one.pair)]
     on_the_cluster = _start([one for one in ready if not _runs_here(one.pair)], force)
-    if here:
-        with slot("evaluate-here", step=here[0].pair.checkpoint_id.step):
-            yield from _start(here, force)
+    for step, of_step in groupby(here, key=lambda one: one.pair.checkpoint_id.step):
+        with slot("evaluate-here", step=step):  # Anew for each, so that a new checkpoint goes before a backlog.
+            yield from _start(list(of_step), force)
     yield from on_the_cluster
 
 

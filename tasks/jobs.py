@@ -65,7 +65,7 @@ def _follow(works: Sequence[Work]) -> Iterator[tuple[Work, Status | InputError]]
             works, just_submitted = [*(work for work, _ in live), *replaced], bool(replaced)
             is_queued = bool(live) and all(status.phase is Phase.QUEUED for _, status in live)
             show(is_queued and time.monotonic() - began > POLL_SECONDS)
-            pause(POLL_SECONDS if works else 0)
+            pause(min(max(0.05, (time.monotonic() - began) / 10), POLL_SECONDS) if works else 0)
 
 
 def _look_at(works: Sequence[Work], now: bool) -> list[tuple[Work, Status]]:

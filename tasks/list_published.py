@@ -5,7 +5,7 @@ from prefect.cache_policies import NO_CACHE
 
 from tasks.credentials import Destination
 from tasks.policy.retries import with_backoff
-from trainflow.lifecycle.inventory import Inventory
+from trainflow.lifecycle.inventory import Extent, Inventory
 
 
 @task(
@@ -15,8 +15,8 @@ from trainflow.lifecycle.inventory import Inventory
     persist_result=False,
     **with_backoff(lambda arguments: arguments["destination"].store.retries),
 )
-def list_published(destination: Destination, inventory: Inventory) -> None:
+def list_published(destination: Destination, inventory: Inventory, extent: Extent = Extent.ALL) -> None:
     """Claim the run's NAME in the store, and read its manifests into the inventory."""
     store = destination.open()
     store.claim(destination.owner)
-    inventory.read_store(store)
+    inventory.read_store(store, extent)

@@ -28,5 +28,7 @@ def prune(run: Run, inventory: Inventory | None = None) -> list[str]:
         if decision.delete:
             log.info("%s: deleted here (%s), since the store has it whole", name, decimal(decision.size))
         elif decision.in_doubt:
-            inventory.warn_once(f"{name}: not deleted, since {decision.reason}", about=f"pruning {name}")
+            # Once while it waits for its upload, and once more if the store then cannot vouch for it.
+            about = f"pruning {name} {inventory.checkpoints[name].uploaded}"
+            inventory.warn_once(f"{name}: not deleted, since {decision.reason}", about)
     return [decision.checkpoint for decision in decisions if decision.delete]

@@ -21,12 +21,13 @@ from trainflow.evaluations.scores import Score
 from trainflow.jobs.watch import Phase, observe
 from trainflow.lifecycle import keys
 from trainflow.lifecycle.due import Failure, Need, TaskName, still_open
-from trainflow.lifecycle.inventory import Inventory
+from trainflow.lifecycle.inventory import InStore, Inventory
 from trainflow.lifecycle.needs import Goal, Scoring, checkpoint_needs
 from trainflow.lifecycle.notices import Notice, Notices
 from trainflow.lifecycle.retention import beyond_policy
 from trainflow.lifecycle.summary import describe_failure, problems_of
 from trainflow.lifecycle.training_jobs import TrainingJob
+from trainflow.store.errors import Conflict
 
 log = logging.getLogger("trainflow")
 
@@ -82,7 +83,7 @@ class WatchedFolder:
         job, needs = self.job, list(self._work())
         self._futures = {need.checkpoint: self._futures.get(need.checkpoint, {}) for need in needs}
         if job and (not_before := job.relaunch_time(now)) is not None:
-            needs.append(Need(TaskName.SUBMIT_JOB, self.path, not_before=not_before))
+            needs.append(Need(TaskName.SUBMIT_JOB, self.path, name=str(job.status.submissions), not_before=not_before))
         if self.is_closed:
             needs += [need for need in self._closing() if need not in self._done]
         if self._notices and self.path.exists():
@@ -139,8 +140,10 @@ class WatchedFolder:
         """Take in a task run's result, or its error."""
         try:
             result = future.result(raise_on_failure=False)
-        except UnfinishedRun:
-            return  # It never started, since the task before it failed. It is due again once that has been made up for.
+        except UnfinishedRun as error:
+            if need.after:
+                return  # It never started, since that failed. It is due again once that has been made up for.
+            result = error
         except Exception as error:
             result = error
         self._just_ended[future] = None
@@ -158,7 +161,9 @@ class WatchedFolder:
         """Whether the store lacks something that is still here to be sent, and that another flow may get there."""
         local = {state.name for state in self.inventory.local()} | {""}
         failed = {need: one for need, one in self.failures.items() if one.problem and need.checkpoint in local}
-        return self.is_unreadable or any(need.task in _SENDING and one.can_pass for need, one in failed.items())
+        return self.is_unreadable or any(
+            need.task in _SENDING and not one.needs_a_person for need, one in failed.items()
+        )
 
     def _need(self, task: TaskName, name: str = "") -> Need:
         return Need(task, self.path, name=name, is_last_try=self.is_closed)
@@ -214,8 +219,9 @@ class WatchedFolder:
                 inventory.add_upload(name, result["tag"], of_export=need.task is TaskName.UPLOAD_EXPORT)
                 if result["committed"]:
                     self.sent.add(name)
-                if failure := self.failures.get(listing := self._need(TaskName.LIST_PUBLISHED)):
-                    self.failures[listing] = replace(failure, at=-float("inf"), is_final=False)  # The store is back.
+                self.failures.pop(self._need(TaskName.LIST_PUBLISHED), None)  # The store is back, so that is due now.
+            case TaskName.LIST_PUBLISHED:
+                self._forget_needless_failures()
             case TaskName.CONVERT:
                 inventory.add_export(name, Path(result["path"]))
             case TaskName.AFTER_EXPORT:
@@ -234,6 +240,14 @@ class WatchedFolder:
             case TaskName.WRITE_REPORT:
                 self._done.add(need)
 
+    def _forget_needless_failures(self) -> None:
+        """What was tried while the store could not be listed may turn out to have been done long ago."""
+        needed = set(self._work())
+        for need in [need for need in self.failures if need.checkpoint and need.task in _SENDING]:
+            state = self.inventory.checkpoints[need.checkpoint]
+            if need not in needed and (state.local or state.uploaded is InStore.YES):
+                del self.failures[need]
+
     def _take_score(self, need: Need, result: Any, now: float) -> None:
         """The scores themselves have come in one by one. A pair whose conversion failed has none."""
         score = self.inventory.scores.get((need.name, need.checkpoint))
@@ -244,7 +258,7 @@ class WatchedFolder:
         elif score and score in (result.scores if isinstance(result, EvaluationFailed) else result):
             # It is not run again before someone has had the chance to mend it.
             problem = score.problem.partition("\n")[0] if score.state == "failed" else ""
-            self.failures[need] = Failure(problem, now, can_pass=False, is_final=True)
+            self.failures[need] = Failure(problem, now, needs_a_person=True, is_final=True)
 
     def _fail(self, need: Need, error: BaseException, now: float) -> None:
         problem = str(error) if isinstance(error, TrainflowError) else repr(error)
@@ -253,7 +267,8 @@ class WatchedFolder:
             return
         log.error("%s", describe_failure(self.inventory, need, problem))
         # Access to a store can be put right during a run. A checkpoint that cannot be converted stays so.
-        self._rest(need, now, problem, can_pass=need.task is not TaskName.CONVERT or can_pass(error))
+        is_unconvertible = need.task is TaskName.CONVERT and not can_pass(error)
+        self._rest(need, now, problem, needs_a_person=is_unconvertible or isinstance(error, Conflict))
         if need.task is TaskName.EVALUATE:
             self._fail_score(need, problem)
         elif need.task is TaskName.CONVERT:
@@ -265,7 +280,9 @@ class WatchedFolder:
         checkpoint = self.inventory.checkpoints[need.checkpoint].id
         self.inventory.add_score(Score(self.inventory.folder.name, need.name, checkpoint, "failed", problem=problem))
 
-    def _rest(self, need: Need, now: float, problem: str, *, can_pass: bool = True, was_busy: bool = False) -> None:
+    def _rest(self, need: Need, now: float, problem: str, needs_a_person: bool = False, was_busy: bool = False) -> None:
         count = self.failures[need].count + 1 if need in self.failures else 1
-        is_final = need.is_last_try or not can_pass
-        self.failures[need] = Failure(problem, now, count, can_pass=can_pass, is_final=is_final, was_busy=was_busy)
+        is_final = need.is_last_try or (needs_a_person and need.task is TaskName.CONVERT)
+        self.failures[need] = Failure(
+            problem, now, count, needs_a_person=needs_a_person, is_final=is_final, was_busy=was_busy
+        )

@@ -63,6 +63,7 @@ def _read_checkpoints(inventories: "list[Inventory]", statuses: "list[Status]", 
     """Fill each inventory from the disk and the store, and return what kept its store from answering."""
     from contextvars import copy_context
 
+    from trainflow.lifecycle.inventory import Extent
     from trainflow.store.run_store import RunStore
 
     def read(inventory: "Inventory", state: "Status") -> str:
@@ -71,7 +72,7 @@ def _read_checkpoints(inventories: "list[Inventory]", statuses: "list[Status]", 
         try:
             store = RunStore(folder.url, keys[folder.store.credentials])
             store.require_free_for(folder.owner)
-            inventory.read_store(store, brief=not in_full)
+            inventory.read_store(store, Extent.ALL if in_full else Extent.NEWEST_UPLOADED)
         except TrainflowError as error:
             return str(error)
         return ""

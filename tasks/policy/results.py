@@ -1,5 +1,6 @@
 """Where a folder's task results are kept. Prefect drops one that it cannot write, so a missing one only costs time."""
 
+import logging
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +16,8 @@ from prefect.serializers import JSONSerializer
 
 from trainflow.errors import InputError
 from trainflow.lifecycle.keys import slug
+
+log = logging.getLogger("trainflow")
 
 
 class Remembered(TypedDict):
@@ -51,9 +54,17 @@ class Results:
         except Exception:  # Each kind of storage has errors of its own, and a miss only costs time.
             return None
 
-    def write(self, key: str, result: Any) -> None:
-        """Keep a result now. Prefect does so only after a task has given up its slot to a flow that looks for it."""
-        self._store.write(result, self._prefix + key)
+    def write(self, key: str, result: Any) -> bool:
+        """Keep a result now. Prefect does so only after a task has given up its slot to a flow that looks for it.
+
+        Returns whether it could be written.
+        """
+        try:
+            self._store.write(result, self._prefix + key)
+        except Exception as error:
+            log.warning("The result %s was not kept, so its work may be repeated: %r", key, error)
+            return False
+        return True
 
     def cache_key(self, context: TaskRunContext, key: str, standing: Callable[[Any], Any] = lambda old: old) -> str:
         """Have this task run's result looked for, and kept, here.

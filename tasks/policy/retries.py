@@ -5,6 +5,7 @@ from typing import Any, TypedDict
 
 from prefect.context import TaskRunContext
 
+from tasks.policy.stopping import is_stopping
 from trainflow.errors import TrainflowError, TransientError
 
 _FIRST_DELAY, _LONGEST_DELAY = 2, 300
@@ -37,7 +38,7 @@ def with_backoff(times: int | Callable[[Mapping[str, Any]], int]) -> Retries:
         context = TaskRunContext.get()
         if callable(times) and task.retries == _MOST and context and task_run.run_count > times(context.parameters):
             return False
-        return can_pass(state.result(raise_on_failure=False))
+        return not is_stopping() and can_pass(state.result(raise_on_failure=False))
 
     return Retries(
         retries=_MOST if callable(times) else times,

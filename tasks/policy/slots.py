@@ -85,8 +85,9 @@ class Limit:
             now = time.monotonic()
             self.is_ours, self.is_refused = granted, not granted
             if not granted:
-                is_new = now - self.last_refusal > _RENEW_SECONDS
-                self.first_refusal, self.last_refusal = now if is_new else self.first_refusal, now
+                if now - self.last_refusal > _RENEW_SECONDS:
+                    self.first_refusal = now
+                self.last_refusal = now
             _changed.notify_all()
             ask_at = now + (_RENEW_SECONDS if granted else _ASK_SECONDS)
             while (now := time.monotonic()) < ask_at:

@@ -38,6 +38,11 @@ def interruptible() -> Iterator[threading.Event]:
         _stop.reset(token)
 
 
+def is_stopping() -> bool:
+    """Whether `pause` would raise."""
+    return bool((stop := _stop.get()) and stop.is_set())
+
+
 def pause(seconds: float = 0) -> None:
     """Wait, or raise `Stopped`."""
     if (_stop.get() or threading.Event()).wait(seconds):

@@ -88,6 +88,19 @@ def test_evaluations_beside_the_flow_run_one_at_a_time_also_while_another_uses_s
     assert flow.wait() == 0
 
 
+def test_new_checkpoint_is_evaluated_here_before_the_rest_of_a_backlog(project):
+    project.configure(evaluations=[evaluation()])
+    project.script(steps=4, hold=4, answers={"3": "wait"})
+    project.submit()
+    project.await_hold()
+    flow = project.start()
+    wait_for(lambda: ran(project) == [3])
+    project.script(hold=None)
+    wait_for(lambda: "opt_step-4: uploaded" in flow.said())
+    project.script(answers={})
+    assert flow.wait() == 0 and ran(project) == [3, 4, 2, 1]
+
+
 def test_checkpoints_that_only_minio_has_and_those_of_other_runs(project, minio, trainflow_cli, tmp_path):
     url = f"s3://{minio.new_bucket()}/runs"
     project.configure(store={"url": url})

@@ -1,6 +1,7 @@
 """What a run of weeks meets: outages at the wrong moment, backlogs, changed settings, and its own growth."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -10,6 +11,8 @@ import pytest
 from prefect import Task
 from safetensors import safe_open
 
+from tasks.await_checkpoint import await_checkpoint
+from tasks.watch import Watch
 from tests.support.project import evaluation
 from tests.support.waiting import wait_for
 from trainflow.checkpoints import Scanner
@@ -33,7 +36,8 @@ def dtype_of(folder):
 
 
 def test_every_counts_alike_for_evaluating_and_pruning_when_the_store_is_down_at_the_start(project, launch):
-    project.configure(checkpoints={"keep_last": 1}, store={"retries": 0}, evaluations=[evaluation(every=2)])
+    checkpoints = {"keep_last": 1, "convert": {"dtype": "fp32"}}  # Nor is an export that is there missed meanwhile.
+    project.configure(checkpoints=checkpoints, store={"retries": 0}, evaluations=[evaluation(every=2)])
     project.script(steps=7, crash={"step": 3})
     launch("--set", "recovery.max_failures=1", status=1)
     assert project.on_disk() == [2]
@@ -64,6 +68,34 @@ def test_stale_file_handle_at_the_end_strands_no_checkpoint(project, launch, mon
     with project.beside_the_flow(lambda: wait_for(lambda: errors, "the first error")):
         launch()
     assert any(errors) and len(project.published()) == 3
+
+
+def test_errors_that_are_scattered_over_a_long_wait_do_not_use_up_its_retries(project, launch, monkeypatch):
+    monkeypatch.setattr(await_checkpoint, "retries", 1)
+    monkeypatch.setattr(await_checkpoint, "retry_delay_seconds", 0)
+    poll, polls = Watch.poll, []
+
+    def every_other_one_fails(watch):
+        polls.append(1)
+        if len(polls) in {2, 4, 6}:
+            raise OSError("Stale file handle")
+        return poll(watch)
+
+    monkeypatch.setattr(Watch, "poll", every_other_one_fails)
+    project.script(hold=1)
+    with project.beside_the_flow(lambda: wait_for(lambda: len(polls) > 6, "three errors", 30)):
+        launch()
+
+
+def test_ctrl_c_does_not_wait_for_the_retries_of_a_store_that_is_down(project, minio):
+    project.configure(store={"url": f"s3://{minio.new_bucket()}", "retries": 50})
+    project.script(hold=2)
+    project.submit()
+    project.await_hold()
+    flow = project.start(env=os.environ | {"AWS_ENDPOINT_URL": "http://127.0.0.1:1"})
+    wait_for(lambda: "toy: running" in flow.said())
+    flow.send_signal(signal.SIGINT)
+    assert flow.wait(90) == 130
 
 
 def test_flow_that_ends_owing_an_upload_leaves_a_record_until_the_run_is_cancelled(project, launch, trainflow_cli):
@@ -188,7 +220,7 @@ def test_export_in_the_store_is_not_scored_under_other_settings(project, launch,
 
 
 def test_work_for_a_checkpoint_does_not_grow_with_the_run_and_a_warning_is_given_once(project, launch, monkeypatch):
-    manifest, reads = RunStore.manifest, Counter()
+    manifest, reads, once_pruned = RunStore.manifest, Counter(), []
     monkeypatch.setattr(RunStore, "manifest", lambda store, name: (reads.update([name]), manifest(store, name))[1])
     (project.folder / "store" / "toy").mkdir(parents=True)
     (project.folder / "store" / "toy" / "opt_step-1").touch()  # A file, where the upload needs a folder.
@@ -199,14 +231,15 @@ def test_work_for_a_checkpoint_does_not_grow_with_the_run_and_a_warning_is_given
         for step in range(3, 10):
             project.script(hold=step + 1)
             wait_for(lambda step=step: project.on_disk() == [1, step], f"pruning after step {step}")
+            once_pruned.append(reads["opt_step-2"])
 
     with project.beside_the_flow(one_at_a_time):
         said = launch(status=1).stderr
-    assert reads["opt_step-2"] == reads["opt_step-9"] and said.count("opt_step-1: not deleted") == 1
+    assert reads["opt_step-2"] == once_pruned[0] > 0 and said.count("opt_step-1: not deleted") == 1
 
 
 def test_scores_are_not_all_read_again_after_each_evaluation(project, launch, monkeypatch):
-    read, reads = scores.read_metrics, Counter()
+    read, reads, once_pruned = scores.read_metrics, Counter(), []
     monkeypatch.setattr(scores, "read_metrics", lambda at, *rest: (reads.update([at.parent.name]), read(at, *rest))[1])
     monkeypatch.setattr("flows.upkeep.SHORTEST_PAUSE", 3600)  # The reports are refreshed by the clock.
     project.configure(checkpoints={"keep_last": 1}, evaluations=[evaluation()])
@@ -216,7 +249,8 @@ def test_scores_are_not_all_read_again_after_each_evaluation(project, launch, mo
         for step in range(2, 6):
             project.script(hold=step + 1)
             wait_for(lambda step=step: project.on_disk() == [step] and step in evaluated(project), f"step {step}")
+            once_pruned.append(reads["opt_step-1"])
 
     with project.beside_the_flow(one_at_a_time):
         launch()
-    assert reads["opt_step-1"] == reads["opt_step-4"], reads
+    assert reads["opt_step-1"] == once_pruned[0] + 1  # For the last report.

@@ -1,13 +1,18 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from tests.store.samples import make_checkpoint, publish
 from tests.support.project import evaluation
+from trainflow.config.checkpoints import Convert
+from trainflow.lifecycle.folder import CheckpointFolder
 from trainflow.lifecycle.inventory import Inventory
 from trainflow.lifecycle.needs import Goal, Scoring, checkpoint_needs
+from trainflow.lifecycle.retention import prune_run, read_inventory
 from trainflow.runs.launch import Request, decide
 from trainflow.runs.preparing import prepare
+from trainflow.runs.run import Run
 from trainflow.store.run_store import RunStore
 
 
@@ -48,3 +53,25 @@ def test_checkpoint_that_was_deleted_before_its_upload_shifts_no_later_count(run
     later = scanned(run)
     later.read_store(store)
     assert to_evaluate(first) == to_evaluate(later) == [2, 4]
+
+
+def test_forced_export_waits_for_its_checkpoint_whose_upload_would_withdraw_it(run):
+    make_checkpoint(run.folder / "checkpoints", 1)
+    inventory = Inventory(replace(CheckpointFolder.of(run), convert=Convert()), None)
+    inventory.scan(ended=False)
+    assert [need.task for need in checkpoint_needs(inventory, Goal(force=True))] == ["upload", "convert"]
+    inventory.add_upload("opt_step-1", "tag")
+    assert [need.task for need in checkpoint_needs(inventory, Goal(force=True))] == ["convert", "upload_export"]
+
+
+def test_pruning_waits_for_a_task_that_another_flow_has_added_since(run):
+    store = RunStore(run.store_url)
+    for step in 1, 2:
+        checkpoint = make_checkpoint(run.folder / "checkpoints", step)
+        publish(store, checkpoint)
+        publish(store, replace(checkpoint, name=f"exports/{checkpoint.name}"))
+    run = Run.open(run.folder, ["checkpoints.keep_last=1"])
+    inventory = read_inventory(run, store, None)
+    assert prune_run(run, inventory, store, preview=True)[0].delete
+    run.write_own_tasks(["register"])
+    assert prune_run(run, inventory, store)[0].reason == "register has yet to run on its export"

@@ -47,7 +47,8 @@ def test_task_is_where_its_name_says_and_declares_its_policy(name):
 
 
 def test_whole_dag_can_be_written_by_hand_with_submit_and_map(project):
-    project.configure(checkpoints={"keep_last": 1}, evaluations=[evaluation()])
+    project.configure(checkpoints={"keep_last": 1}, evaluations=[evaluation()], recovery={"max_failures": 3})
+    project.script(crash={"step": 1, "attempts": [1, 2]})
 
     @flow
     def by_hand():
@@ -57,6 +58,8 @@ def test_whole_dag_can_be_written_by_hand_with_submit_and_map(project):
         watch, checkpoints = Watch.of_runs([run]), []
         while due := await_checkpoint.with_options(retries=0).submit(watch).result():
             checkpoints += [one.checkpoint for one in due.checkpoints]  # Each is given once, though nothing is tracked.
+            if due.relaunches:
+                submit_job(due.relaunches)
         place = unmapped(Destination.of(run))
         stored = upload.map(place, checkpoints, run.folder)
         exports = convert.map(checkpoints, run.folder, unmapped(Convert(dtype="fp32")))

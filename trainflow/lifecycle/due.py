@@ -64,8 +64,8 @@ class Failure:
     """Empty where nothing is wrong, as when the trainer deleted the checkpoint."""
     at: float
     count: int = 1
-    can_pass: bool = True
-    """Another try may end otherwise, with nothing changed here."""
+    needs_a_person: bool = False
+    """Any other flow would fail in the same way."""
     is_final: bool = False
     """This flow will not try again."""
     was_busy: bool = False
@@ -104,7 +104,8 @@ def due(
     stages: dict[Path, int] = {}
     for need in *waiting, *running:
         stages[need.folder] = min(_stage(need), stages.get(need.folder, _stage(need)))
-    taken = Counter(task for task, _ in {(need.task, task_run) for need, task_run in running.items()})
+    task_of_run = {task_run: need.task for need, task_run in running.items()}
+    taken = Counter(task_of_run.values())
     order = list(TaskName)
     started: dict[Need, None] = {}
     conversions_are_left = False

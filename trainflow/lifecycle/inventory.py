@@ -8,7 +8,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from pathlib import Path
 from typing import Self
 
@@ -34,6 +34,14 @@ class InStore(StrEnum):
     YES = "yes"
     CHANGED = "changed"
     """It has the name, but the checkpoint here has changed since, or the settings that make the export have."""
+
+
+class Extent(Enum):
+    """Which checkpoints to learn about. One that only the store has costs a request."""
+
+    ALL = auto()
+    LOCAL = auto()
+    NEWEST_UPLOADED = auto()
 
 
 @dataclass(eq=False)
@@ -154,11 +162,11 @@ class Inventory:
                 # Nothing else is left of it, and a later flow has to count it as this one did.
                 write_record(self.folder.work_dir / "lost" / f"{name}.json", {"step": state.id.step})
 
-    def read_store(self, store: RunStore, *, brief: bool = False) -> None:
-        """Look at the store, after a `scan`. `brief` stops at the newest checkpoint that is uploaded."""
+    def read_store(self, store: RunStore, extent: Extent = Extent.ALL) -> None:
+        """Look at the store, after a `scan`."""
         self.tags = store.published() | self.tags
         local = self.local()
-        if brief:
+        if extent is Extent.NEWEST_UPLOADED:
             for state in reversed(local):
                 self._compare(state, store)
                 if state.uploaded is InStore.YES:
@@ -166,7 +174,8 @@ class Inventory:
         else:
             with Workers() as workers:
                 workers.files(lambda state: self._compare(state, store), local)
-        if not brief or not any(state.uploaded is InStore.YES for state in local):
+        has_uploaded = any(state.uploaded is InStore.YES for state in local)
+        if extent is Extent.ALL or (extent is Extent.NEWEST_UPLOADED and not has_uploaded):
             others = self.tags.keys() - {escape(state.name) for state in local}
             for manifest in store.manifests(exports=False, among=others):
                 self._add_stored(manifest)
@@ -206,7 +215,8 @@ class Inventory:
     def add_score(self, score: Score) -> None:
         """An evaluation has begun or ended."""
         self.scores[score.evaluation, score.checkpoint.name] = score
-        self.changes += score.state != "running"
+        if score.state != "running":
+            self.changes += 1
 
     def forget_uploads(self) -> None:
         """Have every local checkpoint uploaded and converted again."""
@@ -233,6 +243,8 @@ class Inventory:
         state = self.checkpoints.get(checkpoint.name, new)
         state.local, state.saved = checkpoint, checkpoint.saved_at()
         if self.recall and (fingerprint := _fingerprint(checkpoint)) != state.fingerprint:
+            if state.fingerprint and state.uploaded is InStore.NO and state.export_uploaded is InStore.YES:
+                state.export_uploaded = InStore.CHANGED  # It is of a version that the store will never have.
             state.fingerprint, state.uploaded = fingerprint, InStore.NO
             if settings := self.folder.convert:
                 state.export = keys.standing_export(self.recall, state.name, fingerprint, settings)

@@ -57,7 +57,8 @@ def checkpoint_needs(inventory: Inventory, goal: Goal, *, is_last_try: bool = Fa
         conversion = None
         if inventory.folder.convert and not state.export and (lacks_export or evaluations):
             yield (conversion := need(TaskName.CONVERT))
-        if lacks_export:
+        # A forced upload that replaces a checkpoint withdraws its export from the store, so it has to come first.
+        if lacks_export and (not goal.force or state.uploaded is InStore.YES):
             yield need(TaskName.UPLOAD_EXPORT, after=conversion)
         yield from (need(TaskName.EVALUATE, name=one.name, after=conversion) for one in evaluations)
 

@@ -54,7 +54,7 @@ def prune_run(
 
 def _needed(run: Run, inventory: Inventory, candidates: set[str]) -> dict[str, str]:
     """The reason for each. Evaluations are read from the disk again, so that it holds for other flows' too."""
-    goal = Goal(scoring=Scoring.BY_SCHEDULE, own_tasks=tuple(inventory.own_tasks))
+    goal = Goal(scoring=Scoring.BY_SCHEDULE, own_tasks=tuple(run.own_tasks()))  # Another flow may have added one.
     needs = [need for need in checkpoint_needs(inventory, goal) if need.task is not TaskName.UPLOAD]
     scores = inventory.scores.copy()
     reasons = {need.checkpoint: _reason(need, scores.get((need.name, need.checkpoint))) for need in needs}
