@@ -287,7 +287,8 @@ def test_retry_of_a_forced_publish_sends_nothing_again(client, tmp_path):
 
 
 def test_cancel_stops_a_publish_from_the_command_line(client, project):
-    project.configure(checkpoints={"convert": {"command": ["sh", "-c", "echo $$ >{config_dir}/pid.log; sleep 500"]}})
+    command = ["sh", "-c", 'echo $$ >"$0/pid.log"; sleep 500', "{config_dir}"]
+    project.configure(checkpoints={"convert": {"command": command}})
     project.submit()
     project.await_end()
     project.config = project.run_dir
