@@ -80,6 +80,6 @@ def train(request: Request, after_export: Sequence[OwnTask] = ()) -> dict[str, A
                 if needs := due.needs(TaskName.SUBMIT_JOB):  # A job ended badly, and its backoff has passed.
                     watch.track(needs, submit_job.submit(due.relaunches, **after(due)))
                 submit_due(watch, due)  # Each checkpoint's tasks, then pruning and the logs.
-                due = await_checkpoint(watch)
+                due = await_checkpoint(watch, **after(due))
         owed += watch.owed()
     return watch.summarize()

@@ -16,7 +16,6 @@ from trainflow.lifecycle.due import Need, TaskName
 from trainflow.lifecycle.inventory import CheckpointState, Inventory
 from trainflow.lifecycle.notices import Notice
 from trainflow.runs.launch import Launch
-from trainflow.runs.run import Run
 from trainflow.store.manifest import export_name
 
 Future = PrefectFuture[Any]
@@ -113,10 +112,10 @@ class DueFolder(_HasNeeds):
         """Whether no trainer is running."""
 
     @property
-    def run(self) -> Run:
-        """Only a run has notices, is pruned, or gets a report."""
-        assert self.folder.run
-        return self.folder.run
+    def run(self) -> Any:
+        """Its `Run`. Unquoted, that would draw an edge from `prepare_runs` across the whole graph for each task."""
+        assert self.folder.run  # Only a run has notices, is pruned, or gets a report.
+        return quote(self.folder.run)
 
 
 class DueWork(_HasNeeds):

@@ -146,7 +146,8 @@ class WatchedFolder:
             result = error
         except Exception as error:
             result = error
-        self._just_ended[future] = None
+        if need.checkpoint or need.task in {TaskName.PRUNE, TaskName.WRITE_REPORT}:
+            self._just_ended[future] = None
         if len(self._just_ended) > _MOST_EDGES:
             del self._just_ended[next(iter(self._just_ended))]
         if need.task is TaskName.EVALUATE:
