@@ -107,7 +107,8 @@ def growth(project, slurm, minio, early=100, late=1000, span=40):
     costs = {}
     with proxy_to(minio.endpoint) as proxy:
         project.configure(store={"url": f"s3://{minio.new_bucket()}"}, resources={"executor": "local"})
-        project.configure(checkpoints={"convert": {"dtype": "bf16"}, "keep_last": 1}, evaluations=[evaluation()])
+        # In bf16, the weights of neighbouring steps would be equal, and the earlier one would stay as the best.
+        project.configure(checkpoints={"convert": {"dtype": "fp32"}, "keep_last": 1}, evaluations=[evaluation()])
         project.configure(checkpoints={"best": {"metric": "score/loss", "mode": "min"}})
         project.script(steps=late + 1, hold=1)
         flow = project.start(env=os.environ | {"AWS_ENDPOINT_URL": proxy.endpoint})
