@@ -111,9 +111,8 @@ def main():
             (path := write_checkpoint(scratch / "huge", 0, 0)).joinpath("sparse").touch()
             os.truncate(path / "sparse", 20 * 2**30)
             added = [large["upload: the transfer"][2], alone("up", path.parent, f"s3://{minio.new_bucket()}/huge")[2]]
-    wall, cpu, _ = (
-        ours / theirs for ours, theirs in zip(large["upload: the transfer"], large["upload: s5cmd sync"], strict=True)
-    )
+    ours, theirs = large["upload: the transfer"], large["upload: s5cmd sync"]
+    wall, cpu = ours[0] / theirs[0], ours[1] / theirs[1]
     back = large["restore: the transfer"][0] / large["restore: s5cmd sync"][0]
     print()
     met = [
