@@ -89,10 +89,12 @@ class Watch:
         goal = Goal(scoring=Scoring.BY_SCHEDULE, own_tasks=names, prunes=True, draws_timeline=len(runs) == 1)
         for run in runs:
             if names:
-                run.write_own_tasks(names)
-            elif others := run.own_tasks():
+                run.add_own_tasks(names)
+            if others := [name for name in run.own_tasks() if name not in names]:
                 waiting = f"its checkpoints are not pruned until the flow that has {', '.join(others)} is run again"
-                log.warning("%s: %s. If that is for good, delete %s.", run.name, waiting, run.folder / OWN_TASKS)
+                log.warning(
+                    "%s: %s. If that is for good, take it out of %s.", run.name, waiting, run.folder / OWN_TASKS
+                )
         jobs = TrainingJobs(runs, watcher)
         jobs.give_up(refusals or {})
         inventories = Inventory.of_runs(runs, [Results(run.folder).recall for run in runs])

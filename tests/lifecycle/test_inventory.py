@@ -6,6 +6,7 @@ import pytest
 from tests.store.samples import make_checkpoint, publish
 from tests.support.project import evaluation
 from trainflow.config.checkpoints import Convert
+from trainflow.lifecycle import keys
 from trainflow.lifecycle.folder import CheckpointFolder
 from trainflow.lifecycle.inventory import Inventory
 from trainflow.lifecycle.needs import Goal, Scoring, checkpoint_needs
@@ -28,6 +29,15 @@ def scanned(run):
     [inventory] = Inventory.of_runs([run])
     inventory.scan(ended=False)
     return inventory
+
+
+def published(run, count=2):
+    store = RunStore(run.store_url)
+    for step in range(1, count + 1):
+        checkpoint = make_checkpoint(run.folder / "checkpoints", step)
+        publish(store, checkpoint)
+        publish(store, replace(checkpoint, name=f"exports/{checkpoint.name}"))
+    return store
 
 
 def to_evaluate(inventory, scoring=Scoring.BY_SCHEDULE):
@@ -65,13 +75,31 @@ def test_forced_export_waits_for_its_checkpoint_whose_upload_would_withdraw_it(r
 
 
 def test_pruning_waits_for_a_task_that_another_flow_has_added_since(run):
-    store = RunStore(run.store_url)
-    for step in 1, 2:
-        checkpoint = make_checkpoint(run.folder / "checkpoints", step)
-        publish(store, checkpoint)
-        publish(store, replace(checkpoint, name=f"exports/{checkpoint.name}"))
+    store = published(run)
     run = Run.open(run.folder, ["checkpoints.keep_last=1"])
     inventory = read_inventory(run, store, None)
     assert prune_run(run, inventory, store, preview=True)[0].delete
-    run.write_own_tasks(["register"])
+    run.add_own_tasks(["register"])
     assert prune_run(run, inventory, store)[0].reason == "register has yet to run on its export"
+
+
+@pytest.mark.parametrize(("sooner", "later"), [("register", "announce"), ("announce", "register")])
+def test_pruning_waits_for_the_tasks_of_two_flows_and_sees_the_end_of_each(run, sooner, later):
+    store, results = published(run), {}
+    run = Run.open(run.folder, ["checkpoints.keep_last=1"])
+    run.add_own_tasks(["register"])
+    run.add_own_tasks(["announce"])
+    inventory = read_inventory(run, store, results.get)
+    tag = inventory.export_tag("opt_step-1")
+    results[keys.after_export_key(sooner, "opt_step-1", tag)] = True
+    assert prune_run(run, inventory, store)[0].reason == f"{later} has yet to run on its export"
+    results[keys.after_export_key(later, "opt_step-1", tag)] = True
+    assert prune_run(run, inventory, store)[0].delete
+
+
+def test_damaged_manifest_spares_its_own_checkpoint_and_no_other(run):
+    store = published(run, count=3)
+    store.backend.write(store.manifest_key("opt_step-1"), b"{")
+    run = Run.open(run.folder, ["checkpoints.keep_last=1", "evaluations=[]"])
+    damaged, whole, _ = prune_run(run, read_inventory(run, store, None), store)
+    assert not damaged.delete and "could not vouch" in damaged.reason and whole.delete

@@ -202,6 +202,10 @@ class Inventory:
         self.checkpoints[name].own_tasks_done.add(task)
         self.changes += 1
 
+    def has_had(self, name: str, task: str) -> bool:
+        """Whether a result says now that a task of the user's, in any flow, has had a checkpoint's export."""
+        return bool(self.recall and self.recall(keys.after_export_key(task, name, self.export_tag(name) or "")))
+
     def is_scored(self, pair: Pair) -> bool:
         """Whether it has its metrics."""
         score = self.scores.get((pair.evaluation.name, pair.checkpoint_id.name))
@@ -267,8 +271,9 @@ class Inventory:
             return
         if tag := self.tags.get(escape(state.name)):
             if not self.recall:
-                if manifest := store.manifest(state.name):
-                    state.uploaded = InStore.YES if _holds(manifest, checkpoint) else InStore.CHANGED
+                with suppress(DamagedRecord):  # It is then not uploaded, and the others are judged all the same.
+                    if manifest := store.manifest(state.name):
+                        state.uploaded = InStore.YES if _holds(manifest, checkpoint) else InStore.CHANGED
             elif self._upload_result(state, state.name).get("tag") == tag:
                 state.uploaded = InStore.YES
         if self.export_tag(state.name):
@@ -300,9 +305,7 @@ class Inventory:
         return result if isinstance(result, dict) else {}
 
     def _recall_own_tasks(self, state: CheckpointState) -> None:
-        tag, recall = self.export_tag(state.name) or "", self.recall
-        done = (task for task in self.own_tasks if recall and recall(keys.after_export_key(task, state.name, tag)))
-        state.own_tasks_done = set(done)
+        state.own_tasks_done = {task for task in self.own_tasks if self.has_had(state.name, task)}
 
 
 def _oldest_first(states: Iterable[CheckpointState]) -> list[CheckpointState]:

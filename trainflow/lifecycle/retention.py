@@ -55,7 +55,11 @@ def prune_run(
 def _needed(run: Run, inventory: Inventory, candidates: set[str]) -> dict[str, str]:
     """The reason for each. Evaluations are read from the disk again, so that it holds for other flows' too."""
     goal = Goal(scoring=Scoring.BY_SCHEDULE, own_tasks=tuple(run.own_tasks()))  # Another flow may have added one.
-    needs = [need for need in checkpoint_needs(inventory, goal) if need.task is not TaskName.UPLOAD]
+    needs = [
+        need
+        for need in checkpoint_needs(inventory, goal)
+        if need.task is not TaskName.UPLOAD and not _met_by_another_flow(need, inventory, candidates)
+    ]
     scores = inventory.scores.copy()
     reasons = {need.checkpoint: _reason(need, scores.get((need.name, need.checkpoint))) for need in needs}
 
@@ -70,6 +74,11 @@ def _needed(run: Run, inventory: Inventory, candidates: set[str]) -> dict[str, s
         if status.submission and not status.phase.is_over:
             reasons[status.folder.path.name] = _READING
     return reasons | _maybe_best(run, inventory, scores.values())
+
+
+def _met_by_another_flow(need: Need, inventory: Inventory, candidates: set[str]) -> bool:
+    is_worth_asking = need.task is TaskName.AFTER_EXPORT and need.checkpoint in candidates
+    return is_worth_asking and inventory.has_had(need.checkpoint, need.name)
 
 
 def _reason(need: Need, score: Score | None) -> str:

@@ -126,9 +126,9 @@ class Run:
         """The names of the user's tasks that each export is to have. Whoever prunes the run waits for them."""
         return list((read_if_there(self.folder / OWN_TASKS) or {}).get("tasks", []))
 
-    def write_own_tasks(self, names: Sequence[str]) -> None:
-        """Replace the names that `own_tasks` gives."""
-        write_record(self.folder / OWN_TASKS, {"tasks": list(names)})
+    def add_own_tasks(self, names: Sequence[str]) -> None:
+        """Have pruning wait for these too. Those of other flows stay."""
+        write_record(self.folder / OWN_TASKS, {"tasks": sorted({*self.own_tasks(), *names})})
 
     def create(self) -> bool:
         """Returns False where another launch was first."""
