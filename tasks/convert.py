@@ -11,7 +11,7 @@ from prefect.runtime import task_run
 
 from tasks.policy.results import Results, remembered
 from tasks.policy.retries import with_backoff
-from tasks.policy.slots import SlotBusy, slot
+from tasks.policy.slots import SlotBusy, checkpoint_slot, slot
 from tasks.policy.stopping import pause
 from tasks.side_jobs import in_job, job_folder
 from trainflow.checkpoints import Checkpoint, CheckpointGone
@@ -77,12 +77,12 @@ def convert(
         folder: Gets `exports/` and `results/`. Flows that share it share their work.
         cwd: Where the user's converter runs, with these further `placeholders`.
         force: Convert again, although an export is there.
-        wait: Whether to wait for another flow that is converting into this folder, or for how many seconds.
+        wait: As for `upload`, about another flow that is converting into this folder.
     """
     name, dest, results = checkpoint.name, folder / "exports" / checkpoint.name, Results(folder)
-    subject = dest if settings.resources else dest.parent  # Jobs run side by side.
+    subjects = str(dest.parent.resolve()), str(dest.resolve())
     try:
-        with slot("convert", str(subject.resolve()), step=checkpoint.step, wait=wait):
+        with checkpoint_slot("convert", *subjects, step=checkpoint.step, wait=wait, is_a_job=bool(settings.resources)):
             fingerprint = checkpoint.fingerprint()
             # The flow that had the slot may have done it.
             if not force and (export := standing_export(results.recall, name, fingerprint, settings)):

@@ -15,7 +15,7 @@ from tasks.credentials import Destination, for_job
 from tasks.events import emit_run_event
 from tasks.policy.results import Results, remembered
 from tasks.policy.retries import with_backoff
-from tasks.policy.slots import SlotBusy, slot
+from tasks.policy.slots import SlotBusy, checkpoint_slot
 from tasks.policy.stopping import transfer_progress
 from tasks.side_jobs import in_job, job_folder
 from trainflow.checkpoints import Checkpoint, CheckpointGone
@@ -86,7 +86,8 @@ def upload(
     Args:
         folder: Gets `results/`. Flows that share it share their work.
         force: Send every file again, over what is in the store.
-        wait: Whether to wait for another flow that is uploading this run, or for how many seconds.
+        wait: True, or how many seconds, to wait for another flow that is uploading this run. False goes ahead, unless
+            another caller that does not wait has this very checkpoint.
     """
     return _send(destination, checkpoint, folder, force=force, wait=wait)
 
@@ -125,10 +126,9 @@ def _send(
     store, name, resources = destination.open(), files.name, destination.store.resources
     kind = "export" if files.layout == "export" else "checkpoint"
     # One upload keeps a link busy by itself. Exports have a slot of their own, so that no checkpoint waits for one.
-    # Jobs have their own links, and need only be kept from doing the same work.
-    subject = store.url_of(name) if resources else store.url
+    subjects = store.url, store.url_of(name)
     try:
-        with slot(f"upload-{kind}", subject, step=files.step, wait=wait):
+        with checkpoint_slot(f"upload-{kind}", *subjects, step=files.step, wait=wait, is_a_job=bool(resources)):
             store.claim(destination.owner)
             started = time.monotonic()
             if resources:

@@ -115,6 +115,22 @@ def slot(concern: str, subject: str | None = None, *, step: int = 0, wait: bool 
             _changed.notify_all()
 
 
+@contextmanager
+def checkpoint_slot(
+    concern: str, run: str, checkpoint: str, *, step: int, wait: bool | float, is_a_job: bool
+) -> Iterator[None]:
+    """The slot of an upload or a conversion, which is the whole run's, or else the checkpoint's alone.
+
+    Jobs run side by side, and need only be kept from doing the same work. A caller that will not wait takes `SlotBusy`
+    to mean that its very checkpoint is being seen to, so its tasks take turns only within their flow.
+    """
+    with ExitStack() as held:
+        if wait is False and not is_a_job:
+            held.enter_context(slot(concern, step=step))
+        held.enter_context(slot(concern, checkpoint if is_a_job or wait is False else run, step=step, wait=wait))
+        yield
+
+
 def release_idle_slots() -> None:
     """Give back at once the leases that no task is using, as a flow ends."""
     with _changed:

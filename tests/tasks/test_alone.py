@@ -2,6 +2,8 @@
 
 import importlib
 import shutil
+import subprocess
+from functools import partial
 
 import pytest
 from prefect import Task, flow, get_client, unmapped
@@ -12,6 +14,7 @@ from tasks.await_checkpoint import await_checkpoint
 from tasks.convert import convert
 from tasks.credentials import Destination
 from tasks.evaluate import RunCheckpoint, evaluate
+from tasks.policy.leases import Lease
 from tasks.policy.slots import release_idle_slots
 from tasks.prepare_runs import prepare_runs
 from tasks.prune import prune
@@ -39,6 +42,13 @@ def destination(tmp_path):
     return Destination(Store(url=str(tmp_path / "store"), retries=1), "run", "someone")
 
 
+def states():
+    """Of this flow run's task runs, as the server has them."""
+    with get_client(sync_client=True) as client:
+        ours = FlowRunFilter(id={"any_": [flow_run.id]})
+        return sorted(one.state.name for one in client.read_task_runs(flow_run_filter=ours))
+
+
 @pytest.mark.parametrize("name", PUBLIC)
 def test_task_is_where_its_name_says_and_declares_its_policy(name):
     task = getattr(importlib.import_module(f"tasks.{name}"), name)
@@ -57,7 +67,7 @@ def test_whole_dag_can_be_written_by_hand_with_submit_and_map(project):
         assert submit_job.map([decision.launches]).result() == [{}]
         watch, checkpoints = Watch.of_runs([run]), []
         while due := await_checkpoint.with_options(retries=0).submit(watch).result():
-            checkpoints += [one.checkpoint for one in due.checkpoints]  # Each is given once, though nothing is tracked.
+            checkpoints += [one.checkpoint for one in due.checkpoints]  # No work is offered twice, tracked or not.
             if due.relaunches:
                 submit_job(due.relaunches)
         place = unmapped(Destination.of(run))
@@ -131,11 +141,6 @@ def test_uploads_take_a_concurrency_limit_in_turn_show_as_waiting_and_leave_no_l
         with get_client(sync_client=True) as client:
             return {one.name: (one.limit, one.active_slots) for one in client.read_global_concurrency_limits(limit=200)}
 
-    def states():
-        with get_client(sync_client=True) as client:
-            ours = FlowRunFilter(id={"any_": [flow_run.id]})
-            return sorted(one.state.name for one in client.read_task_runs(flow_run_filter=ours))
-
     def slow(store, name, step, *arguments, **options):
         if not order:
             wait_for(lambda: states() == [*["AwaitingConcurrencySlot"] * 3, "Running"], "three to wait", 90)
@@ -148,3 +153,37 @@ def test_uploads_take_a_concurrency_limit_in_turn_show_as_waiting_and_leave_no_l
     assert order[1:] == sorted(order[1:], reverse=True) and seen[limit] == (1, 1)
     release_idle_slots()
     wait_for(lambda: limit not in limits(), "the limit to go", 30)
+
+
+@pytest.mark.parametrize("name", ["upload", "convert"])
+def test_task_that_is_not_to_wait_is_busy_only_when_another_flow_has_its_very_checkpoint(project, destination, name):
+    [run] = project.submit()
+    project.await_end()
+    first, second, _ = run.scanner().complete()
+    work, concern, whole = {
+        "upload": (partial(upload, destination, folder=run.folder), "upload-checkpoint", destination.url),
+        "convert": (partial(convert, folder=run.folder, settings=Convert()), "convert", run.folder / "exports"),
+    }[name]
+    with get_client(sync_client=True) as client:
+        theirs = [Lease(client, f"{concern}-{slug(subject)}") for subject in (str(whole), f"{whole}/{first.name}")]
+        assert all(lease.hold() for lease in theirs)
+        assert flow(lambda: [work(one, wait=False)["status"] for one in (first, second)])() == ["busy", "done"]
+        for lease in theirs:
+            lease.release()
+
+
+def test_task_whose_job_is_in_slurms_queue_shows_as_queued(on_slurm, slurm, tmp_path):
+    [run] = on_slurm.submit()
+    on_slurm.await_end()
+    held = Convert(dtype="bf16", resources={"executor": "slurm", "sbatch": {"hold": True}})
+
+    @flow
+    def converting():
+        future = convert.submit(run.scanner().complete()[0], tmp_path, held)
+        try:
+            wait_for(lambda: states() == ["Queued"], "it to show as queued", 90)
+        finally:
+            subprocess.run(["scontrol", "release", *slurm.queue()], check=True)
+        return future.result()["status"]
+
+    assert converting() == "done"
