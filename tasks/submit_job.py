@@ -68,11 +68,16 @@ def submit_job(launches: Sequence[Launch]) -> dict[Path, str]:
             discard(launch)
     errors |= refusals
     _note_submitted([launch for launch in wanted if launch.run.folder not in errors])
-    if passing := next((error for error in errors.values() if isinstance(error, TransientError)), None):
-        raise passing
-    if errors and len(errors) == len(launches):
-        raise next(iter(errors.values()))
-    return {folder: str(error) for folder, error in errors.items()}
+    passing = {folder: error for folder, error in errors.items() if isinstance(error, TransientError)}
+    for launch in wanted:
+        if launch.run.folder not in passing:  # Its status is stale now, so a retry for the others must leave it alone.
+            launch.action, launch.refusal = Action.ATTACH, errors.get(launch.run.folder)
+    if passing:
+        raise next(iter(passing.values()))
+    refused = {launch.run.folder: launch.refusal for launch in launches if launch.refusal}
+    if refused and len(refused) == len(launches):
+        raise next(iter(refused.values()))
+    return {folder: str(error) for folder, error in refused.items()}
 
 
 def _work(launch: Launch) -> Work:

@@ -41,11 +41,12 @@ def supervised(runs: Sequence[Path] = (), jobs: Sequence[Path] = ()) -> Iterator
     record = FlowRecord(str(flow_run.id), list(map(str, runs)), list(map(str, jobs)))
     if earlier:
         record = replace(record, failures=earlier.failures, owes_uploads=earlier.owes_uploads)
+    record = _less_forgiven(record)
     record.write()
 
     def leave_to_reconcile(record: FlowRecord) -> None:
         in_a_row = record.failures if time.time() - began < LONGEST_REST else 0
-        replace(record, failures=in_a_row + 1, ended=time.time()).write()
+        replace(_less_forgiven(record), failures=in_a_row + 1, ended=time.time()).write()
 
     try:
         with interruptible() as stop:
@@ -88,6 +89,13 @@ def on_a_worker() -> bool:
 def was_cancelled(flow_run_id: str) -> bool:
     """Whether someone asked to cancel it since it last started."""
     return _ends_in_a_cancel(_history(flow_run_id))
+
+
+def _less_forgiven(record: FlowRecord) -> FlowRecord:
+    """Without the runs that `trainflow cancel` has taken out of the stored record."""
+    if not (stored := flow_record(record.flow_run)) or not stored.owes_uploads:
+        return record
+    return replace(record, runs=[run for run in record.runs if run in stored.runs])
 
 
 def _history(flow_run_id: str) -> list[StateType]:

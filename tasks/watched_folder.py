@@ -16,7 +16,7 @@ from tasks.due_work import DueCheckpoint, DueFolder, Future
 from tasks.evaluate import EvaluationFailed
 from tasks.policy.results import Results
 from tasks.policy.retries import can_pass
-from trainflow.errors import TrainflowError
+from trainflow.errors import TrainflowError, TransientError
 from trainflow.evaluations.scores import Score
 from trainflow.jobs.watch import Phase, observe
 from trainflow.lifecycle import keys
@@ -56,6 +56,7 @@ class WatchedFolder:
         self._refresh = threading.Lock()
         self._ended = ended
         self._done: set[Need] = set()
+        self._found_again: set[Need] = set()
         self._pruned_at, self._unreadable_since = -1, 0.0
         self._futures: dict[str, dict[TaskName, Future]] = {}
         self._just_ended: dict[Future, None] = {}
@@ -211,11 +212,10 @@ class WatchedFolder:
     def _take(self, need: Need, result: Any, now: float) -> None:
         inventory, name = self.inventory, need.checkpoint
         match need.task:
-            case TaskName.UPLOAD | TaskName.CONVERT | TaskName.UPLOAD_EXPORT if result["status"] != "done":
-                self._rest(need, now, "", was_busy=result["status"] == "busy")
-                if result["status"] == "gone" and self.goal.uploads:
-                    with suppress(TrainflowError):  # The next scan says so.
-                        inventory.look_again(name)
+            case TaskName.UPLOAD | TaskName.CONVERT | TaskName.UPLOAD_EXPORT if result["status"] == "busy":
+                self._rest(need, now, "", was_busy=True)
+            case TaskName.UPLOAD | TaskName.CONVERT | TaskName.UPLOAD_EXPORT if result["status"] == "gone":
+                self._take_gone(need, now)
             case TaskName.UPLOAD | TaskName.UPLOAD_EXPORT:
                 inventory.add_upload(name, result["tag"], of_export=need.task is TaskName.UPLOAD_EXPORT)
                 if result["committed"]:
@@ -240,6 +240,18 @@ class WatchedFolder:
                 self._done.add(need)
             case TaskName.WRITE_REPORT:
                 self._done.add(need)
+
+    def _take_gone(self, need: Need, now: float) -> None:
+        """That is no failure, unless the checkpoint is still complete and this flow is about to end without it."""
+        if self.goal.uploads:
+            with suppress(TrainflowError):  # The next scan or try says so.
+                self.inventory.look_again(need.checkpoint)
+        if not (self.goal.uploads and need.is_last_try and self.inventory.checkpoints[need.checkpoint].local):
+            self._rest(need, now, "")
+        elif need in self._found_again:
+            self._fail(need, TransientError("It is complete, but its files keep disappearing as they are read."), now)
+        else:
+            self._found_again.add(need)  # With no failure, it is due at once.
 
     def _forget_needless_failures(self) -> None:
         """What was tried while the store could not be listed may turn out to have been done long ago."""

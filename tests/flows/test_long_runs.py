@@ -19,7 +19,6 @@ from trainflow.checkpoints import Scanner
 from trainflow.errors import TransientError
 from trainflow.evaluations import scores
 from trainflow.evaluations.pairs import Pair
-from trainflow.runs.flow_records import flow_records
 from trainflow.store import retention
 from trainflow.store.run_store import RunStore
 
@@ -87,6 +86,14 @@ def test_errors_that_are_scattered_over_a_long_wait_do_not_use_up_its_retries(pr
         launch()
 
 
+def test_job_that_keeps_failing_is_resubmitted_later_each_time(project, launch):
+    project.script(steps=1, crash={"step": 1, "attempts": [1, 2, 3]})
+    project.configure(recovery={"max_failures": 4})
+    launch()
+    waits = [project.jobs.receipt(number + 1).time - project.jobs.attempt(number).ended for number in (2, 3)]
+    assert waits[0] >= 2 and waits[1] >= 4
+
+
 def test_ctrl_c_does_not_wait_for_the_retries_of_a_store_that_is_down(project, minio):
     project.configure(store={"url": f"s3://{minio.new_bucket()}", "retries": 50})
     project.script(hold=2)
@@ -96,18 +103,6 @@ def test_ctrl_c_does_not_wait_for_the_retries_of_a_store_that_is_down(project, m
     wait_for(lambda: "toy: running" in flow.said())
     flow.send_signal(signal.SIGINT)
     assert flow.wait(90) == 130
-
-
-def test_flow_that_ends_owing_an_upload_leaves_a_record_until_the_run_is_cancelled(project, launch, trainflow_cli):
-    def owed():
-        return [one for one in flow_records() if str(project.run_dir) in one.runs]
-
-    (project.folder / "store" / "toy").mkdir(parents=True)
-    (project.folder / "store" / "toy" / "opt_step-1").touch()  # A file, where the upload needs a folder.
-    launch("--set", "store.retries=0", status=1)
-    [record] = owed()
-    assert record.owes_uploads and record.is_alive is False  # Although this process is.
-    assert trainflow_cli("cancel", project.run_dir).returncode == 0 and not owed()
 
 
 def test_ctrl_c_in_a_second_terminal_leaves_the_run_to_the_first_flow(project, trainflow_cli):

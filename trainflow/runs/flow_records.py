@@ -78,7 +78,7 @@ def forgive_uploads(runs: Sequence[Path]) -> None:
     """Have no more flows started for the uploads that these runs are owed."""
     for record in flow_records():
         others = [run for run in record.runs if Path(run) not in runs]
-        if record.owes_uploads and record.ended and others != record.runs:
+        if record.owes_uploads and others != record.runs:
             replace(record, runs=others).write()
 
 

@@ -11,7 +11,7 @@ from trainflow.config import load_experiments, vjepa
 from trainflow.config.experiment import Experiment
 from trainflow.config.loading import before_relocation, relocated
 from trainflow.config.signature import differences
-from trainflow.errors import InputError
+from trainflow.errors import InputError, TrainflowError
 from trainflow.jobs.folder import JobFolder, read_if_there
 from trainflow.jobs.submit import check_resources
 from trainflow.jobs.watch import Phase, Status, observe
@@ -63,6 +63,8 @@ class Launch:
         self.sweep: Path | None = None
         self.code: Path | None = None
         """The copy that a new job is to start in, once there is one."""
+        self.refusal: TrainflowError | None = None
+        """Why it got no job, where no retry would change that."""
 
     @property
     def takes_code(self) -> bool:
