@@ -53,6 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         version=_version,
         default_parameter=Parameter(negative=()),
         result_action="return_value",
+        suppress_keyboard_interrupt=False,
     )
     for place, (name, summary) in enumerate(COMMANDS.items()):
         app.command(f"flows.cli.{name}:{name}", name=name, help=summary, sort_key=place)
@@ -65,6 +66,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         output.report(error)
         return error.exit_status
     except KeyboardInterrupt:
+        if arguments is None and "flows.base" in sys.modules:  # This process is ours, and has run a flow.
+            from flows.interrupted import abandon_tasks
+
+            abandon_tasks(_INTERRUPTED)
         return _INTERRUPTED
     return status if isinstance(status, int) else 0
 

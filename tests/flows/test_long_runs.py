@@ -5,10 +5,12 @@ import os
 import re
 import shutil
 import signal
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
-from prefect import Task
+from prefect import Task, get_client
 from safetensors import safe_open
 
 from tasks.await_checkpoint import await_checkpoint
@@ -103,6 +105,37 @@ def test_ctrl_c_does_not_wait_for_the_retries_of_a_store_that_is_down(project, m
     wait_for(lambda: "toy: running" in flow.said())
     flow.send_signal(signal.SIGINT)
     assert flow.wait(90) == 130
+
+
+TWO_INTERRUPTS = """
+import signal, sys, threading
+from prefect.task_runners import ThreadPoolTaskRunner
+from flows.cli import main
+from tasks.list_published import list_published
+
+def interrupt(*_):
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    return True
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+list_published.retry_delay_seconds, list_published.retry_jitter_factor = 600, None
+list_published.retry_condition_fn = ThreadPoolTaskRunner.cancel_all = interrupt
+sys.exit(main())
+"""
+
+
+def test_task_that_outlives_an_interrupted_flow_does_not_hold_up_the_exit(project, minio):
+    """One Ctrl-C as the task is about to wait for its retry, and one as Prefect is about to wait for the task."""
+    project.configure(store={"url": f"s3://{minio.new_bucket()}"})
+    project.script(hold=2)
+    project.submit()
+    project.await_hold()
+    command = [sys.executable, "-c", TWO_INTERRUPTS, "pretrain", project.config]
+    environment = os.environ | {"AWS_ENDPOINT_URL": "http://127.0.0.1:1"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 130 and "Detached" in done.stderr and "Traceback" not in done.stderr
+    with get_client(sync_client=True) as client:
+        assert client.read_flow_run(re.search(r"flow-run/(\S+)", done.stderr)[1]).state.is_final()
 
 
 def test_ctrl_c_in_a_second_terminal_leaves_the_run_to_the_first_flow(project, trainflow_cli):
