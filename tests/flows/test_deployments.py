@@ -17,6 +17,7 @@ from playwright.sync_api import expect, sync_playwright
 from prefect import get_client
 from prefect.client.schemas.actions import GlobalConcurrencyLimitCreate
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterDeploymentId, FlowRunFilterId
+from prefect.events.worker import EventsWorker
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelling, Scheduled
 
@@ -45,6 +46,8 @@ def worker(tmp_path_factory, slurm_session):
     """With a home of its own, since its `reconcile` would take over the flows that other tests kill."""
     require("apt-get install postgresql", f"{services.postgres_programs()}/initdb")
     home = tmp_path_factory.mktemp("team")
+    # A process has one sender of task runs and events, which stays with the first server that it meets until drained.
+    EventsWorker.drain_all(timeout=60)
     with services.postgres_server() as database, pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRAINFLOW_HOME", str(home))
         patch.setenv("SLURM_CONF", slurm_session.conf)
@@ -58,6 +61,7 @@ def worker(tmp_path_factory, slurm_session):
             if worker.process:
                 worker.stop()
                 print(worker.log.read_text()[-20000:])
+            EventsWorker.drain_all(timeout=60)
             server.stop()
 
 
