@@ -4,6 +4,7 @@ import re
 
 import pytest
 from prefect import get_client
+from prefect.client.schemas.filters import FlowRunFilter
 
 from tests.support.project import evaluation
 from tests.support.waiting import wait_for
@@ -15,12 +16,15 @@ AWAIT = "await a checkpoint of toy"
 def recorded_graph(flow_run):
     """Each task run's label with those of its parents, in order, once the server has recorded the flow's last task."""
 
-    def whole():
-        with get_client(sync_client=True) as client:
-            nodes = dict(client.request("GET", f"/flow_runs/{flow_run}/graph-v2").json()["nodes"])
-        return "notify toy: finished" in {node["label"] for node in nodes.values()} and nodes
+    def is_recorded():
+        # The server writes a batch's task runs one after another, and then their states.
+        tasks = client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [flow_run]}))
+        have_ended = all(one.state and one.state.is_final() for one in tasks)
+        return have_ended and "notify toy: finished" in {one.name for one in tasks}
 
-    nodes = wait_for(whole, "the task runs to be recorded")
+    with get_client(sync_client=True) as client:
+        wait_for(is_recorded, "the task runs to be recorded")
+        nodes = dict(client.request("GET", f"/flow_runs/{flow_run}/graph-v2").json()["nodes"])
     return [(node["label"], {nodes[one["id"]]["label"] for one in node["parents"]}) for node in nodes.values()]
 
 

@@ -43,10 +43,10 @@ def destination(tmp_path):
 
 
 def states():
-    """Of this flow run's task runs, as the server has them."""
+    """Of this flow run's task runs, as the server has them. It writes a run's `state` later than its `state_name`."""
     with get_client(sync_client=True) as client:
         ours = FlowRunFilter(id={"any_": [flow_run.id]})
-        return sorted(one.state.name for one in client.read_task_runs(flow_run_filter=ours))
+        return sorted(one.state_name for one in client.read_task_runs(flow_run_filter=ours))
 
 
 @pytest.mark.parametrize("name", PUBLIC)
