@@ -23,11 +23,12 @@ from trainflow.jobs.watch import Phase
 from trainflow.lifecycle.due import Failure, Need, TaskName, due, still_open
 from trainflow.lifecycle.inventory import Inventory
 from trainflow.lifecycle.needs import Goal, Scoring
+from trainflow.lifecycle.own_tasks import add_own_tasks, own_tasks_of
 from trainflow.lifecycle.summary import summarize_training
 from trainflow.lifecycle.training_jobs import TrainingJobs
 from trainflow.progress import show_progress
 from trainflow.runs.launch import Launch
-from trainflow.runs.run import OWN_TASKS, Run, name_of
+from trainflow.runs.run import Run, name_of
 
 log = logging.getLogger("trainflow")
 
@@ -88,13 +89,11 @@ class Watch:
         names = tuple(task.name for task in after_export)
         goal = Goal(scoring=Scoring.BY_SCHEDULE, own_tasks=names, prunes=True, draws_timeline=len(runs) == 1)
         for run in runs:
-            if names:
-                run.add_own_tasks(names)
-            if others := [name for name in run.own_tasks() if name not in names]:
-                waiting = f"its checkpoints are not pruned until the flow that has {', '.join(others)} is run again"
-                log.warning(
-                    "%s: %s. If that is for good, take it out of %s.", run.name, waiting, run.folder / OWN_TASKS
-                )
+            add_own_tasks(run, names)
+            for name, file in own_tasks_of(run).items():
+                if name not in names:
+                    waiting = f"its checkpoints are not pruned until the flow that has {name} is run again"
+                    log.warning("%s: %s. If that task is gone for good, delete %s.", run.name, waiting, file)
         jobs = TrainingJobs(runs, watcher)
         jobs.give_up(refusals or {})
         inventories = Inventory.of_runs(runs, [Results(run.folder).recall for run in runs])

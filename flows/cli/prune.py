@@ -66,7 +66,9 @@ def prune(
 @contextmanager
 def _results(run: "Run") -> "Iterator[Recall | None]":
     """Only a user's own tasks are known to be done by their results alone. Reading those takes Prefect's import."""
-    if not run.own_tasks():
+    from trainflow.lifecycle.own_tasks import own_tasks_of
+
+    if not own_tasks_of(run):
         yield None
         return
     from flows.base import connected

@@ -1,4 +1,5 @@
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ from trainflow.lifecycle import keys
 from trainflow.lifecycle.folder import CheckpointFolder
 from trainflow.lifecycle.inventory import Inventory
 from trainflow.lifecycle.needs import Goal, Scoring, checkpoint_needs
+from trainflow.lifecycle.own_tasks import add_own_tasks, own_tasks_of
 from trainflow.lifecycle.retention import prune_run, read_inventory
 from trainflow.runs.launch import Request, decide
 from trainflow.runs.preparing import prepare
@@ -79,7 +81,7 @@ def test_pruning_waits_for_a_task_that_another_flow_has_added_since(run):
     run = Run.open(run.folder, ["checkpoints.keep_last=1"])
     inventory = read_inventory(run, store, None)
     assert prune_run(run, inventory, store, preview=True)[0].delete
-    run.add_own_tasks(["register"])
+    add_own_tasks(run, ["register"])
     assert prune_run(run, inventory, store)[0].reason == "register has yet to run on its export"
 
 
@@ -87,14 +89,23 @@ def test_pruning_waits_for_a_task_that_another_flow_has_added_since(run):
 def test_pruning_waits_for_the_tasks_of_two_flows_and_sees_the_end_of_each(run, sooner, later):
     store, results = published(run), {}
     run = Run.open(run.folder, ["checkpoints.keep_last=1"])
-    run.add_own_tasks(["register"])
-    run.add_own_tasks(["announce"])
+    add_own_tasks(run, ["register"])
+    add_own_tasks(run, ["announce"])
     inventory = read_inventory(run, store, results.get)
     tag = inventory.export_tag("opt_step-1")
     results[keys.after_export_key(sooner, "opt_step-1", tag)] = True
     assert prune_run(run, inventory, store)[0].reason == f"{later} has yet to run on its export"
     results[keys.after_export_key(later, "opt_step-1", tag)] = True
     assert prune_run(run, inventory, store)[0].delete
+
+
+def test_flows_that_start_together_keep_each_others_tasks_whatever_their_names(run):
+    names = ["register", "Register", "../up", ".", "登録" * 100, *(f"task {number}" for number in range(11))]
+    with ThreadPoolExecutor(len(names)) as flows:
+        list(flows.map(lambda name: add_own_tasks(run, [name]), names))
+    assert sorted(own_tasks_of(run)) == sorted(names)
+    own_tasks_of(run)["register"].unlink()
+    assert sorted(own_tasks_of(run)) == sorted(names[1:])
 
 
 def test_damaged_manifest_spares_its_own_checkpoint_and_no_other(run):

@@ -18,6 +18,7 @@ from trainflow.evaluations.pairs import Pair
 from trainflow.evaluations.scores import CheckpointId, Score, in_order, read_scores
 from trainflow.lifecycle import keys
 from trainflow.lifecycle.folder import CheckpointFolder
+from trainflow.lifecycle.own_tasks import own_tasks_of
 from trainflow.records import read_record, write_record
 from trainflow.runs.run import Run
 from trainflow.store.manifest import DamagedRecord, Manifest, escape, export_name
@@ -86,7 +87,7 @@ class Inventory:
         self.tags: dict[str, str] = {}
         """The tag of each manifest in the store."""
         self.knows_store = False
-        self.own_tasks = folder.run.own_tasks() if folder.run else []
+        self.own_tasks = list(own_tasks_of(folder.run)) if folder.run else []
         """The names of the user's tasks that each export is to have."""
         self.changes = 0
         """Counts whatever may let another checkpoint be pruned."""

@@ -8,6 +8,7 @@ from trainflow.lifecycle.due import Need, TaskName
 from trainflow.lifecycle.inventory import Inventory
 from trainflow.lifecycle.keys import Recall
 from trainflow.lifecycle.needs import Goal, Scoring, checkpoint_needs
+from trainflow.lifecycle.own_tasks import own_tasks_of
 from trainflow.runs.run import Run, pair_folders
 from trainflow.store import retention
 from trainflow.store.run_store import RunStore
@@ -54,7 +55,7 @@ def prune_run(
 
 def _needed(run: Run, inventory: Inventory, candidates: set[str]) -> dict[str, str]:
     """The reason for each. Evaluations are read from the disk again, so that it holds for other flows' too."""
-    goal = Goal(scoring=Scoring.BY_SCHEDULE, own_tasks=tuple(run.own_tasks()))  # Another flow may have added one.
+    goal = Goal(scoring=Scoring.BY_SCHEDULE, own_tasks=tuple(own_tasks_of(run)))  # Another flow may have added one.
     needs = [
         need
         for need in checkpoint_needs(inventory, goal)

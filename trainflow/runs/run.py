@@ -22,9 +22,9 @@ from trainflow.config.signature import signature
 from trainflow.config.validation import validate
 from trainflow.errors import InputError
 from trainflow.jobs.folder import JobFolder, read_if_there
-from trainflow.records import create_record, write_atomically, write_record
+from trainflow.records import create_record, write_atomically
 
-RECORD, CONFIG, PLAN, OWN_TASKS = "run.json", "config.yaml", "plan.json", "after-export.json"
+RECORD, CONFIG, PLAN = "run.json", "config.yaml", "plan.json"
 
 
 @dataclass(frozen=True)
@@ -121,14 +121,6 @@ class Run:
 
     def scanner(self) -> Scanner:
         return Scanner(self.experiment.checkpoint_dir, self.experiment.checkpoints.layout_spec)
-
-    def own_tasks(self) -> list[str]:
-        """The names of the user's tasks that each export is to have. Whoever prunes the run waits for them."""
-        return list((read_if_there(self.folder / OWN_TASKS) or {}).get("tasks", []))
-
-    def add_own_tasks(self, names: Sequence[str]) -> None:
-        """Have pruning wait for these too. Those of other flows stay."""
-        write_record(self.folder / OWN_TASKS, {"tasks": sorted({*self.own_tasks(), *names})})
 
     def create(self) -> bool:
         """Returns False where another launch was first."""
