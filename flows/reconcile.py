@@ -12,9 +12,8 @@ from prefect.context import FlowRunContext
 
 from flows.base import DEFAULT_POOL, flow
 from tasks.policy.leases import remove_abandoned_limits
-from tasks.reconcile import Verdict, cancel_jobs, examine, remove_idle_rounds, replace_flow
+from tasks.reconcile import Verdict, cancel_jobs, examine_all, remove_idle_rounds, replace_flow
 from trainflow.errors import FlowFailed
-from trainflow.runs.flow_records import flow_records
 
 
 @flow(name="reconcile", flow_run_name="reconcile")
@@ -27,7 +26,7 @@ def reconcile(pool: str | None = None) -> dict[str, str]:
     """
     context = FlowRunContext.get()
     pool = pool or (context and context.flow_run and context.flow_run.work_pool_name) or DEFAULT_POOL
-    found = [(record, examine(record)) for record in flow_records()]
+    found = examine_all()
     at_work = [record for record, verdict in found if verdict is Verdict.LEAVE and not record.ended]
     covered = {run for record in at_work for run in record.runs}
     problems = []

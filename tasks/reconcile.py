@@ -24,7 +24,7 @@ from trainflow.jobs.folder import JobFolder, Wish
 from trainflow.jobs.watch import Phase, observe
 from trainflow.lifecycle.due import rest_after
 from trainflow.lifecycle.notices import Notice
-from trainflow.runs.flow_records import FlowRecord
+from trainflow.runs.flow_records import FlowRecord, flow_record, flow_records
 from trainflow.runs.run import Run, read_identity
 
 log = logging.getLogger("trainflow")
@@ -71,6 +71,13 @@ def examine(record: FlowRecord) -> Verdict:
         cancelled=bool(state) and was_cancelled(record.flow_run),
         resting=record.ended is not None and time.time() < record.ended + rest_after(record.failures),
     )
+
+
+def examine_all() -> list[tuple[FlowRecord, Verdict]]:
+    """Each record of this user's flows, with its verdict."""
+    found = [(record, examine(record)) for record in flow_records()]
+    # A flow that has ended meanwhile looks dead. By then it has removed its record, or written another.
+    return [(record, verdict) for record, verdict in found if flow_record(record.flow_run) == record]
 
 
 @task(name="cancel_jobs", task_run_name="cancel the jobs of {record.flow_run}", cache_policy=NO_CACHE)

@@ -7,6 +7,8 @@ from contextlib import suppress
 import pytest
 
 import tasks.submit_job
+from flows.reconcile import reconcile
+from tasks.reconcile import examine
 from tasks.supervision import supervised
 from tests.support.waiting import wait_for
 from trainflow.checkpoints import CheckpointGone, Scanner
@@ -31,6 +33,21 @@ def test_flow_that_ends_owing_an_upload_leaves_a_record_until_the_run_is_cancell
     [record] = records_of(project)
     assert record.owes_uploads and record.is_alive is False  # Although this process is.
     assert trainflow_cli("cancel", project.run_dir).returncode == 0 and not records_of(project)
+
+
+def test_flow_that_ends_well_just_as_reconcile_reads_its_record_is_not_replaced(project, monkeypatch):
+    project.script(hold=2)
+    flow = project.start()
+    [record] = wait_for(lambda: records_of(project), "its record")
+
+    def after_its_end(record):
+        project.script(hold=None)
+        assert flow.wait() == 0
+        return examine(record)
+
+    monkeypatch.setattr("tasks.reconcile.flow_records", lambda: [record])
+    monkeypatch.setattr("tasks.reconcile.examine", after_its_end)
+    assert reconcile() == {}
 
 
 @pytest.mark.parametrize("ending", ["owing", "in an error"])
@@ -59,9 +76,10 @@ def test_folder_that_stays_unreadable_fails_the_flow_and_is_left_to_the_next(pro
     complete = Scanner.complete
 
     def stale(self, ended=False):
-        if project.starts():
+        found = complete(self, ended)
+        if project.starts():  # Asked last, since the trainer may start and save at any moment.
             raise TransientError("Cannot read the checkpoints: Stale file handle")
-        return complete(self, ended)
+        return found
 
     with monkeypatch.context() as outage:
         outage.setattr(Scanner, "complete", stale)
