@@ -57,7 +57,7 @@ class DueCheckpoint(_HasNeeds):
         self.folder, self.destination, self.work_dir = inventory.folder, destination, state.work_dir
         self.step, self.must_convert = state.id.step, state.must_convert
         self.earlier = earlier
-        """The future of each task that this flow has already submitted for it."""
+        """The futures of its tasks that have succeeded in this flow, or whose results the due ones wait for."""
         self._inventory, self._state, self._local = inventory, state, state.local
 
     @property

@@ -20,7 +20,7 @@ from tasks.policy.stopping import transfer_progress
 from tasks.side_jobs import in_job, job_folder
 from trainflow.checkpoints import Checkpoint, CheckpointGone
 from trainflow.config.resources import Resources
-from trainflow.errors import TrainflowError, TransientError
+from trainflow.errors import InputError, TrainflowError, TransientError
 from trainflow.lifecycle.keys import upload_key
 from trainflow.store import upload as uploads
 from trainflow.store.job import has_answer
@@ -54,7 +54,7 @@ class Uploaded(TypedDict):
 def _key(context: TaskRunContext, arguments: dict[str, Any]) -> str | None:
     """A result stands while the store, asked now, has these very files under the manifest that the result names."""
     destination, checkpoint, conversion = arguments["destination"], arguments["checkpoint"], arguments.get("conversion")
-    if conversion and conversion["status"] != "done":
+    if "conversion" in arguments and not (conversion and conversion["status"] == "done"):
         return None
     files = _export_of(checkpoint, conversion) if conversion else checkpoint
     made_with = conversion.get("made_with", "") if conversion else ""
@@ -108,6 +108,8 @@ def upload_export(
     wait: bool | float = True,
 ) -> Uploaded:
     """Upload what `convert` made of a checkpoint, in place of an export that other settings made."""
+    if not conversion:
+        raise InputError(f"{checkpoint.name} has no export to upload. Give `upload_export` what `convert` returned.")
     if conversion["status"] != "done":
         return Uploaded(status=conversion["status"])
     if not force:

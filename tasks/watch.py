@@ -114,7 +114,6 @@ class Watch:
         """Have a task's end meet these needs, or count as their failure. Returns the future."""
         for need in needs:
             self.running[need] = future
-            self.folders[need.folder].note_started(need, future)
         future.add_done_callback(self._note_end)
         return future
 
@@ -191,7 +190,7 @@ class Watch:
         by_folder: dict[Path, list[Need]] = {}
         for need in needs:
             by_folder.setdefault(need.folder, []).append(need)
-        work = [self.folders[path].hand_out(own) for path, own in by_folder.items()]
+        work = [self.folders[path].hand_out(own, self.running) for path, own in by_folder.items()]
         checkpoints = [checkpoint for found, _ in work for checkpoint in found]
         checkpoints.sort(key=lambda one: -one.step)
         failed = [self.folders[need.folder].job for need in needs if need.task is TaskName.SUBMIT_JOB]

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -58,7 +58,8 @@ class WatchedFolder:
         self._done: set[Need] = set()
         self._found_again: set[Need] = set()
         self._pruned_at, self._unreadable_since = -1, 0.0
-        self._futures: dict[str, dict[TaskName, Future]] = {}
+        self._succeeded: dict[str, dict[TaskName, Future]] = {}
+        """By checkpoint, while that has needs. They are only for the edges of the tasks that follow."""
         self._just_ended: dict[Future, None] = {}
         self._notices = Notices(job, inventory) if job else None
         self._to_notify: dict[Need, tuple[Notice, str | None]] = {}
@@ -82,7 +83,7 @@ class WatchedFolder:
     def needs(self, now: float) -> list[Need]:
         """All that is not done, whether or not it is under way."""
         job, needs = self.job, list(self._work())
-        self._futures = {need.checkpoint: self._futures.get(need.checkpoint, {}) for need in needs}
+        self._succeeded = {need.checkpoint: self._succeeded.get(need.checkpoint, {}) for need in needs}
         if job and (not_before := job.relaunch_time(now)) is not None:
             needs.append(Need(TaskName.SUBMIT_JOB, self.path, name=str(job.status.submissions), not_before=not_before))
         if self.is_closed:
@@ -93,7 +94,7 @@ class WatchedFolder:
                 self._add_notices(self._notices.last(problems_of(self.inventory, self.failures)))
         return needs + [self._need(need.task, need.name) for need in self._to_notify]
 
-    def hand_out(self, needs: Sequence[Need]) -> tuple[list[DueCheckpoint], DueFolder]:
+    def hand_out(self, needs: Sequence[Need], running: Mapping[Need, Future]) -> tuple[list[DueCheckpoint], DueFolder]:
         """What these needs' tasks are to be given."""
         by_name: dict[str, list[Need]] = {}
         for need in needs:
@@ -104,10 +105,11 @@ class WatchedFolder:
             self._pruned_at = inventory.changes
         if tasks & {TaskName.PRUNE, TaskName.WRITE_REPORT, TaskName.SYNC_LOGS}:
             follows, self._just_ended = list(self._just_ended), {}
-        checkpoints = [
-            DueCheckpoint(found, inventory, inventory.checkpoints[name], self.destination, self._futures[name])
-            for name, found in by_name.items()
-        ]
+        checkpoints = []
+        for name, found in by_name.items():
+            inputs = {need.after.task: running[need.after] for need in found if need.after and need.after in running}
+            earlier = self._succeeded[name] | inputs
+            checkpoints.append(DueCheckpoint(found, inventory, inventory.checkpoints[name], self.destination, earlier))
         ended = TaskName.SYNC_LOGS in tasks and self.has_ended()
         notices = {need: self._to_notify[need] for need in own if need.task is TaskName.NOTIFY}
         return checkpoints, DueFolder(own, inventory, self.destination, follows=follows, notices=notices, ended=ended)
@@ -132,11 +134,6 @@ class WatchedFolder:
         run = self.inventory.folder.run
         return bool(self._ended or (run and observe([run.jobs])[0].phase.is_over))
 
-    def note_started(self, need: Need, future: Future) -> None:
-        """Keep the future for the tasks that take its result."""
-        if need.checkpoint:
-            self._futures[need.checkpoint][need.task] = future
-
     def note_ended(self, need: Need, future: Future, now: float) -> None:
         """Take in a task run's result, or its error."""
         try:
@@ -157,7 +154,7 @@ class WatchedFolder:
             self._fail(need, result, now)
         else:
             self.failures.pop(need, None)
-            self._take(need, result, now)
+            self._take(need, future, result, now)
 
     def owes_uploads(self) -> bool:
         """Whether the store lacks something that is still here to be sent, and that another flow may get there."""
@@ -209,22 +206,17 @@ class WatchedFolder:
                 if not self.inventory.recall(key := keys.notify_key(notice.kind, notice.occasion, block)):
                     self._to_notify[self._need(TaskName.NOTIFY, key)] = notice, block
 
-    def _take(self, need: Need, result: Any, now: float) -> None:
+    def _take(self, need: Need, future: Future, result: Any, now: float) -> None:
         inventory, name = self.inventory, need.checkpoint
         match need.task:
             case TaskName.UPLOAD | TaskName.CONVERT | TaskName.UPLOAD_EXPORT if result["status"] == "busy":
                 self._rest(need, now, "", was_busy=True)
             case TaskName.UPLOAD | TaskName.CONVERT | TaskName.UPLOAD_EXPORT if result["status"] == "gone":
                 self._take_gone(need, now)
-            case TaskName.UPLOAD | TaskName.UPLOAD_EXPORT:
-                inventory.add_upload(name, result["tag"], of_export=need.task is TaskName.UPLOAD_EXPORT)
-                if result["committed"]:
-                    self.sent.add(name)
-                self.failures.pop(self._need(TaskName.LIST_PUBLISHED), None)  # The store is back, so that is due now.
+            case TaskName.UPLOAD | TaskName.CONVERT | TaskName.UPLOAD_EXPORT:
+                self._take_done(need, future, result)
             case TaskName.LIST_PUBLISHED:
                 self._forget_needless_failures()
-            case TaskName.CONVERT:
-                inventory.add_export(name, Path(result["path"]))
             case TaskName.AFTER_EXPORT:
                 key = keys.after_export_key(need.name, name, inventory.export_tag(name) or "")
                 Results(inventory.folder.work_dir).write(key, True)
@@ -241,10 +233,23 @@ class WatchedFolder:
             case TaskName.WRITE_REPORT:
                 self._done.add(need)
 
+    def _take_done(self, need: Need, future: Future, result: Any) -> None:
+        inventory, name = self.inventory, need.checkpoint
+        if result.get("committed"):
+            self.sent.add(name)
+        if (state := inventory.checkpoints[name]).local and state.fingerprint != need.fingerprint:
+            return  # The result may be of the files as they were, so the work is due again.
+        self._succeeded.setdefault(name, {})[need.task] = future
+        if need.task is TaskName.CONVERT:
+            inventory.add_export(name, Path(result["path"]))
+        else:
+            inventory.add_upload(name, result["tag"], of_export=need.task is TaskName.UPLOAD_EXPORT)
+            self.failures.pop(self._need(TaskName.LIST_PUBLISHED), None)  # The store is back, so that is due now.
+
     def _take_gone(self, need: Need, now: float) -> None:
         """That is no failure, unless the checkpoint is still complete and this flow is about to end without it."""
         if self.goal.uploads:
-            with suppress(TrainflowError):  # The next scan or try says so.
+            with suppress(TrainflowError, OSError):  # The next scan or try says so.
                 self.inventory.look_again(need.checkpoint)
         if not (self.goal.uploads and need.is_last_try and self.inventory.checkpoints[need.checkpoint].local):
             self._rest(need, now, "")

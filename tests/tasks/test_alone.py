@@ -27,7 +27,7 @@ from tests.support.project import evaluation
 from tests.support.waiting import wait_for
 from trainflow.config.checkpoints import Convert
 from trainflow.config.store import Store
-from trainflow.errors import TransientError
+from trainflow.errors import InputError, TransientError
 from trainflow.lifecycle.keys import slug
 from trainflow.runs.launch import Request, decide
 from trainflow.store import upload as uploads
@@ -114,6 +114,13 @@ def test_export_is_not_published_beside_another_checkpoint_of_its_name(destinati
     with pytest.raises(Conflict, match="other content"):
         flow(lambda: upload_export(destination, make_checkpoint(tmp_path / "run", 1, seed=1), export, tmp_path))()
     assert list(destination.open().published()) == ["opt_step-1"]
+
+
+def test_checkpoints_own_result_never_answers_for_its_export(destination, tmp_path):
+    checkpoint = make_checkpoint(tmp_path / "run", 1)
+    flow(lambda: upload(destination, checkpoint, tmp_path))()
+    with pytest.raises(InputError, match="what `convert` returned"):
+        flow(lambda: upload_export(destination, checkpoint, None, tmp_path))()
 
 
 @pytest.mark.parametrize(("options", "tries"), [({}, 2), ({"retries": 3}, 4), ({"retries": 0}, 1)])

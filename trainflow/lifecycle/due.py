@@ -49,6 +49,8 @@ class Need:
     name: str = ""
     """Of the evaluation, the user's task or the notice."""
     step: int = field(default=0, compare=False)
+    fingerprint: str = field(default="", compare=False)
+    """Of the checkpoint's files, when the work was found to be needed."""
     after: "Need | None" = field(default=None, compare=False)
     """The need whose result it takes."""
     not_before: float = field(default=0, compare=False)

@@ -246,8 +246,12 @@ class Inventory:
     def _see(self, checkpoint: Checkpoint) -> None:
         new = CheckpointState(CheckpointId(checkpoint.name, checkpoint.step), self.folder.work_dir)
         state = self.checkpoints.get(checkpoint.name, new)
+        fingerprint = _fingerprint(checkpoint) if self.recall else ""
+        if state is not new and not checkpoint.path.exists():
+            self.remove_local([state.name])  # It was pruned under the scan, which changes nothing in the store.
+            return
         state.local, state.saved = checkpoint, checkpoint.saved_at()
-        if self.recall and (fingerprint := _fingerprint(checkpoint)) != state.fingerprint:
+        if self.recall and fingerprint != state.fingerprint:
             if state.fingerprint and state.uploaded is InStore.NO and state.export_uploaded is InStore.YES:
                 state.export_uploaded = InStore.CHANGED  # It is of a version that the store will never have.
             state.fingerprint, state.uploaded = fingerprint, InStore.NO

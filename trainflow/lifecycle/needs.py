@@ -42,7 +42,12 @@ def checkpoint_needs(inventory: Inventory, goal: Goal, *, is_last_try: bool = Fa
         if state.passed_over:
             continue
         need = partial(
-            Need, folder=inventory.folder.path, checkpoint=state.name, step=state.id.step, is_last_try=is_last_try
+            Need,
+            folder=inventory.folder.path,
+            checkpoint=state.name,
+            step=state.id.step,
+            fingerprint=state.fingerprint,
+            is_last_try=is_last_try,
         )
         if state.export_uploaded is InStore.YES:
             yield from (

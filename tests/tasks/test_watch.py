@@ -1,0 +1,103 @@
+"""The watch, with its tasks ended by hand in the orders that a flow meets only now and then."""
+
+import concurrent.futures
+import shutil
+from uuid import uuid4
+
+import pytest
+from prefect.futures import PrefectConcurrentFuture
+
+from tasks.watch import Watch
+from tests.support.project import evaluation
+from trainflow.errors import TransientError
+from trainflow.lifecycle.due import TaskName
+
+pytestmark = pytest.mark.usefixtures("prefect_server")
+UPLOADED = {"status": "done", "tag": "tag", "committed": True}
+
+
+@pytest.fixture
+def run(project):
+    """With two checkpoints, and a trainer that waits."""
+    project.configure(checkpoints={"convert": {"dtype": "bf16"}}, evaluations=[evaluation(every=2)])
+    project.script(hold=3)
+    [run] = project.submit()
+    project.await_hold()
+    return run
+
+
+@pytest.fixture
+def watch(run):
+    return Watch.of_runs([run])
+
+
+@pytest.fixture
+def inventory(run, watch):
+    return watch.folders[run.folder].inventory
+
+
+def start_due(watch):
+    """Give all that is due a task that never ends by itself. Returns each checkpoint's work, by its step."""
+    due = watch.poll()
+    for need in [need for task in TaskName for need in due.needs(task)] if due else []:
+        watch.track([need], PrefectConcurrentFuture(uuid4(), concurrent.futures.Future()))
+    return {one.step: one for one in due.checkpoints} if due else {}
+
+
+def running(watch, task, step=0):
+    [future] = [future for need, future in watch.running.items() if (need.task, need.step) == (task, step)]
+    return future
+
+
+def end(watch, task, result, step=0):
+    running(watch, task, step).wrapped_future.set_result(result)
+
+
+def list_the_store(watch, run):
+    folder = watch.folders[run.folder]
+    folder.inventory.read_store(folder.destination.open())
+    end(watch, TaskName.LIST_PUBLISHED, None)
+
+
+def test_evaluation_gets_the_conversion_that_began_while_the_store_was_down(run, watch):
+    start_due(watch)
+    end(watch, TaskName.LIST_PUBLISHED, TransientError("The store is away."))
+    assert not start_due(watch)[2].needs(TaskName.EVALUATE)
+    end(watch, TaskName.UPLOAD, UPLOADED, step=1)
+    assert not start_due(watch)  # The store is back, so all waits for its listing.
+    list_the_store(watch, run)
+    second = start_due(watch)[2]
+    assert second.needs(TaskName.EVALUATE) and second.export is running(watch, TaskName.CONVERT, step=2)
+
+
+def test_conversion_that_failed_does_not_stand_in_for_an_export_that_has_turned_up(run, watch, inventory, tmp_path):
+    start_due(watch)
+    end(watch, TaskName.LIST_PUBLISHED, TransientError("The store is away."))
+    start_due(watch)
+    end(watch, TaskName.CONVERT, TransientError("The converter was killed."), step=2)
+    start_due(watch)
+    inventory.add_export("opt_step-2", tmp_path)
+    inventory.read_store(watch.folders[run.folder].destination.open())
+    assert start_due(watch)[2].export.unwrap()["path"] == str(tmp_path)
+
+
+@pytest.mark.parametrize("task", [TaskName.UPLOAD, TaskName.CONVERT, TaskName.UPLOAD_EXPORT])
+def test_result_does_not_count_for_a_checkpoint_that_has_changed_since_its_task_began(run, watch, inventory, task):
+    start_due(watch)
+    list_the_store(watch, run)
+    start_due(watch)
+    (run.folder / "checkpoints/opt_step-2/late.bin").touch()
+    inventory.scan(ended=True)
+    for step in 1, 2:
+        end(watch, task, UPLOADED | {"path": str(run.folder)}, step)
+    assert [step for step, one in start_due(watch).items() if one.needs(task)] == [2]
+
+
+def test_checkpoint_that_is_pruned_during_the_last_scan_stays_uploaded(run, inventory, monkeypatch):
+    inventory.scan(ended=False)
+    inventory.add_upload("opt_step-1", "tag")
+    found = inventory.scanner.complete()
+    monkeypatch.setattr(inventory.scanner, "complete", lambda _ended: found)
+    shutil.rmtree(found[0].path)
+    inventory.scan(ended=True)
+    assert inventory.checkpoints["opt_step-1"].uploaded == "yes"
