@@ -267,12 +267,14 @@ def test_flow_that_ends_owing_uploads_is_replaced_with_backoff_until_they_are_do
 
 
 def test_idle_reconcile_leaves_no_flow_runs_or_abandoned_limits_behind(client, monkeypatch):
+    # A flow that an earlier test killed keeps its lease for a minute.
+    others = {one.name for one in client.read_global_concurrency_limits(limit=200)}
     for name in "trainflow-upload-left-by-a-killed-flow", "someone-elses":
         client.create_global_concurrency_limit(GlobalConcurrencyLimitCreate(name=name, limit=1))
     monkeypatch.setattr(leases, "_ABANDONED_AFTER", timedelta(0))
     with slot("test", "in use"):
         rounds = [reconcile(return_state=True).state_details.flow_run_id for _ in range(3)]
-        limits = [one.name for one in client.read_global_concurrency_limits(limit=200)]
+        limits = {one.name for one in client.read_global_concurrency_limits(limit=200)} - others
     assert "someone-elses" in limits and [name[:14] for name in limits if "trainflow-" in name] == ["trainflow-test"]
     for earlier in rounds[:2]:
         with pytest.raises(ObjectNotFound):

@@ -84,7 +84,7 @@ def test_errors_that_are_scattered_over_a_long_wait_do_not_use_up_its_retries(pr
 
     monkeypatch.setattr(Watch, "poll", every_other_one_fails)
     project.script(hold=1)
-    with project.beside_the_flow(lambda: wait_for(lambda: len(polls) > 6, "three errors", 30)):
+    with project.beside_the_flow(lambda: wait_for(lambda: len(polls) > 6, "three errors")):
         launch()
 
 

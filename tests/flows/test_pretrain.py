@@ -120,7 +120,7 @@ def test_upload_that_failed_is_never_reported_as_done_and_is_made_up_for_while_t
     def mend():
         wait_for(lambda: "other/opt_step-1: not uploaded" in caplog.text, "the failure")
         (project.folder / "store" / "other" / "opt_step-1").unlink()
-        wait_for(lambda: project.published(project.run_dir.with_name("other")), "the second try", 30)
+        wait_for(lambda: project.published(project.run_dir.with_name("other")), "the second try")
 
     with project.beside_the_flow(mend):
         pretrain(project.config, ["name=other"])
