@@ -75,9 +75,13 @@ def examine(record: FlowRecord) -> Verdict:
 
 def examine_all() -> list[tuple[FlowRecord, Verdict]]:
     """Each record of this user's flows, with its verdict."""
-    found = [(record, examine(record)) for record in flow_records()]
-    # A flow that has ended meanwhile looks dead. By then it has removed its record, or written another.
-    return [(record, verdict) for record, verdict in found if flow_record(record.flow_run) == record]
+    found = []
+    for record in flow_records():
+        judged = examine(record)
+        # A flow that has ended meanwhile looks dead. By then it has removed its record, or written another.
+        if present := flow_record(record.flow_run):
+            found.append((present, judged if present == record else Verdict.LEAVE))
+    return found
 
 
 @task(name="cancel_jobs", task_run_name="cancel the jobs of {record.flow_run}", cache_policy=NO_CACHE)

@@ -23,6 +23,7 @@ from trainflow.config.resources import Resources
 from trainflow.errors import InputError, TrainflowError, TransientError
 from trainflow.lifecycle.keys import upload_key
 from trainflow.store import upload as uploads
+from trainflow.store.errors import Conflict
 from trainflow.store.job import has_answer
 from trainflow.store.manifest import export_name
 from trainflow.store.run_store import RunStore
@@ -107,7 +108,7 @@ def upload_export(
     force: bool = False,
     wait: bool | float = True,
 ) -> Uploaded:
-    """Upload what `convert` made of a checkpoint, in place of an export that other settings made."""
+    """Upload what `convert` made of a checkpoint, in place of an export of other settings or of an earlier save."""
     if not conversion:
         raise InputError(f"{checkpoint.name} has no export to upload. Give `upload_export` what `convert` returned.")
     if conversion["status"] != "done":
@@ -115,7 +116,13 @@ def upload_export(
     if not force:
         uploads.require_not_taken(destination.open(), checkpoint.name, checkpoint.files)
     export, made_with = _export_of(checkpoint, conversion), conversion.get("made_with", "")
-    return _send(destination, export, folder, force=force, wait=wait, made_with=made_with)
+    try:
+        return _send(destination, export, folder, force=force, wait=wait, made_with=made_with)
+    except Conflict:
+        if force or not uploads.predates(destination.open(), export.name, checkpoint.files):
+            raise
+    log.warning("%s was saved again after its export was made. Replacing that.", checkpoint.name)
+    return _send(destination, export, folder, force=True, wait=wait, made_with=made_with)
 
 
 def _export_of(checkpoint: Checkpoint, conversion: Converted) -> Checkpoint:

@@ -140,8 +140,10 @@ class Watch:
                 del self._open[path]
         found = due(needs, self.running, failures, now, one_array=self.goal.scoring is Scoring.ALL)
         closing = {TaskName.WRITE_REPORT, TaskName.SYNC_LOGS}
-        self._handed_out = [one for one in found if one.task not in closing or self.folders[one.folder].end_refreshes()]
-        return self._hand_out(self._handed_out) if self._handed_out else None
+        found = [one for one in found if one.task not in closing or self.folders[one.folder].end_refreshes()]
+        work = self._hand_out(found) if found else None
+        self._handed_out = found  # Only now, so that after an error it is offered again.
+        return work
 
     def wait(self, seconds: float) -> None:
         """Sleep, but no longer than until the last task that is under way has ended."""

@@ -82,6 +82,8 @@ class WatchedFolder:
 
     def needs(self, now: float) -> list[Need]:
         """All that is not done, whether or not it is under way."""
+        for need in [need for need in self.failures if need.task is TaskName.CONVERT and self._has_changed(need)]:
+            del self.failures[need]  # What it lacked may have come.
         job, needs = self.job, list(self._work())
         self._succeeded = {need.checkpoint: self._succeeded.get(need.checkpoint, {}) for need in needs}
         if job and (not_before := job.relaunch_time(now)) is not None:
@@ -234,17 +236,22 @@ class WatchedFolder:
                 self._done.add(need)
 
     def _take_done(self, need: Need, future: Future, result: Any) -> None:
-        inventory, name = self.inventory, need.checkpoint
-        if result.get("committed"):
-            self.sent.add(name)
-        if (state := inventory.checkpoints[name]).local and state.fingerprint != need.fingerprint:
-            return  # The result may be of the files as they were, so the work is due again.
-        self._succeeded.setdefault(name, {})[need.task] = future
-        if need.task is TaskName.CONVERT:
-            inventory.add_export(name, Path(result["path"]))
-        else:
-            inventory.add_upload(name, result["tag"], of_export=need.task is TaskName.UPLOAD_EXPORT)
+        inventory, name, is_current = self.inventory, need.checkpoint, not self._has_changed(need)
+        if is_current:  # Otherwise the work is due again.
+            self._succeeded.setdefault(name, {})[need.task] = future
+        if need.task is not TaskName.CONVERT:
+            of_export = need.task is TaskName.UPLOAD_EXPORT
+            inventory.add_upload(name, result["tag"], of_export=of_export, is_current=is_current)
+            if result["committed"]:
+                self.sent.add(name)
             self.failures.pop(self._need(TaskName.LIST_PUBLISHED), None)  # The store is back, so that is due now.
+        elif is_current:
+            inventory.add_export(name, Path(result["path"]))
+
+    def _has_changed(self, need: Need) -> bool:
+        """Whether its checkpoint has other files now than when it was handed out."""
+        state = self.inventory.checkpoints[need.checkpoint]
+        return state.local is not None and state.fingerprint != need.fingerprint
 
     def _take_gone(self, need: Need, now: float) -> None:
         """That is no failure, unless the checkpoint is still complete and this flow is about to end without it."""

@@ -15,6 +15,7 @@ from safetensors import safe_open
 
 from tasks.await_checkpoint import await_checkpoint
 from tasks.watch import Watch
+from tests.store.samples import tree
 from tests.support.project import evaluation
 from tests.support.waiting import wait_for
 from trainflow.checkpoints import Scanner
@@ -236,6 +237,22 @@ def test_export_follows_its_settings_there_and_back(project, launch, trainflow_c
     shutil.rmtree(project.run_dir / "results")
     shutil.rmtree(here)
     assert "converted to" not in launch().stderr and not here.exists()
+
+
+def test_export_follows_a_checkpoint_that_is_saved_again_before_the_store_has_it(project, launch):
+    project.script(steps=2)
+    project.configure(checkpoints={"convert": {"dtype": "bf16"}}, store={"retries": 0})
+    store, checkpoints = project.folder / "store" / "toy", project.run_dir / "checkpoints"
+    store.mkdir(parents=True)
+    (store / "opt_step-1").touch()  # A file, where the upload needs a folder.
+    launch(status=1)
+    assert "exports/opt_step-1" in project.published()
+
+    weights = "unwrapped_model/model.safetensors"
+    shutil.copyfile(checkpoints / "opt_step-2" / weights, checkpoints / "opt_step-1" / weights)
+    (store / "opt_step-1").unlink()
+    launch()
+    assert tree(store / "exports/opt_step-1") == tree(store / "exports/opt_step-2")
 
 
 def test_export_in_the_store_is_not_scored_under_other_settings(project, launch, trainflow_cli):

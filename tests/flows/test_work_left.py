@@ -8,7 +8,7 @@ import pytest
 
 import tasks.submit_job
 from flows.reconcile import reconcile
-from tasks.reconcile import examine
+from tasks.reconcile import examine, examine_all
 from tasks.supervision import supervised
 from tests.support.waiting import wait_for
 from trainflow.checkpoints import CheckpointGone, Scanner
@@ -48,6 +48,16 @@ def test_flow_that_ends_well_just_as_reconcile_reads_its_record_is_not_replaced(
     monkeypatch.setattr("tasks.reconcile.flow_records", lambda: [record])
     monkeypatch.setattr("tasks.reconcile.examine", after_its_end)
     assert reconcile() == {}
+
+
+def test_flow_that_starts_just_as_reconcile_reads_its_record_covers_its_runs(monkeypatch):
+    scheduled = FlowRecord(os.urandom(16).hex(), ["/a/run"], process=None)
+    started = FlowRecord(scheduled.flow_run, scheduled.runs)
+    started.write()
+    monkeypatch.setattr("tasks.reconcile.flow_records", lambda: [scheduled])
+    found = examine_all()
+    started.remove()
+    assert found == [(started, "leave")]
 
 
 @pytest.mark.parametrize("ending", ["owing", "in an error"])

@@ -116,6 +116,16 @@ def test_export_is_not_published_beside_another_checkpoint_of_its_name(destinati
     assert list(destination.open().published()) == ["opt_step-1"]
 
 
+def test_export_that_was_damaged_here_does_not_replace_the_stores(destination, tmp_path):
+    checkpoint, path = make_checkpoint(tmp_path / "run", 1), make_checkpoint(tmp_path / "exports", 1).path
+    export = {"status": "done", "path": str(path), "made_with": "abc"}
+    send = flow(lambda: upload_export(destination, checkpoint, export, tmp_path))
+    send()
+    (path / "model.bin").write_text("cut short")
+    with pytest.raises(Conflict, match="other content"):
+        send()
+
+
 def test_checkpoints_own_result_never_answers_for_its_export(destination, tmp_path):
     checkpoint = make_checkpoint(tmp_path / "run", 1)
     flow(lambda: upload(destination, checkpoint, tmp_path))()

@@ -2,15 +2,20 @@
 
 import concurrent.futures
 import shutil
+from unittest.mock import Mock
 from uuid import uuid4
 
 import pytest
+from prefect import flow
 from prefect.futures import PrefectConcurrentFuture
 
+from tasks.upload import upload
 from tasks.watch import Watch
+from tasks.watched_folder import WatchedFolder
 from tests.support.project import evaluation
-from trainflow.errors import TransientError
+from trainflow.errors import InputError, TransientError
 from trainflow.lifecycle.due import TaskName
+from trainflow.store.workers import Workers
 
 pytestmark = pytest.mark.usefixtures("prefect_server")
 UPLOADED = {"status": "done", "tag": "tag", "committed": True}
@@ -93,11 +98,62 @@ def test_result_does_not_count_for_a_checkpoint_that_has_changed_since_its_task_
     assert [step for step, one in start_due(watch).items() if one.needs(task)] == [2]
 
 
-def test_checkpoint_that_is_pruned_during_the_last_scan_stays_uploaded(run, inventory, monkeypatch):
+def test_conversion_that_failed_for_good_is_due_again_once_its_checkpoint_changes(run, watch, inventory):
+    start_due(watch)
+    list_the_store(watch, run)
+    start_due(watch)
+    for step in 1, 2:
+        end(watch, TaskName.CONVERT, InputError("It holds no weights."), step)
+    assert not start_due(watch)
+    (run.folder / "checkpoints/opt_step-2/late.bin").touch()
+    inventory.scan(ended=True)
+    assert [step for step, one in start_due(watch).items() if one.needs(TaskName.CONVERT)] == [2]
+
+
+def test_work_is_offered_again_after_an_error_in_handing_it_out(watch, monkeypatch):
+    with monkeypatch.context() as outage, pytest.raises(OSError, match="Stale"):
+        outage.setattr(WatchedFolder, "hand_out", Mock(side_effect=OSError("Stale file handle")))
+        watch.poll()
+    assert watch.poll().needs(TaskName.LIST_PUBLISHED)
+
+
+def test_checkpoint_that_is_deleted_piece_by_piece_under_the_scans_stays_uploaded(run, inventory):
+    folder = run.folder / "checkpoints/opt_step-1"
+    for name in "a", "b":
+        (folder / name).touch()
     inventory.scan(ended=False)
     inventory.add_upload("opt_step-1", "tag")
-    found = inventory.scanner.complete()
-    monkeypatch.setattr(inventory.scanner, "complete", lambda _ended: found)
-    shutil.rmtree(found[0].path)
+    inventory.add_upload("opt_step-1", "tag", of_export=True)
+    for name in "a", "b":
+        (folder / name).unlink()
+        inventory.scan(ended=True)
+    shutil.rmtree(folder)
     inventory.scan(ended=True)
-    assert inventory.checkpoints["opt_step-1"].uploaded == "yes"
+    state = inventory.checkpoints["opt_step-1"]
+    assert (state.uploaded, state.export_uploaded) == ("yes", "yes")
+
+
+@pytest.mark.parametrize(("fate", "uploaded"), [("changed", "no"), ("deleted", "yes")])
+def test_listing_does_not_overrule_a_scan_that_overtakes_it(run, watch, inventory, monkeypatch, fate, uploaded):
+    inventory.scan(ended=False)
+    destination, state = watch.folders[run.folder].destination, inventory.checkpoints["opt_step-1"]
+    flow(lambda: upload(destination, state.local, run.folder))()
+    recall = inventory.recall
+
+    def overtaken(key):
+        result = recall(key)
+        if result and fate == "changed":
+            (state.local.path / "late.bin").touch()
+            inventory.scan(ended=True)
+        return result
+
+    def overtaken_at_once(workers, work, states):
+        if fate == "deleted" and state.local:
+            shutil.rmtree(state.local.path)
+            inventory.scan(ended=True)
+        return list(map(work, states))
+
+    monkeypatch.setattr(inventory, "recall", overtaken)
+    monkeypatch.setattr(Workers, "files", overtaken_at_once)
+    inventory.read_store(destination.open())
+    assert state.uploaded == uploaded

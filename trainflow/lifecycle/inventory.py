@@ -5,6 +5,7 @@ did. `pretrain`, `publish`, `evaluate`, `prune` and `status` all decide from thi
 """
 
 import logging
+import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -96,6 +97,8 @@ class Inventory:
         self._lost = {path.stem: read_record(path)["step"] for path in (folder.work_dir / "lost").glob("*.json")}
         self._ended = False
         self._warned: set[str] = set()
+        self._changing = threading.Lock()
+        """Held to change a fingerprint, or to note what the store has of one: a listing runs beside the scans."""
 
     @classmethod
     def of_runs(cls, runs: Sequence[Run], recalls: Sequence[keys.Recall | None] | None = None) -> list[Self]:
@@ -158,7 +161,9 @@ class Inventory:
             if not (state := self._local.pop(name, None)):
                 continue
             state.local = state.export = None
-            if escape(name) not in self.tags and self.folder.run and self.folder.path.exists():
+            if escape(name) in self.tags:
+                self._note_only_stored(state)  # Even if a scan took its deletion, half done, for a change.
+            elif self.folder.run and self.folder.path.exists():
                 log.warning("%s/%s: not uploaded, since it was deleted first", self.folder.name, name)
                 # Nothing else is left of it, and a later flow has to count it as this one did.
                 write_record(self.folder.work_dir / "lost" / f"{name}.json", {"step": state.id.step})
@@ -183,14 +188,14 @@ class Inventory:
         self.knows_store = True
         self.changes += 1
 
-    def add_upload(self, name: str, tag: str, *, of_export: bool = False) -> None:
-        """A task has uploaded a checkpoint, or its export."""
+    def add_upload(self, name: str, tag: str, *, of_export: bool = False, is_current: bool = True) -> None:
+        """A task has uploaded a checkpoint, or its export. It `is_current` unless the files have changed since."""
         state = self.checkpoints[name]
-        if of_export:
-            self.tags[escape(export_name(name))], state.export_uploaded = tag, InStore.YES
-            self._recall_own_tasks(state)
-        else:
-            self.tags[escape(name)], state.uploaded = tag, InStore.YES
+        self.tags[escape(export_name(name) if of_export else name)] = tag
+        if is_current and of_export:
+            self._note_export(state, InStore.YES)
+        elif is_current:
+            state.uploaded = InStore.YES
         self.changes += 1
 
     def add_export(self, name: str, export: Path) -> None:
@@ -246,15 +251,12 @@ class Inventory:
     def _see(self, checkpoint: Checkpoint) -> None:
         new = CheckpointState(CheckpointId(checkpoint.name, checkpoint.step), self.folder.work_dir)
         state = self.checkpoints.get(checkpoint.name, new)
-        fingerprint = _fingerprint(checkpoint) if self.recall else ""
-        if state is not new and not checkpoint.path.exists():
-            self.remove_local([state.name])  # It was pruned under the scan, which changes nothing in the store.
-            return
         state.local, state.saved = checkpoint, checkpoint.saved_at()
-        if self.recall and fingerprint != state.fingerprint:
-            if state.fingerprint and state.uploaded is InStore.NO and state.export_uploaded is InStore.YES:
-                state.export_uploaded = InStore.CHANGED  # It is of a version that the store will never have.
-            state.fingerprint, state.uploaded = fingerprint, InStore.NO
+        if self.recall and (fingerprint := _fingerprint(checkpoint)) != state.fingerprint:
+            with self._changing:
+                if state.export_uploaded is InStore.YES and escape(state.name) not in self.tags:
+                    state.export_uploaded = InStore.CHANGED  # It is of a version that the store will never have.
+                state.fingerprint, state.uploaded = fingerprint, InStore.NO
             if settings := self.folder.convert:
                 state.export = keys.standing_export(self.recall, state.name, fingerprint, settings)
             self.changes += 1
@@ -263,27 +265,33 @@ class Inventory:
     def _add_stored(self, manifest: Manifest) -> None:
         saved = max(file.mtime_ns for file in manifest.files.values()) / 1e9
         new = CheckpointState(CheckpointId(manifest.name, manifest.step), self.folder.work_dir, saved)
-        if (state := self.checkpoints.setdefault(manifest.name, new)).local:
-            return
+        if not (state := self.checkpoints.setdefault(manifest.name, new)).local:
+            self._note_only_stored(state)
+
+    def _note_only_stored(self, state: CheckpointState) -> None:
         state.uploaded = InStore.YES
         if self.export_tag(state.name):
-            state.export_uploaded = InStore.YES
-            self._recall_own_tasks(state)
+            self._note_export(state, InStore.YES)
 
     def _compare(self, state: CheckpointState, store: RunStore) -> None:
         """Learn whether what the store lists under a local checkpoint's name is that checkpoint, and its export."""
+        fingerprint, uploaded, export_uploaded = state.fingerprint, None, None
         if not (checkpoint := state.local):
             return
         if tag := self.tags.get(escape(state.name)):
             if not self.recall:
                 with suppress(DamagedRecord):  # It is then not uploaded, and the others are judged all the same.
                     if manifest := store.manifest(state.name):
-                        state.uploaded = InStore.YES if _holds(manifest, checkpoint) else InStore.CHANGED
+                        uploaded = InStore.YES if _holds(manifest, checkpoint) else InStore.CHANGED
             elif self._upload_result(state, state.name).get("tag") == tag:
-                state.uploaded = InStore.YES
+                uploaded = InStore.YES
         if self.export_tag(state.name):
-            state.export_uploaded = InStore.YES if self._is_export_current(state, store) else InStore.CHANGED
-            self._recall_own_tasks(state)
+            export_uploaded = InStore.YES if self._is_export_current(state, store) else InStore.CHANGED
+        with self._changing:
+            if state.local and state.fingerprint == fingerprint:
+                state.uploaded = uploaded or state.uploaded
+                if export_uploaded:
+                    self._note_export(state, export_uploaded)
 
     def _is_export_current(self, state: CheckpointState, store: RunStore) -> bool:
         if not (settings := self.folder.convert):
@@ -291,6 +299,8 @@ class Inventory:
         result = self._upload_result(state, export_name(state.name))
         if result.get("made_with") and result["tag"] == self.export_tag(state.name):
             return result["made_with"] == keys.made_with(settings)
+        if self.recall and escape(state.name) not in self.tags:
+            return False  # It may be of an earlier save under this name.
         try:
             manifest = store.manifest(export_name(state.name))
         except DamagedRecord:
@@ -309,8 +319,9 @@ class Inventory:
         result = self.recall and self.recall(keys.upload_key(self.folder.url, name, state.fingerprint))
         return result if isinstance(result, dict) else {}
 
-    def _recall_own_tasks(self, state: CheckpointState) -> None:
+    def _note_export(self, state: CheckpointState, in_store: InStore) -> None:
         state.own_tasks_done = {task for task in self.own_tasks if self.has_had(state.name, task)}
+        state.export_uploaded = in_store
 
 
 def _oldest_first(states: Iterable[CheckpointState]) -> list[CheckpointState]:

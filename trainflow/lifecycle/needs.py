@@ -49,7 +49,8 @@ def checkpoint_needs(inventory: Inventory, goal: Goal, *, is_last_try: bool = Fa
             fingerprint=state.fingerprint,
             is_last_try=is_last_try,
         )
-        if state.export_uploaded is InStore.YES:
+        is_export_stored = state.export_uploaded is InStore.YES  # Read once: `prune` asks from its own thread.
+        if is_export_stored:
             yield from (
                 need(TaskName.AFTER_EXPORT, name=one) for one in goal.own_tasks if one not in state.own_tasks_done
             )
@@ -57,7 +58,7 @@ def checkpoint_needs(inventory: Inventory, goal: Goal, *, is_last_try: bool = Fa
             continue
         if goal.uploads and state.uploaded is not InStore.YES:
             yield need(TaskName.UPLOAD)
-        lacks_export = goal.uploads and inventory.folder.convert and state.export_uploaded is not InStore.YES
+        lacks_export = goal.uploads and inventory.folder.convert and not is_export_stored
         evaluations = _unscored(inventory, state, goal.scoring, is_last=state in last)
         conversion = None
         if inventory.folder.convert and not state.export and (lacks_export or evaluations):

@@ -15,6 +15,7 @@ from typing import Any
 from trainflow.checkpoints import Checkpoint, CheckpointGone
 from trainflow.errors import InputError, TrainflowError, TransientError
 from trainflow.records import read_record, write_record
+from trainflow.store.errors import Conflict
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 ARGUMENTS = "-P", "-m", "trainflow.store.job"
 
 _REQUEST, _ANSWER = "request.json", "answer.json"
-_ERRORS = CheckpointGone, TransientError, InputError, TrainflowError
+_ERRORS = CheckpointGone, TransientError, InputError, Conflict, TrainflowError
 
 
 def write_request(folder: Path, request: Mapping[str, Any], python: str | None = None) -> list[str]:

@@ -97,6 +97,15 @@ def require_not_taken(store: RunStore, name: str, files: Files) -> None:
             raise _conflict(store, name, different[0])
 
 
+def predates(store: RunStore, name: str, files: Files) -> bool:
+    """Whether all that is published under this name was written before the last of these files."""
+    with suppress(CheckpointGone, DamagedRecord, FileNotFoundError):
+        if manifest := store.manifest(name):
+            written = max(file.mtime_ns for file in manifest.files.values())
+            return any(path.stat().st_mtime_ns > written for path in files().values())
+    return False
+
+
 def _conflict(store: RunStore, name: str, file: str) -> Conflict:
     return Conflict(
         f"{store.url_of(name)} is published with other content ({file} differs). "
