@@ -11,6 +11,7 @@ from prefect import get_client
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.runtime import flow_run
 
+from tasks.policy.settings import changed_settings
 from trainflow.evaluations.scores import Score
 from trainflow.lifecycle import tables
 from trainflow.runs.goodput import Goodput
@@ -62,7 +63,8 @@ class Artifacts:
         known, shown = self._shown.get(name, (None, None))
         if data == shown:
             return
-        with get_client(sync_client=True) as client:
+        # The last sync of the logs comes after these, and must not wait minutes for a server that is down.
+        with changed_settings(client={"max_retries": 1}), get_client(sync_client=True) as client:
             if known:
                 client.update_artifact(known, ArtifactUpdate(data=data))
             else:

@@ -13,7 +13,7 @@ from cyclopts import Parameter
 from rich.console import Console
 from rich.text import Text
 
-from trainflow.errors import FlowFailed, TrainflowError
+from trainflow.errors import FlowFailed, TrainflowError, TransientError
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
@@ -137,3 +137,12 @@ def run_flow(call: Callable[[], Any], show: Callable[[Any], None], as_json: bool
     except FlowFailed as failure:
         finish(failure.summary)
         raise
+    except TrainflowError:
+        raise
+    except Exception as error:
+        from httpx import TransportError  # Prefect's client uses it, and the store's does not.
+
+        if not (cause := next((one for one in (error, error.__cause__) if isinstance(one, TransportError)), None)):
+            raise
+        server = f"The Prefect server at {cause.request.url.netloc.decode()} does not answer ({cause})"
+        raise TransientError(f"{server}. Run this again once it does: no finished work is repeated.") from None

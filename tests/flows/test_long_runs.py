@@ -239,9 +239,10 @@ def test_export_follows_its_settings_there_and_back(project, launch, trainflow_c
     assert "converted to" not in launch().stderr and not here.exists()
 
 
-def test_export_follows_a_checkpoint_that_is_saved_again_before_the_store_has_it(project, launch):
+@pytest.mark.parametrize("where", [{}, {"resources": {"executor": "local"}}], ids=["here", "as a job"])
+def test_export_follows_a_checkpoint_that_is_saved_again_before_the_store_has_it(project, launch, where):
     project.script(steps=2)
-    project.configure(checkpoints={"convert": {"dtype": "bf16"}}, store={"retries": 0})
+    project.configure(checkpoints={"convert": {"dtype": "bf16"}}, store={"retries": 0, **where})
     store, checkpoints = project.folder / "store" / "toy", project.run_dir / "checkpoints"
     store.mkdir(parents=True)
     (store / "opt_step-1").touch()  # A file, where the upload needs a folder.

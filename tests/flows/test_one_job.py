@@ -54,6 +54,20 @@ def test_flow_and_prefect_database_are_both_lost(project, tmp_path, monkeypatch)
     assert len(project.starts()) == 1 and project.published() == ALL
 
 
+def test_all_the_work_is_done_although_the_prefect_server_is_gone(project, tmp_path, monkeypatch):
+    project.script(hold=2)
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("TRAINFLOW_HOME", str(tmp_path / "own server"))
+        try:
+            project.start()
+            wait_for(lambda: project.starts() and project.published(), "the first upload", 400)
+        finally:
+            server.stop()
+    project.script(hold=None)
+    wait_for((project.folder / "store/toy/reports/goodput.json").exists, "the last sync of the logs")
+    assert project.published() == ALL
+
+
 def test_ctrl_c_detaches_and_the_commands_work_from_a_later_shell(anywhere, trainflow_cli, monkeypatch, tmp_path):
     # A list of runs of its own, since the clusters of other tests give out the same job ids.
     monkeypatch.setattr("trainflow.runs.registry.home", lambda: tmp_path / "home")

@@ -143,3 +143,9 @@ def test_database_moves_to_a_local_disk_without_the_records_that_reconcile_reads
     shared = home()
     monkeypatch.setenv("TRAINFLOW_SERVER_DIR", str(tmp_path))
     assert server.folder().parent == server.password_file().parents[1] == tmp_path and home() == shared
+
+
+def test_server_that_does_not_answer_is_named_without_a_traceback(project):
+    flow = project.start(env=os.environ | {"PREFECT_API_URL": "http://127.0.0.1:1/api"})
+    assert flow.wait() == 1 and not project.run_dir.exists()
+    assert "The Prefect server at 127.0.0.1:1 does not answer" in flow.said() and "Traceback" not in flow.said()
