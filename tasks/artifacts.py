@@ -64,7 +64,7 @@ class Artifacts:
         if data == shown:
             return
         # The last sync of the logs comes after these, and must not wait minutes for a server that is down.
-        with changed_settings(client={"max_retries": 1}), get_client(sync_client=True) as client:
+        with changed_settings(client={"max_retries": 2}), get_client(sync_client=True) as client:
             if known:
                 client.update_artifact(known, ArtifactUpdate(data=data))
             else:
