@@ -14,6 +14,7 @@ from prefect import Task, get_client
 from safetensors import safe_open
 
 from tasks.await_checkpoint import await_checkpoint
+from tasks.credentials import Destination
 from tasks.watch import Watch
 from tests.store.samples import tree
 from tests.support.project import evaluation
@@ -22,8 +23,11 @@ from trainflow.checkpoints import Scanner
 from trainflow.errors import TransientError
 from trainflow.evaluations import scores
 from trainflow.evaluations.pairs import Pair
+from trainflow.lifecycle.folder import CheckpointFolder
+from trainflow.runs.run import Run
 from trainflow.store import retention
 from trainflow.store.run_store import RunStore
+from trainflow.store.upload import upload
 
 pytestmark = pytest.mark.usefixtures("prefect_server")
 
@@ -252,6 +256,25 @@ def test_export_follows_a_checkpoint_that_is_saved_again_before_the_store_has_it
     weights = "unwrapped_model/model.safetensors"
     shutil.copyfile(checkpoints / "opt_step-2" / weights, checkpoints / "opt_step-1" / weights)
     (store / "opt_step-1").unlink()
+    launch()
+    assert tree(store / "exports/opt_step-1") == tree(store / "exports/opt_step-2")
+
+
+def test_export_of_an_earlier_save_is_replaced_although_a_killed_flow_had_sent_the_new_save(project, launch):
+    project.script(steps=2)
+    project.configure(checkpoints={"convert": {"dtype": "bf16"}}, store={"retries": 0})
+    store, checkpoints = project.folder / "store" / "toy", project.run_dir / "checkpoints"
+    store.mkdir(parents=True)
+    (store / "opt_step-1").touch()  # A file, where the upload needs a folder.
+    launch(status=1)
+
+    weights = "unwrapped_model/model.safetensors"
+    shutil.copyfile(checkpoints / "opt_step-2" / weights, checkpoints / "opt_step-1" / weights)
+    (store / "opt_step-1").unlink()
+    folder = CheckpointFolder.of(Run.open(project.run_dir))
+    saved_again = folder.scanner().complete(ended=True)[0]
+    upload(Destination.of(folder).open(), saved_again.name, saved_again.step, saved_again.files)
+    assert tree(store / "exports/opt_step-1") != tree(store / "exports/opt_step-2")
     launch()
     assert tree(store / "exports/opt_step-1") == tree(store / "exports/opt_step-2")
 

@@ -24,6 +24,7 @@ from trainflow.records import read_record, write_record
 from trainflow.runs.run import Run
 from trainflow.store.manifest import DamagedRecord, Manifest, escape, export_name
 from trainflow.store.run_store import RunStore
+from trainflow.store.upload import written_before
 from trainflow.store.workers import Workers
 
 log = logging.getLogger(__name__)
@@ -305,8 +306,12 @@ class Inventory:
             manifest = store.manifest(export_name(state.name))
         except DamagedRecord:
             return False  # Its upload will say so.
-        if not manifest or manifest.made_with:
-            return bool(manifest and manifest.made_with == keys.made_with(settings))
+        if not manifest:
+            return False
+        if manifest.made_with:
+            if self.recall and _is_of_earlier_save(manifest, state.local):
+                return False  # A flow was killed between the upload of the new save and that of its export.
+            return manifest.made_with == keys.made_with(settings)
         # The first release did not record the settings. Its results and its exports on the disk tell them.
         if not self.recall:
             return True
@@ -332,6 +337,12 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
     with suppress(TrainflowError, OSError):
         return checkpoint.fingerprint()
     return "unknown"  # Its tasks meet the same error, and report it as this checkpoint's.
+
+
+def _is_of_earlier_save(export: Manifest, checkpoint: Checkpoint | None) -> bool:
+    with suppress(TrainflowError, OSError):
+        return checkpoint is not None and written_before(export, checkpoint.files)
+    return False  # Its upload meets the same error, and reports it.
 
 
 def _holds(manifest: Manifest, checkpoint: Checkpoint) -> bool:

@@ -99,10 +99,17 @@ def require_not_taken(store: RunStore, name: str, files: Files) -> None:
 
 def predates(store: RunStore, name: str, files: Files) -> bool:
     """Whether all that is published under this name was written before the last of these files."""
-    with suppress(CheckpointGone, DamagedRecord, FileNotFoundError):
+    with suppress(DamagedRecord):
         if manifest := store.manifest(name):
-            written = max(file.mtime_ns for file in manifest.files.values())
-            return any(path.stat().st_mtime_ns > written for path in files().values())
+            return written_before(manifest, files)
+    return False
+
+
+def written_before(manifest: Manifest, files: Files) -> bool:
+    """Whether all of its files were written before the last of these."""
+    written = max(file.mtime_ns for file in manifest.files.values())
+    with suppress(CheckpointGone, FileNotFoundError):
+        return any(path.stat().st_mtime_ns > written for path in files().values())
     return False
 
 
