@@ -8,7 +8,7 @@ from typing import Any
 from prefect.futures import PrefectFuture
 from prefect.utilities.annotations import quote
 
-from tasks.convert import converted
+from tasks.convert import Converted, converted
 from tasks.credentials import Destination
 from tasks.evaluate import RunCheckpoint
 from trainflow.checkpoints import Checkpoint
@@ -68,11 +68,14 @@ class DueCheckpoint(_HasNeeds):
 
     @property
     def export(self) -> Any:
-        """What `convert` has made of it or is making, or None where nothing has been."""
-        if TaskName.CONVERT in self.earlier or not self._state.export:
-            return self.earlier.get(TaskName.CONVERT)
+        """What `convert` has made of it or is making. None means that the checkpoint itself is the model."""
+        if conversion := self.earlier.get(TaskName.CONVERT):
+            return conversion
         # Prefect draws an edge from any task that has returned one of the same strings, unless they are quoted.
-        return quote(converted(self._state.export, self.folder.convert))
+        if export := self._state.export:
+            return quote(converted(export, self.folder.convert))
+        # A listing of the store may have discarded it a moment ago. The work is then due again, after a conversion.
+        return quote(Converted(status="gone")) if self.folder.convert else None
 
     @property
     def published_export(self) -> PublishedExport:

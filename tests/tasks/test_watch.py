@@ -9,6 +9,7 @@ import pytest
 from prefect import flow
 from prefect.futures import PrefectConcurrentFuture
 
+from tasks.evaluate import evaluate
 from tasks.upload import upload
 from tasks.watch import Watch
 from tasks.watched_folder import WatchedFolder
@@ -84,6 +85,19 @@ def test_conversion_that_failed_does_not_stand_in_for_an_export_that_has_turned_
     inventory.add_export("opt_step-2", tmp_path)
     inventory.read_store(watch.folders[run.folder].destination.open())
     assert start_due(watch)[2].export.unwrap()["path"] == str(tmp_path)
+
+
+def test_checkpoint_itself_is_not_scored_when_a_listing_discards_its_export_meanwhile(run, watch, inventory, tmp_path):
+    start_due(watch)
+    list_the_store(watch, run)
+    inventory.add_export("opt_step-2", tmp_path)
+    second = start_due(watch)[2]
+    assert second.needs(TaskName.EVALUATE) and not second.needs(TaskName.CONVERT)
+    inventory.checkpoints["opt_step-2"].export = None
+    assert flow(lambda: evaluate([second.to_score], [second.export]))() == []
+    end(watch, TaskName.EVALUATE, [], step=2)
+    again = start_due(watch)[2]
+    assert again.needs(TaskName.CONVERT) and again.needs(TaskName.EVALUATE)
 
 
 @pytest.mark.parametrize("task", [TaskName.UPLOAD, TaskName.CONVERT, TaskName.UPLOAD_EXPORT])
