@@ -18,13 +18,15 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
         staged.replace(path)
 
 
-def write_record(path: Path, fields: Mapping[str, Any]) -> None:
-    write_atomically(path, _encode(fields))
+def write_record(path: Path, fields: Mapping[str, Any], *, make_folder: bool = True) -> None:
+    """Write a record, over any that is there. Without `make_folder`, a missing folder is a FileNotFoundError."""
+    with _staged(path, _encode(fields), make_folder=make_folder) as staged:
+        staged.replace(path)
 
 
-def create_record(path: Path, fields: Mapping[str, Any]) -> bool:
+def create_record(path: Path, fields: Mapping[str, Any], *, make_folder: bool = True) -> bool:
     """Write a record unless it exists. Of any number of processes that try at once, exactly one gets True."""
-    with _staged(path, _encode(fields)) as staged:
+    with _staged(path, _encode(fields), make_folder=make_folder) as staged:
         try:
             os.link(staged, path)
         except FileExistsError:
@@ -51,8 +53,9 @@ def _encode(fields: Mapping[str, Any]) -> bytes:
 
 
 @contextmanager
-def _staged(path: Path, content: bytes, mode: int = 0o666) -> Iterator[Path]:
-    path.parent.mkdir(parents=True, exist_ok=True)
+def _staged(path: Path, content: bytes, mode: int = 0o666, *, make_folder: bool = True) -> Iterator[Path]:
+    if make_folder:
+        path.parent.mkdir(parents=True, exist_ok=True)
     staged = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         with os.fdopen(os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:

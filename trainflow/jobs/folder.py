@@ -8,6 +8,8 @@ jobs/attempt-N.json      one start of the command; jobs/attempt-N/ is where its 
 jobs/TOKEN/              a submission's batch script, node runner and input files
 jobs/wish.json           what the user last asked for
 logs/job.log, logs/attempt-N/rank-R.log
+
+What a job writes never makes `jobs/`, so that it cannot bring back a folder that has just been deleted.
 """
 
 import os
@@ -143,7 +145,7 @@ class JobFolder:
         return End(**fields) if (fields := read_if_there(self._record("end", number))) else None
 
     def add_claim(self, claim: Claim) -> bool:
-        return create_record(self._record("claim", claim.number), asdict(claim))
+        return create_record(self._record("claim", claim.number), asdict(claim), make_folder=False)
 
     def claim(self) -> Claim | None:
         if not (number := self.last("claim")):
@@ -153,10 +155,10 @@ class JobFolder:
         return Claim(**fields)
 
     def add_attempt(self, attempt: Attempt) -> bool:
-        return create_record(self._record("attempt", attempt.number), asdict(attempt))
+        return create_record(self._record("attempt", attempt.number), asdict(attempt), make_folder=False)
 
     def write_attempt(self, attempt: Attempt) -> None:
-        write_record(self._record("attempt", attempt.number), asdict(attempt))
+        write_record(self._record("attempt", attempt.number), asdict(attempt), make_folder=False)
 
     def attempt(self, number: int) -> Attempt:
         fields = read_record(self._record("attempt", number))

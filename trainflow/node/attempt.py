@@ -96,7 +96,8 @@ class AttemptRunner:
             "master_addr": self.host.address,
             "master_port": str(free_port("")),
         }
-        self.folder.rank_log(number, 0).parent.mkdir(parents=True, exist_ok=True)
+        for logs in self.folder.job_log.parent, self.folder.rank_log(number, 0).parent:
+            logs.mkdir(exist_ok=True)  # One by one, so that a run that was just deleted stays so.
         self.reports.write_start(Start(self.spec.work_dir, values))
         log.info("Attempt %s, in job %s, starts from %s", number, self.host.job_id, resume_from or "the beginning")
 
@@ -199,6 +200,7 @@ class AttemptRunner:
     def _tell_tasks(self, ending: Ending) -> None:
         self._deadline = min(self._deadline, time.monotonic() + ending.grace + _STUCK_SECONDS)
         with suppress(OSError):  # On a full disk the signal must still go out.
+            self.folder.exit_if_deleted(self.submission.token)  # That looks as if a later job had taken over.
             self.reports.write_ending(ending)
         for child in self._children:
             child.send_signal(signal.SIGUSR2)

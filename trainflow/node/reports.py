@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from trainflow.jobs.folder import JobFolder, read_if_there
 from trainflow.records import read_record, write_record
@@ -42,19 +43,19 @@ class Reports:
         self.heartbeat = self.path / "heartbeat"
 
     def write_start(self, start: Start) -> None:
-        write_record(self.path / "start.json", asdict(start))
+        self._write("start.json", asdict(start))
 
     def start(self) -> Start:
         return Start(**read_record(self.path / "start.json"))
 
     def write_ending(self, ending: Ending) -> None:
-        write_record(self.path / "ending.json", asdict(ending))
+        self._write("ending.json", asdict(ending))
 
     def ending(self) -> Ending | None:
         return Ending(**fields) if (fields := read_if_there(self.path / "ending.json")) else None
 
     def write_exit(self, report: Exit) -> None:
-        write_record(self.path / f"exit-{report.rank}.json", asdict(report))
+        self._write(f"exit-{report.rank}.json", asdict(report))
         (self.path / f"alive-{report.rank}").unlink(missing_ok=True)
 
     def exits(self) -> list[Exit]:
@@ -62,7 +63,7 @@ class Reports:
         return sorted((Exit(**read_record(path)) for path in self.path.glob("exit-*.json")), key=lambda one: one.time)
 
     def write_unhealthy(self, rank: int, node: str, evidence: str) -> None:
-        write_record(self.path / f"unhealthy-{rank}.json", {"node": node, "evidence": evidence})
+        self._write(f"unhealthy-{rank}.json", {"node": node, "evidence": evidence})
 
     def unhealthy(self) -> dict[str, str]:
         return {found["node"]: found["evidence"] for found in map(read_record, self.path.glob("unhealthy-*.json"))}
@@ -76,6 +77,10 @@ class Reports:
         while (beats := [stamp(path) for path in sorted(self.path.glob("alive-*"))]) and beats != before:
             before = [*beats]
             time.sleep(3 * BEAT_SECONDS)
+
+    def _write(self, name: str, fields: dict[str, Any]) -> None:
+        self.path.mkdir(exist_ok=True)  # Not its parents, which are gone only if the run was deleted.
+        write_record(self.path / name, fields, make_folder=False)
 
 
 def stamp(path: Path) -> tuple[int, int] | None:
