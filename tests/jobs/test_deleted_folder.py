@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from tests.support.waiting import wait_for
 from trainflow.node.attempt import AttemptRunner
 from trainflow.node.reports import Ending, Exit, Reports, Start
 
@@ -23,7 +24,7 @@ WRITES = {
 def folder(project):
     project.script(steps=1)
     project.submit()
-    project.await_end()
+    wait_for(lambda: project.jobs.end(1), "the job's last record")
     return project.jobs
 
 
