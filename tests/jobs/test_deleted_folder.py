@@ -24,7 +24,8 @@ WRITES = {
 def folder(project):
     project.script(steps=1)
     project.submit()
-    wait_for(lambda: project.jobs.end(1), "the job's last record")
+    # A job's end is recorded by whoever asks for its status, not by the job.
+    wait_for(lambda: project.status() and project.jobs.end(1), "the job's last record")
     return project.jobs
 
 
