@@ -5,6 +5,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.waiting import wait_for
 from trainflow.jobs import control, watch
 from trainflow.jobs.watch import Phase, observe
@@ -28,6 +30,32 @@ def test_every_resource_reaches_slurm(on_slurm, slurm):
     job = shown(slurm, status.job_id)
     assert expected.items() <= job.items() and job["MemPerTres"].endswith("gpu:1024")
     assert (status.phase, status.detail) == (Phase.QUEUED, "JobHeldUser")
+
+
+def test_zero_one_and_odd_text_reach_slurm(on_slurm, slurm):
+    flags = {"hold": 1, "threads-per-core": 1, "nice": 1, "wait-all-nodes": 0, "comment": "a'c\"#d"}
+    on_slurm.configure(resources={"mem": 0, "sbatch": flags})
+    on_slurm.submit()
+    expected = {"ReqB:S:C:T": "0:0:*:1", "Nice": "1", "MinMemoryNode": "0", "Comment": flags["comment"]}
+    assert expected.items() <= shown(slurm, on_slurm.status().job_id).items()
+
+
+@pytest.mark.parametrize("flags", [{"gres": "gpu:2"}, {"gpus": 4}, {"gpus-per-task": 2}])
+def test_each_node_has_the_gpus_that_were_counted(on_slurm, slurm, flags):
+    on_slurm.configure(resources={"nodes": 2, "tasks_per_node": 1, "sbatch": flags})
+    on_slurm.submit()
+    assert on_slurm.await_end().submission.gpus == 4
+    assert [event["env"]["CUDA_VISIBLE_DEVICES"] for event in on_slurm.events("start")] == ["0,1", "0,1"]
+
+
+def test_job_has_its_environment_at_a_site_that_exports_none(on_slurm, slurm, fake_command, monkeypatch):
+    fake_command("sbatch", 'SBATCH_EXPORT=NONE real --export=NONE "$@"')
+    monkeypatch.setenv("FROM_LAUNCHER", "yes")
+    on_slurm.configure(resources={"setup": ["export SLURM_EXPORT_ENV=NONE FROM_SETUP=yes"]})
+    on_slurm.submit()
+    assert on_slurm.await_end().phase is Phase.FINISHED
+    [start] = on_slurm.events("start")
+    assert start["env"]["FROM_LAUNCHER"] == start["env"]["FROM_SETUP"] == "yes"
 
 
 def test_total_gpus_spread_over_nodes_with_setup_lines_and_a_python_without_trainflow(on_slurm, slurm):
@@ -64,7 +92,7 @@ def test_sbatch_that_times_out_but_did_submit_is_adopted(on_slurm, slurm, fake_c
 
 
 def test_job_that_arrives_after_it_was_given_up_does_not_train(on_slurm, slurm, fake_command, monkeypatch, tmp_path):
-    late = fake_command("sbatch", f'cp "$1" {tmp_path}/late.sh; echo "Socket timed out" >&2; exit 1')
+    late = fake_command("sbatch", f'cp "${{@: -1}}" {tmp_path}/late.sh; echo "Socket timed out" >&2; exit 1')
     on_slurm.script(hold=2)
     on_slurm.submit()
     assert on_slurm.status().phase is Phase.UNKNOWN

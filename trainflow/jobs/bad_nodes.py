@@ -8,6 +8,7 @@ from trainflow.config.recovery import Recovery
 from trainflow.config.resources import Resources
 from trainflow.jobs.attempts import Attempt
 from trainflow.jobs.slurm_queue import SlurmUnavailable, slurm
+from trainflow.jobs.slurm_request import resource_flags
 from trainflow.jobs.work import executor_of
 
 
@@ -24,9 +25,10 @@ def avoiding(resources: Resources, nodes: Sequence[str]) -> Resources:
     """The resources, with as many of the nodes excluded as still leaves room for the job."""
     if nodes and executor_of(resources) == "slurm":
         with suppress(SlurmUnavailable):
-            usable = _partition_nodes(resources.partition) - _hosts(resources.exclude)
+            flags = resource_flags(resources)
+            usable = _partition_nodes(flags.get("partition")) - _hosts(flags.get("exclude"))
             spare = len(usable) - (resources.node_count or resources.tasks)
-            avoidable = usable - _hosts(resources.nodelist)
+            avoidable = usable - _hosts(flags.get("nodelist"))
             if chosen := [node for node in nodes if node in avoidable][: max(0, spare)]:
                 return resources.model_copy(update={"exclude": ",".join(filter(None, [resources.exclude, *chosen]))})
     return resources

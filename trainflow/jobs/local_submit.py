@@ -21,13 +21,19 @@ class LocalSubmitter:
         remedy = "Ask for less, or launch where Slurm's commands are on PATH."
         if (resources.node_count or 1) > 1:
             raise InputError(f"resources.nodes: the local executor has one node, not {resources.node_count}. {remedy}")
-        if resources.total_gpus and resources.total_gpus > (gpus := len(visible_gpus())):
+        if resources.keyed_gpus.count and resources.total_gpus > (gpus := len(visible_gpus())):
             raise InputError(f"resources: this machine has {gpus} GPUs, not {resources.total_gpus}. {remedy}")
         if _cpus(resources) > _machine_cpus():
             raise InputError(f"resources: this machine has {_machine_cpus()} CPUs, not {_cpus(resources)}. {remedy}")
         if _memory(resources) > _machine_memory():
             has, wants = _machine_memory() // 2**30, format_size(_memory(resources))
             raise InputError(f"resources: this machine has {has}G of memory, not {wants}. {remedy}")
+
+    def doubts(self, resources: Resources) -> list[str]:
+        """Slurm's flags do not keep a config from being tried out here."""
+        if (wanted := resources.total_gpus) and wanted > (gpus := len(visible_gpus())):
+            return [f"resources: Slurm's flags ask for {wanted} GPUs, and the job gets the {gpus} of this machine."]
+        return []
 
     def largest_array(self) -> int:
         return sys.maxsize
@@ -71,7 +77,7 @@ def _slots(batch: Batch) -> list[dict[str, str]]:
         return [{}] * count
     gpus = visible_gpus()
     groups = [gpus[start : start + size] for start in range(0, len(gpus) - size + 1, size)]
-    return [{"CUDA_VISIBLE_DEVICES": ",".join(group)} for group in groups[:count]]
+    return [{"CUDA_VISIBLE_DEVICES": ",".join(group)} for group in groups[:count]] or [{}]
 
 
 def _cpus(resources: Resources) -> int:

@@ -20,16 +20,19 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 from trainflow.config.resources import Resources
 from trainflow.errors import InputError
 from trainflow.jobs.batch import Batch
+from trainflow.jobs.conflicts import check_flags, doubts
 from trainflow.jobs.folder import Receipt
 from trainflow.jobs.slurm_queue import SlurmUnavailable, slurm
+from trainflow.jobs.slurm_request import resource_flags, srun_command
 from trainflow.jobs.work import is_inherited
+
+__all__ = ["SlurmRefused", "SlurmSubmitter", "resource_flags", "sbatch_flags", "srun_command"]
 
 # After any of these the job may or may not exist.
 _NO_CLEAR_ANSWER = re.compile(
     "timed out|Unable to contact|Zero Bytes|onnection|temporarily|Unexpected message|Transport endpoint|"
     "Protocol authentication|standby mode|Could not make sense|unknown reason|^$"
 )
-_PLAIN_KEYS = ("account", "partition", "qos", "constraint", "comment", "exclude", "nodelist")
 _SITE_DEFAULTS = ("account", "partition", "qos", "reservation")
 
 
@@ -39,8 +42,12 @@ class SlurmRefused(InputError):
 
 class SlurmSubmitter:
     def check(self, resources: Resources) -> None:
+        check_flags(resources)
         if not shutil.which("sbatch"):
             raise InputError("resources.executor: Slurm's commands are not on PATH. Use a login node, or write local.")
+
+    def doubts(self, resources: Resources) -> list[str]:
+        return list(doubts(resources))
 
     def largest_array(self) -> int:
         with contextlib.suppress(SlurmUnavailable):
@@ -110,7 +117,9 @@ class _Executor(submitit.SlurmExecutor):
         kept = {f"SBATCH_{key.upper()}" for key in _SITE_DEFAULTS if key not in flags}
         dropped = [name for name in os.environ if not is_inherited(name) and name not in kept]
         dropped += ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"]
-        command = ["env", *(f"-u{name}" for name in dropped), "sbatch", str(submission_file_path)]
+        # A site's wrapper may set --export=NONE, or SBATCH_EXPORT. Only the command line beats those.
+        sbatch = ["sbatch", f"--export={flags['export']}", str(submission_file_path)]
+        command = ["env", *(f"-u{name}" for name in dropped), *sbatch]
         if not (secrets := self._request.first.secrets):
             return command
         # An argument would show in `ps`. The folder is private, and the file is gone before sbatch starts.
@@ -136,39 +145,3 @@ def sbatch_flags(batch: Batch) -> dict[str, Any]:
         # Jobs of one name run one at a time, whichever of them is cancelled. An `afternotok` chain does not.
         flags["dependency"] = f"{flags['dependency']},singleton" if "dependency" in flags else "singleton"
     return flags
-
-
-def resource_flags(resources: Resources) -> dict[str, Any]:
-    flags: dict[str, Any] = {key: getattr(resources, key) for key in _PLAIN_KEYS}
-    if nodes := resources.node_count:
-        flags |= {"nodes": nodes, "ntasks-per-node": resources.tasks // nodes, "gpus-per-node": resources.node_gpus}
-    else:
-        flags |= {"ntasks": resources.tasks, "gpus-per-task": 1}
-    flags |= {
-        "cpus-per-task": _cpus_per_task(resources),
-        "cpus-per-gpu": None if _cpus_per_task(resources) else resources.cpus_per_gpu,
-        "mem": None if resources.mem is None else _megabytes(resources.mem),
-        "mem-per-gpu": resources.mem_per_gpu and _megabytes(resources.mem_per_gpu),
-        "time": resources.time,
-    }
-    return {flag: value for flag, value in (flags | resources.sbatch).items() if value}
-
-
-def srun_command(resources: Resources) -> list[str]:
-    command = ["srun", "--unbuffered", "--kill-on-bad-exit=1", "--wait=0"]
-    if cpus := _cpus_per_task(resources):
-        command.append(f"--cpus-per-task={cpus}")  # Slurm 22.05 does not pass it on from sbatch.
-    if not resources.node_count:
-        # Each task is to see all of the job's GPUs on its node, so that LOCAL_RANK picks its own. `--gpu-bind=none`
-        # would unset CUDA_VISIBLE_DEVICES, and show those of other jobs too.
-        command[:0] = ["env", "-uSLURM_GPUS_PER_TASK", "-uSLURM_TRES_PER_TASK"]
-    return command + list(resources.srun_args)
-
-
-def _cpus_per_task(resources: Resources) -> int | None:
-    cpus, left_over = divmod((resources.cpus_per_gpu or 0) * resources.total_gpus, resources.tasks)
-    return resources.cpus_per_task or (None if left_over else cpus or None)
-
-
-def _megabytes(size: int) -> str:
-    return f"{size // 2**30}G" if size % 2**30 == 0 else f"{-(-size // 2**20)}M"

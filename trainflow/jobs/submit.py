@@ -21,6 +21,7 @@ from typing import Protocol
 from trainflow.config.resources import Resources
 from trainflow.errors import InputError
 from trainflow.jobs.batch import RUNNER, SCRIPT, Batch, node_runner
+from trainflow.jobs.conflicts import check_consistent
 from trainflow.jobs.folder import REFUSED, End, Executor, Receipt, Submission
 from trainflow.jobs.local_submit import LocalSubmitter
 from trainflow.jobs.slurm_submit import SlurmSubmitter
@@ -35,6 +36,9 @@ class Submitter(Protocol):
     def check(self, resources: Resources) -> None:
         """Raise InputError for what can be refused without asking a scheduler."""
 
+    def doubts(self, resources: Resources) -> list[str]:
+        """A warning for each setting that the job may not get as it was meant."""
+
     def largest_array(self) -> int: ...
 
     def script(self, batch: Batch) -> str: ...
@@ -47,6 +51,7 @@ SUBMITTERS: dict[Executor, Submitter] = {"local": LocalSubmitter(), "slurm": Slu
 
 
 def check_resources(resources: Resources) -> None:
+    check_consistent(resources)
     SUBMITTERS[executor_of(resources)].check(resources)
 
 
@@ -89,6 +94,8 @@ def _groups(requests: Sequence[tuple[Work, Status]]) -> Iterator[tuple[list[tupl
         alike[key].append((work, status))
     for group in alike.values():
         resources = group[0][0].resources
+        for doubt in SUBMITTERS[executor_of(resources)].doubts(resources):
+            log.warning("%s", doubt)
         size = SUBMITTERS[executor_of(resources)].largest_array() if len(group) > 1 else 1
         starts = range(0, len(group), size)
         for start in starts:

@@ -23,7 +23,6 @@ def member_works(
 ) -> dict[Path, tuple[Work, list[str]]]:
     """Each member's work and files, by its folder. The shares are balanced by the recorded durations."""
     shares = deal(order(files, suite.timings, suite.seed), suite.timings, [0.0] * (resources.node_count or 1))
-    one_node = {"nodes": 1, "tasks_per_node": 1, "gpus": None, "gpus_per_node": resources.node_gpus or None}
     members = {}
     for number, share in enumerate(filter(None, shares), len(list(folder.glob("node-*/jobs"))) + 1):
         place = folder / f"node-{number}"
@@ -31,7 +30,7 @@ def member_works(
         # No requeue: the flow retries at once, and only the files that have no result.
         command, limits = ["{python}", "-P", "-m", "trainflow.testrun.members", str(place)], Limits(max_requeues=0)
         spec = Spec(command, suite.working_dir, limits=limits)
-        members[place] = Work(JobFolder(place), "tests", spec, resources.model_copy(update=one_node)), share
+        members[place] = Work(JobFolder(place), "tests", spec, resources.for_one_node()), share
     return members
 
 
