@@ -1,7 +1,7 @@
 """Make one checkpoint's export."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
 
@@ -17,6 +17,7 @@ from tasks.side_jobs import in_job, job_folder
 from trainflow.checkpoints import Checkpoint, CheckpointGone
 from trainflow.config.checkpoints import Convert
 from trainflow.errors import TrainflowError, TransientError
+from trainflow.export_check import Check, checks_folder, write_check
 from trainflow.lifecycle.child_process import child_process
 from trainflow.lifecycle.keys import convert_key, last_convert_key, made_with, standing_export
 
@@ -70,14 +71,16 @@ def convert(
     placeholders: Mapping[str, Any] | None = None,
     force: bool = False,
     wait: bool | float = True,
+    python: Sequence[str] | None = None,
 ) -> Converted:
     """Turn a checkpoint into a Hugging Face model folder.
 
     Args:
-        folder: Gets `exports/` and `results/`. Flows that share it share their work.
+        folder: Gets `exports/`, `checks/` and `results/`. Flows that share it share their work.
         cwd: Where the user's converter runs, with these further `placeholders`.
         force: Convert again, although an export is there.
         wait: As for `upload`, about another flow that is converting into this folder.
+        python: The command that starts the trainer's Python, where the export is checked. By default, the converter's.
     """
     name, dest, results = checkpoint.name, folder / "exports" / checkpoint.name, Results(folder)
     subjects = str(dest.parent.resolve()), str(dest.resolve())
@@ -99,9 +102,12 @@ def convert(
                 "placeholders": {name: str(value) for name, value in (placeholders or {}).items()},
                 "fingerprint": fingerprint,
             }
-            export = Path(_answer(request, folder, settings, checkpoint.step)["path"])
+            checking = {"python": python, "checks": str(checks_folder(folder) / "models")}
+            answer = _answer(request | checking, job_folder(folder, request), settings, checkpoint.step)
+            export, check = Path(answer["path"]), Check.from_json(answer.get("check"))
             if not export.is_dir():  # A job's answer may be old.
                 raise TransientError(f"{export} was deleted after it was converted.")
+            write_check(folder, name, check)
             results.write(key, result := converted(export, settings))
     except SlotBusy:
         log.info("%s: another flow is converting this run", name)
@@ -109,12 +115,13 @@ def convert(
     except CheckpointGone as error:
         log.warning("%s: not converted. %s", name, error)
         return Converted(status="gone")
-    log.info("%s: %s %s", name, "converted to" if export == dest else "using", export)
+    level = logging.INFO if check.model else logging.WARNING
+    log.log(level, "%s: %s %s, %s", name, "converted to" if export == dest else "using", export, check)
     return result
 
 
-def _answer(request: Mapping[str, Any], folder: Path, settings: Convert, step: int) -> dict[str, Any]:
+def _answer(request: Mapping[str, Any], place: Path, settings: Convert, step: int) -> dict[str, Any]:
     if settings.resources:
-        return in_job(job_folder(folder, request), request, settings.resources)
+        return in_job(place, request, settings.resources)
     with slot("convert-here", step=step) as here:  # A converter may take all of this machine's memory.
         return here.keep(child_process).answer(request, pause)

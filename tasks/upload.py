@@ -21,6 +21,7 @@ from tasks.side_jobs import in_job, job_folder
 from trainflow.checkpoints import Checkpoint, CheckpointGone
 from trainflow.config.resources import Resources
 from trainflow.errors import InputError, TrainflowError, TransientError
+from trainflow.export_check import Check, read_check
 from trainflow.lifecycle.keys import upload_key
 from trainflow.store import upload as uploads
 from trainflow.store.errors import Conflict
@@ -134,6 +135,7 @@ def _send(
 ) -> Uploaded:
     store, name, resources = destination.open(), files.name, destination.store.resources
     kind = "export" if files.layout == "export" else "checkpoint"
+    check = read_check(folder, name.removeprefix(export_name(""))) if kind == "export" else None
     # One upload keeps a link busy by itself. Exports have a slot of their own, so that no checkpoint waits for one.
     subjects = store.url, store.url_of(name)
     try:
@@ -141,10 +143,10 @@ def _send(
             store.claim(destination.owner)
             started = time.monotonic()
             if resources:
-                done = _send_in_job(destination, store, files, folder, resources, force, made_with)
+                done = _send_in_job(destination, store, files, folder, resources, force, made_with, check)
             else:
                 progress = transfer_progress(f"{name}: uploading")
-                options: dict[str, Any] = {"force": force, "progress": progress, "made_with": made_with}
+                options: dict[str, Any] = {"force": force, "progress": progress, "made_with": made_with, "check": check}
                 done = uploads.upload(store, name, files.step, files.files, **options).to_json()
     except SlotBusy:
         log.info("%s: another flow is uploading this run", name)
@@ -176,6 +178,7 @@ def _send_in_job(
     resources: Resources,
     force: bool,
     made_with: str,
+    check: Check | None,
 ) -> dict[str, Any]:
     client, secrets = for_job(destination.store.credentials)
     request = {"work": "upload", "checkpoint": files.to_json(), "url": store.url, "client": client, "force": force}
@@ -183,7 +186,7 @@ def _send_in_job(
     # What needs no reading needs no job.
     if not force and not has_answer(place) and (found := uploads.standing(store, files.name, files.files, made_with)):
         return found.to_json()
-    done = in_job(place, {**request, "made_with": made_with}, resources, secrets)
+    done = in_job(place, {**request, "made_with": made_with, "check": check and check.to_json()}, resources, secrets)
     # The answer may be old, and a node that lacks this machine's AWS settings may have written elsewhere.
     if not (manifest := store.manifest(files.name)) or verify(store, manifest):
         raise TransientError(f"The job reported {store.url_of(files.name)} as uploaded, but it is not whole there.")

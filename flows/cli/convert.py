@@ -1,5 +1,6 @@
 """`trainflow convert`."""
 
+import logging
 import re
 import shlex
 from pathlib import Path
@@ -29,6 +30,7 @@ def convert(
     command: str | None = None,
     validate_command: str | None = None,
     no_check_finite: bool = False,
+    no_check_model: bool = False,
     force: bool = False,
     json: JsonFlag = False,
 ) -> None:
@@ -56,6 +58,8 @@ def convert(
         A command that must succeed on {model} before DEST appears, quoted as one argument.
     no_check_finite
         Accept weights that hold NaN or infinity.
+    no_check_model
+        Accept names and shapes that do not fit the model which config.json describes.
     force
         Replace an earlier export in DEST.
     """
@@ -71,6 +75,7 @@ def convert(
         command=_split("--command", command),
         validate_command=_split("--validate-command", validate_command),
         check_finite=not no_check_finite,
+        check_model=not no_check_model,
     )
     if re.match(r"\w+:/", str(source)) or re.match(r"\w+:/", str(dest)):
         raise InputError("convert works on local paths. Fetch a checkpoint with `trainflow restore URL DEST` first.")
@@ -84,11 +89,15 @@ def convert(
     files = {
         str(file.relative_to(export.path)): file.stat().st_size for file in export.path.rglob("*") if file.is_file()
     }
+    if not export.check.model:
+        logging.getLogger("trainflow").warning("The export is %s.", export.check)
     if json:
-        emit({"source": export.source, "kind": export.kind, "dest": export.path, "files": dict(sorted(files.items()))})
+        about = {"source": export.source, "kind": export.kind, "dest": export.path, "check": export.check.to_json()}
+        emit({**about, "files": dict(sorted(files.items()))})
     else:
         size = f"{len(files)} file{'s' * (len(files) > 1)}, {sum(files.values()) / 2**20:,.1f} MiB"
-        out.print(f"Converted {export.source} ({export.kind}) to {export.path} ({size}).", soft_wrap=True)
+        checked = export.check if export.check.model else "unchecked"
+        out.print(f"Converted {export.source} ({export.kind}) to {export.path} ({size}), {checked}.", soft_wrap=True)
 
 
 def _identify(source: Path) -> "Checkpoint":
@@ -125,14 +134,16 @@ def _split(flag: str, command: str | None) -> list[str] | None:
 
 def _require_free(dest: Path, force: bool) -> None:
     """A slip of the keyboard with --force must not cost a folder that was never an export."""
-    from trainflow.convert.assets import is_asset
+    from trainflow.convert.assets import WEIGHTS_NAME, assets_in
 
     if dest.exists() and not dest.is_dir():
         raise InputError(f"{dest} is a file. Name the folder to make.")
     names = sorted(path.name for path in dest.iterdir()) if dest.exists() else []
-    weights = r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
-    if foreign := [name for name in names if not (is_asset(name) or re.fullmatch(weights, name))]:
-        raise InputError(f"{dest} holds {foreign[0]}, which is no part of an export. Name a new or empty folder.")
+    assets = assets_in(dest)
+    known = {*assets, *(str(folder) for name in assets for folder in Path(name).parents)}
+    found = (path for path in dest.rglob("*") if not (path.is_file() and WEIGHTS_NAME.fullmatch(path.name)))
+    if foreign := next((name for path in found if (name := str(path.relative_to(dest))) not in known), None):
+        raise InputError(f"{dest} holds {foreign}, which is no part of an export. Name a new or empty folder.")
     if names and not force:
         raise InputError(f"{dest} already holds an export. Pass --force to replace it.")
     if dest.resolve() == Path.cwd():

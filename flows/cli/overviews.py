@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from flows.cli.output import out, print_table
+from trainflow.export_check import Check
 from trainflow.lifecycle import tables
 
 
@@ -22,5 +23,7 @@ def print_runs(runs: Sequence[tables.Overview]) -> None:
     for name, key in ("last upload", "url"), ("last export", "export_url"):
         if urls := [row[key] for row in run["checkpoints"] if row[key]]:
             places[name] = urls[-1]
+    if checks := [row["check"] for row in run["checkpoints"] if row["check"]]:
+        places["export"] = Check.from_json(checks[-1])
     out.print("".join(f"\n{name:<12} {place}" for name, place in places.items()), soft_wrap=True)
     return None

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from flows.cli.output import JsonFlag, emit, out
 from flows.cli.transfers import CredentialsFlag, access, bar
+from trainflow.export_check import Check
 
 if TYPE_CHECKING:
     from trainflow.store.run_store import RunStore
@@ -51,13 +52,21 @@ def _check(store: "RunStore", name: str, deep: bool) -> dict[str, Any]:
         problems = [
             f"{file} {problem}" for file, problem in problems_of(store, manifest, deep=deep, progress=report).items()
         ]
-    facts = {"step": manifest.step, "files": len(manifest.files), "size": manifest.size, "level": manifest.level}
+    facts: dict[str, Any] = {
+        "step": manifest.step,
+        "files": len(manifest.files),
+        "size": manifest.size,
+        "level": manifest.level,
+    }
+    if manifest.is_export:
+        facts["check"] = (manifest.check or Check.from_json(None)).to_json()
     return {"name": name, **facts, "problems": problems}
 
 
 def _show(row: dict[str, Any]) -> None:
     if not row["problems"]:
         facts = f"{row['files']} file{'s' * (row['files'] > 1)}, {decimal(row['size'])}"
+        facts += f", {Check.from_json(row['check'])}" if "check" in row else ""
         out.print(Text.assemble(("whole    ", "green"), f"{row['name']} ({facts})"), soft_wrap=True)
         return
     out.print(Text.assemble(("DAMAGED  ", "bold red"), row["name"]), soft_wrap=True)

@@ -1,6 +1,7 @@
 """`trainflow convert`."""
 
 import json
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ def test_says_what_it_converted(trainflow_cli, tmp_path):
         "source": str(CASE / "pytorch_model"),
         "kind": "DeepSpeed ZeRO stage 3, 2 ranks",
         "dest": str(tmp_path / "out"),
+        "check": {"model": None, "reason": ANY},
         "files": {"model.safetensors": (tmp_path / "out/model.safetensors").stat().st_size},
     }
     assert "has no config.json" in result.stderr

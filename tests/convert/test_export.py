@@ -99,7 +99,7 @@ def test_config_and_tokenizer_come_along_and_the_config_follows_the_cast(source,
 @pytest.mark.parametrize(("config", "copied"), [('{"model_type": "llama"}', True), ('{"lr": 0.1}', False)])
 def test_config_beside_the_checkpoint_comes_along_if_it_is_a_models(config, copied, source, tmp_path):
     (source / "config.json").write_text(config)
-    assert (convert(source / "weights.pt", tmp_path / "out") / "config.json").exists() == copied
+    assert (convert(source / "weights.pt", tmp_path / "out", check_model=False) / "config.json").exists() == copied
 
 
 @pytest.mark.parametrize("save", [save_parts, save_safetensors, save_bin])

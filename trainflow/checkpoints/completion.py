@@ -16,7 +16,7 @@ def hf_finished(folder: Path) -> bool:
     state = folder / "trainer_state.json"
     try:
         json.loads(state.read_bytes())
-    except ValueError:
+    except (ValueError, RecursionError):
         return False
     if any(is_cut_short(file) for file in folder.iterdir() if file.suffix in (".pt", ".pth", ".bin")):
         return False
@@ -81,11 +81,15 @@ def open_lm_step(path: Path) -> int | None:
 def index_parts(index: Path) -> list[Path] | None:
     """The files that a Hugging Face index names, if it parses and they are all beside it."""
     try:
-        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        parts = [index.with_name(name) for name in names]
-    except (ValueError, KeyError, TypeError, AttributeError):
+        parts = [index.with_name(name) for name in sorted(set(weight_map(index).values()))]
+    except (ValueError, KeyError, TypeError, RecursionError):
         return None
     return parts if parts and all(part.is_file() for part in parts) else None
+
+
+def weight_map(index: Path) -> dict[str, str]:
+    """The file of each tensor, as a Hugging Face index has it."""
+    return dict(json.loads(index.read_bytes())["weight_map"])
 
 
 def _is_settled(file: Path) -> bool:

@@ -43,7 +43,7 @@ class Convert(Section):
     """How a checkpoint becomes a Hugging Face model folder."""
 
     dtype: DtypeName | None = None
-    """Cast the floating tensors. By default each keeps its precision."""
+    """Cast the floating tensors, but not quantised weights or their scales. By default each keeps its precision."""
     format: Literal["safetensors", "bin"] = "safetensors"
     """`bin` writes `pytorch_model.bin` instead."""
     max_shard_size: Size = Field(default=5 * 2**30, gt=0)
@@ -60,6 +60,9 @@ class Convert(Section):
     """A command that must succeed on the folder `{model}` before the export appears."""
     check_finite: bool = True
     """Refuse an export whose weights hold NaN or infinity."""
+    # Not dumped at its default, since stored results and exports are known by a digest of the dump.
+    check_model: bool = Field(default=True, exclude_if=bool)
+    """Refuse an export whose names and shapes do not fit the model that its config.json describes."""
     resources: Resources | None = None
     """Convert in a job of this size. By default conversion runs beside the flow."""
 

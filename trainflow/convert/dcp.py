@@ -10,7 +10,7 @@ from typing import Any
 
 from trainflow.convert import torchzip
 from trainflow.convert.errors import Unconvertible
-from trainflow.convert.state_dict import select_weights
+from trainflow.convert.state_dict import Selection, select_weights
 from trainflow.convert.tensors import Piece, Shape, Tensor, View, row_major
 from trainflow.convert.unpickle import unpickle
 
@@ -19,7 +19,7 @@ def is_dcp(folder: Path) -> bool:
     return (folder / ".metadata").exists() or any(folder.glob("*.distcp"))
 
 
-def read_dcp(folder: Path, key: str | None, skip: Collection[str]) -> dict[str, Tensor]:
+def read_dcp(folder: Path, key: str | None, skip: Collection[str]) -> Selection:
     described: dict[str, dict[str, Any]] = {}
     places: dict[str, tuple[Any, ...]] = {}
     chunks: defaultdict[str, dict[Shape, Shape]] = defaultdict(dict)
@@ -48,7 +48,7 @@ def read_dcp(folder: Path, key: str | None, skip: Collection[str]) -> dict[str, 
         level = saved
         for part in outer:
             level = level.setdefault(part, {})
-        level[last] = Tensor(dtype, entry["size"], dtype, entry["size"], partial(pieces, name))
+        level[last] = Tensor(dtype, dtype.unpacked(entry["size"]), dtype, entry["size"], partial(pieces, name))
     return select_weights(saved, key, folder)
 
 

@@ -1,5 +1,6 @@
 """Element types. Elements travel as unsigned integers of the same width, since numpy has no bfloat16."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ Bits = NDArray[Any]
 
 class Dtype(NamedTuple):
     name: str
-    """As torch spells it."""
+    """As torch spells it, if it has the type."""
     code: str
     """As safetensors spells it."""
     size: int
@@ -18,6 +19,19 @@ class Dtype(NamedTuple):
     """Its storage class in torch files. Newer types have none."""
     nonfinite: int | None = None
     """The lowest bit pattern, sign aside, that is infinity or NaN."""
+    nan: int | None = None
+    """For a type with no infinity and one NaN: its bit pattern."""
+    packed: int | None = None
+    """For a type that is narrower than a byte: its bits. It travels as bytes."""
+
+    @property
+    def width(self) -> int:
+        """Of an element, in bits."""
+        return self.packed or 8 * self.size
+
+    def unpacked(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """A shape in elements, from torch's, whose last axis counts the bytes of a packed type."""
+        return (*shape[:-1], math.prod(shape[-1:]) * 8 // self.packed) if self.packed else shape
 
     @property
     def bits(self) -> np.dtype[Any]:
@@ -38,6 +52,12 @@ DTYPES = (
     *(FP64, FP32, FP16, BF16, BYTE),
     Dtype("float8_e4m3fn", "F8_E4M3", 1, nonfinite=0x7F),
     Dtype("float8_e5m2", "F8_E5M2", 1, nonfinite=0x7C),
+    Dtype("float8_e4m3fnuz", "F8_E4M3FNUZ", 1, nan=0x80),
+    Dtype("float8_e5m2fnuz", "F8_E5M2FNUZ", 1, nan=0x80),
+    Dtype("float8_e8m0fnu", "F8_E8M0", 1, nan=0xFF),
+    Dtype("float4_e2m1fn_x2", "F4", 1, packed=4),
+    Dtype("", "F6_E2M3", 1, packed=6),
+    Dtype("", "F6_E3M2", 1, packed=6),
     Dtype("complex64", "C64", 8, "ComplexFloatStorage"),
     Dtype("int64", "I64", 8, "LongStorage"),
     Dtype("int32", "I32", 4, "IntStorage"),
@@ -64,6 +84,8 @@ def cast(block: Bits, source: Dtype, target: Dtype) -> Bits:
 
 
 def is_finite(block: Bits, dtype: Dtype) -> bool:
+    if dtype.nan is not None:
+        return not (block == dtype.nan).any()
     if dtype.nonfinite is None or not block.size:
         return True
     # The largest positive element is the signed maximum, and the most negative one is the unsigned maximum.

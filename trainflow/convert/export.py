@@ -5,19 +5,23 @@ import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trainflow.checkpoints import Checkpoint
 from trainflow.config.checkpoints import Convert
-from trainflow.convert.assets import copy_assets, find_assets
+from trainflow.convert.assets import assets_in, copy_assets, find_assets, lacking_code
+from trainflow.convert.casting import cast_weights
 from trainflow.convert.commands import run_command
 from trainflow.convert.dtypes import TARGETS
-from trainflow.convert.errors import ExportRejected
+from trainflow.convert.model_check import Checker, Fit, check_model
+from trainflow.convert.own_converter import written_weights
 from trainflow.convert.sources import Weights, as_recorded, find_source, hugging_face_source
 from trainflow.convert.staging import staged
+from trainflow.convert.state_dict import select_part
 from trainflow.convert.weights import Progress, WeightStream
 from trainflow.errors import InputError, TrainflowError, TransientError
+from trainflow.export_check import Check
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +35,7 @@ class Export:
     """The file or folder that the weights came from."""
     kind: str
     """What that was, in words."""
+    check: Check = field(default_factory=Check)
 
 
 def existing_export(checkpoint: Checkpoint) -> Path | None:
@@ -51,19 +56,35 @@ def export_checkpoint(
     cwd: Path | None = None,
     placeholders: Mapping[str, object] | None = None,
 ) -> Path:
-    """Give the folder that holds a checkpoint's export: its own `unwrapped_model` if that will do, or else `dest`.
+    """The folder of `make_export`."""
+    return make_export(checkpoint, dest, settings, cwd=cwd, placeholders=placeholders).path
+
+
+def make_export(
+    checkpoint: Checkpoint,
+    dest: Path,
+    settings: Convert,
+    *,
+    cwd: Path | None = None,
+    placeholders: Mapping[str, object] | None = None,
+    checker: Checker | None = None,
+) -> Export:
+    """A checkpoint's export: its own `unwrapped_model` if that will do, or else `dest`.
 
     The user's commands run in `cwd`, with any further `placeholders`. Raises CheckpointGone if the trainer deleted
     the checkpoint meanwhile, and TransientError where another try may succeed.
     """
     with _reading(checkpoint):
-        source = None if settings.command else hugging_face_source(checkpoint.path / "unwrapped_model")
-        if source and _fits(source, settings) and not settings.assets:
-            WeightStream(source.tensors, settings.check_finite).check()
-            _validate(source.path, settings, _values(checkpoint, placeholders), cwd)
-            return source.path
-    write_export(checkpoint, dest, settings, cwd=cwd, placeholders=placeholders)
-    return dest
+        own = checkpoint.path / "unwrapped_model"
+        source = None if settings.command or settings.assets else hugging_face_source(own)
+        if source and _fits(source := source.selected(select_part(source.tensors, None, own)), settings):
+            fit = _check(source, assets_in(own), settings, checker)
+            if not fit.prefix:
+                WeightStream(source.tensors, settings.check_finite).check()
+                _validate(own, settings, _values(checkpoint, placeholders), cwd)
+                return Export(own, own, source.kind, fit.check)
+    export = write_export(checkpoint, dest, settings, cwd=cwd, placeholders=placeholders, checker=checker)
+    return replace(export, path=dest)
 
 
 def write_export(
@@ -74,8 +95,9 @@ def write_export(
     cwd: Path | None = None,
     placeholders: Mapping[str, object] | None = None,
     progress: Progress | None = None,
+    checker: Checker | None = None,
 ) -> Export:
-    """Like `export_checkpoint`, but always fill `dest`. What was there is replaced once the new export is whole."""
+    """Like `make_export`, but always fill `dest`. What was there is replaced once the new export is whole."""
     dest, values = dest.resolve(), _values(checkpoint, placeholders)
     if settings.assets and not settings.assets.is_dir():
         raise InputError(f"convert.assets: {settings.assets} is not a folder.")
@@ -88,22 +110,44 @@ def write_export(
         assets, before = find_assets(checkpoint.path, weights, settings.assets), _versions(weights)
         with staged(dest) as folder:
             if source:
-                _write_weights(source, folder, settings, progress)
+                fit = _check(source, assets, settings, checker)
+                _write_weights(source.without(fit.prefix), folder, settings, progress)
+                copy_assets(assets, folder, TARGETS.get(settings.dtype or ""))
             else:
-                _run_converter(folder, settings, values, cwd)
-            copy_assets(assets, folder, TARGETS.get(settings.dtype or ""))
+                run_command("converter", settings.command or (), {**values, "output_dir": folder}, cwd)
+                fit = _check_converted(folder, assets, settings, checker)
             # Offsets that were read from one version of a file would cut another into plausible, wrong weights.
             if source and _versions(weights) != before:
                 raise TransientError(f"{weights} changed while it was being converted.")
             checkpoint.require_present()
             _validate(folder, settings, values, cwd)
-    if source and not assets.keys() & {"config.json", "adapter_config.json"}:
-        log.warning("%s has no config.json, which from_pretrained needs. Set convert.assets (--assets).", dest)
-    return Export(dest, weights, source.kind if source else "your command")
+    return Export(dest, weights, source.kind if source else "your command", fit.check)
+
+
+def _check(weights: Weights, assets: dict[str, Path], settings: Convert, checker: Checker | None) -> Fit:
+    if lacking := lacking_code(assets):
+        log.warning(
+            "%s: its config names %s, which is not there. Set convert.assets (--assets).", weights.path, lacking[0]
+        )
+    if not settings.check_model:
+        return Fit(Check(reason="convert.check_model is false"))
+    config = assets.get("config.json")
+    return check_model(weights, config, checker or Checker(), can_rename=not settings.command)
+
+
+def _check_converted(folder: Path, assets: dict[str, Path], settings: Convert, checker: Checker | None) -> Fit:
+    written = written_weights(folder)
+    assets = assets | assets_in(folder)
+    copy_assets(assets, folder, None)
+    if not written:
+        return Fit(Check(reason="the converter wrote no Hugging Face weights that trainflow reads, not even for NaN"))
+    fit = _check(written, assets, settings, checker)
+    WeightStream(written.tensors, settings.check_finite).check()
+    return fit
 
 
 def _write_weights(source: Weights, folder: Path, settings: Convert, progress: Progress | None) -> None:
-    tensors = {name: tensor.to(TARGETS.get(settings.dtype or "")) for name, tensor in source.tensors.items()}
+    tensors = cast_weights(source.tensors, TARGETS.get(settings.dtype or ""))
     stream = WeightStream(tensors, settings.check_finite, progress)
     if _fits(source, settings):
         stream.check()
@@ -111,7 +155,7 @@ def _write_weights(source: Weights, folder: Path, settings: Convert, progress: P
             shutil.copyfile(file, folder / file.name)  # A hard link would change if the trainer saved over it.
         return
     name = "pytorch_model.bin" if settings.format == "bin" else "model.safetensors"
-    if source.ready and source.ready[0].name.startswith("adapter_"):
+    if source.is_adapter:
         name = f"adapter_model.{settings.format}"
     with as_recorded(source.path):
         stream.write(folder, name, settings.max_shard_size)
@@ -119,26 +163,14 @@ def _write_weights(source: Weights, folder: Path, settings: Convert, progress: P
 
 def _fits(source: Weights, settings: Convert) -> bool:
     """Whether a source is Hugging Face weights that no setting asks to change."""
-    dtype = TARGETS.get(settings.dtype or "")
+    cast = cast_weights(source.tensors, TARGETS.get(settings.dtype or ""))
     return (
         bool(source.ready)
         and not settings.key
-        and all(tensor.to(dtype).dtype == tensor.dtype for tensor in source.tensors.values())
+        and all(cast[name].dtype == tensor.dtype for name, tensor in source.tensors.items())
         and (settings.format != "bin" or source.ready[0].suffix == ".bin")
         and settings.max_shard_size == Convert().max_shard_size
     )
-
-
-def _run_converter(folder: Path, settings: Convert, values: Mapping[str, object], cwd: Path | None) -> None:
-    run_command("converter", settings.command or (), {**values, "output_dir": folder}, cwd)
-    if not any(folder.iterdir()):
-        raise ExportRejected("The converter wrote nothing. It must fill the folder {output_dir}.")
-    if written := hugging_face_source(folder):
-        WeightStream(written.tensors, settings.check_finite).check()
-    elif any(folder.glob("model*.safetensors*")):
-        raise ExportRejected("The converter left safetensors files that are truncated, or an index with missing parts.")
-    elif settings.check_finite:
-        log.warning("The converter wrote no Hugging Face weights, so its output was not checked for NaN.")
 
 
 def _validate(folder: Path, settings: Convert, values: Mapping[str, object], cwd: Path | None) -> None:

@@ -3,16 +3,17 @@
 import fnmatch
 import re
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from trainflow.checkpoints import Scanner
-from trainflow.checkpoints.completion import index_parts
+from trainflow.checkpoints.completion import index_parts, weight_map
 from trainflow.convert import safetensors, torchzip
 from trainflow.convert.dcp import is_dcp, read_dcp
 from trainflow.convert.errors import Unconvertible
-from trainflow.convert.state_dict import select_weights
+from trainflow.convert.state_dict import Selection, select_part, select_weights
 from trainflow.convert.tensors import Tensor
 from trainflow.convert.zero import is_deepspeed, read_deepspeed
 
@@ -39,32 +40,61 @@ class Weights:
     path: Path
     """The file or folder that holds the weights."""
     tensors: Mapping[str, Tensor]
+    key: str = ""
+    """Where they are in it."""
     ready: tuple[Path, ...] = ()
     """For Hugging Face weights: the files, which can be used as they are."""
+    is_adapter: bool = False
+
+    def key_of(self, prefix: str) -> str:
+        """The `key` that selects the tensors whose names have this prefix."""
+        return f"{self.key}.{prefix}".strip(".")
+
+    def selected(self, selection: Selection) -> Self:
+        """With these tensors. Under other names, the files will no longer do."""
+        is_same = selection.tensors.keys() == self.tensors.keys()
+        return replace(self, tensors=selection.tensors, key=selection.key, ready=self.ready if is_same else ())
+
+    def without(self, prefix: str) -> Self:
+        """Less a wrapper's attribute."""
+        tensors = {name.removeprefix(prefix): tensor for name, tensor in self.tensors.items()}
+        return self.selected(Selection(tensors, self.key_of(prefix)))
 
 
 def find_source(path: Path, key: str | None = None, skip: Collection[str] = ()) -> Weights:
     """The weights in a checkpoint of any format that we read."""
     with as_recorded(path):
         source = _in_folder(path, key, skip) if path.is_dir() else _in_file(path, key, skip)
-    if _is_hollow(source.tensors):
-        raise Unconvertible(f"{source.path} holds ZeRO-3's empty placeholders, not weights. Convert the ZeRO folder.")
+    _require_data(source.tensors, source.path)
     return source
 
 
 def hugging_face_source(folder: Path) -> Weights | None:
     """The model that is already in a folder, if there is one and it is whole."""
     for name in HUGGING_FACE_WEIGHTS:
-        index = folder / f"{name}.index.json"
-        parts = [folder / name] if (folder / name).is_file() else index_parts(index) if index.is_file() else None
-        try:
-            tensors = {name: tensor for part in parts or () for name, tensor in _read_part(part).items()}
-        except Unconvertible:
-            continue
-        if parts and tensors and not _is_hollow(tensors):
-            ready = tuple(parts) if parts == [folder / name] else (*parts, index)
-            return Weights("Hugging Face weights", folder, tensors, ready)
+        with suppress(Unconvertible):
+            if found := read_hugging_face(folder, name):
+                return found
     return None
+
+
+def read_hugging_face(folder: Path, name: str) -> Weights | None:
+    """The weights in the file of this name, or in the parts that its index names. Any that are there must be whole."""
+    file, index = folder / name, folder / f"{name}.index.json"
+    if file.is_file():
+        ready, tensors = [file], _read_part(file)
+    elif not index.is_file():
+        return None
+    elif parts := index_parts(index):
+        ready, tensors = [*parts, index], {name: one for part in parts for name, one in _read_part(part).items()}
+        if lacking := [name for name in weight_map(index) if name not in tensors and "_extra_state" not in name]:
+            raise Unconvertible(f"{index} names {lacking[0]}, which is in none of its files. Use another checkpoint.")
+    else:
+        raise Unconvertible(f"{index} names a file that is missing, or is damaged itself. Use another checkpoint.")
+    if not tensors:
+        raise Unconvertible(f"{ready[-1]} holds no tensors. Use another checkpoint.")
+    _require_data(tensors, folder)
+    return Weights("Hugging Face weights", folder, tensors, ready=tuple(ready), is_adapter=name.startswith("adapter_"))
 
 
 @contextmanager
@@ -80,12 +110,12 @@ def as_recorded(path: Path) -> Iterator[None]:
 
 def _in_folder(folder: Path, key: str | None, skip: Collection[str]) -> Weights:
     if source := hugging_face_source(folder / "unwrapped_model") or hugging_face_source(folder):
-        return Weights(source.kind, source.path, select_weights(source.tensors, key, folder)) if key else source
+        return source.selected(select_part(source.tensors, key, source.path))
     if is_deepspeed(folder):
-        kind, tensors = read_deepspeed(folder, key, skip)
-        return Weights(kind, folder, tensors)
+        kind, selection = read_deepspeed(folder, key, skip)
+        return Weights(kind, folder, *selection)
     if is_dcp(folder):
-        return Weights("torch.distributed.checkpoint", folder, read_dcp(folder, key, skip))
+        return Weights("torch.distributed.checkpoint", folder, *read_dcp(folder, key, skip))
     if ranks := sorted(folder.glob("mp_rank_*")):
         if len(ranks) > 1:
             raise _model_parallel(folder)
@@ -107,8 +137,8 @@ def _in_folder(folder: Path, key: str | None, skip: Collection[str]) -> Weights:
 
 def _only_weights_file(folder: Path) -> Path:
     for name in HUGGING_FACE_WEIGHTS:
-        if (index := folder / f"{name}.index.json").exists():
-            raise Unconvertible(f"{index} names a file that is missing or truncated. Use another checkpoint.")
+        if (folder / f"{name}.index.json").exists():
+            read_hugging_face(folder, name)  # For its refusal.
     files = [
         file
         for file in sorted(folder.iterdir())
@@ -129,13 +159,14 @@ def _in_file(file: Path, key: str | None, skip: Collection[str]) -> Weights:
         return _in_folder(file.parent, key, skip)  # By itself it is one rank's part, or no weights at all.
     if re.search(r"-\d+-of-\d+\.", file.name):
         raise Unconvertible(f"{file} is one part of a model. Name its folder.")
+    is_adapter = file.stem == "adapter_model"
     if file.suffix == ".safetensors":
-        return Weights("safetensors", file, select_weights(safetensors.load(file), key, file))
+        return Weights("safetensors", file, *select_weights(safetensors.load(file), key, file), is_adapter=is_adapter)
     saved = torchzip.load(file, skip)
     arguments = getattr(saved.get("args"), "state", None) if isinstance(saved, dict) else None
     if isinstance(arguments, dict) and any((arguments.get(degree) or 1) > 1 for degree in _MEGATRON_DEGREES):
         raise _model_parallel(file)
-    return Weights("torch file", file, select_weights(saved, key, file))
+    return Weights("torch file", file, *select_weights(saved, key, file), is_adapter=is_adapter)
 
 
 def _read_part(file: Path) -> dict[str, Tensor]:
@@ -146,9 +177,10 @@ def _read_part(file: Path) -> dict[str, Tensor]:
         return {name: Tensor.of(view) for name, view in saved.items() if "_extra_state" not in name}
 
 
-def _is_hollow(tensors: Mapping[str, Tensor]) -> bool:
+def _require_data(tensors: Mapping[str, Tensor], path: Path) -> None:
     """Under ZeRO-3, a model's own state dict has an empty vector in place of each parameter."""
-    return any(tensor.shape == (0,) and name.endswith("weight") for name, tensor in tensors.items())
+    if any(tensor.shape == (0,) and name.endswith("weight") for name, tensor in tensors.items()):
+        raise Unconvertible(f"{path} holds ZeRO-3's empty placeholders, not weights. Convert the ZeRO folder.")
 
 
 def _model_parallel(path: Path) -> Unconvertible:

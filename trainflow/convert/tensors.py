@@ -66,13 +66,14 @@ class Tensor(NamedTuple):
     shape: Shape
     stored: Dtype
     grid: Shape
-    """The shape that the pieces tile: `shape`, or `(numel,)` where the tensor was flattened before it was split."""
+    """The shape that the pieces tile: `shape`, or a flat one. For a packed type it counts bytes."""
     pieces: Callable[[], Sequence[Piece]]
     """Asked for late: a thousand ranks times a thousand tensors would not fit in memory."""
 
     @classmethod
     def of(cls, view: View) -> "Tensor":
-        return cls(view.dtype, view.shape, view.dtype, view.shape, lambda: [Piece((0,) * len(view.shape), view)])
+        shape, corner = view.dtype.unpacked(view.shape), (0,) * len(view.shape)
+        return cls(view.dtype, shape, view.dtype, view.shape, lambda: [Piece(corner, view)])
 
     @classmethod
     def joined(cls, dtype: Dtype, shape: Shape, runs: Callable[[], Sequence[View]]) -> "Tensor":
@@ -87,7 +88,7 @@ class Tensor(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.size
+        return math.prod(self.grid) * self.dtype.size
 
     def to(self, dtype: Dtype | None) -> "Tensor":
         return self._replace(dtype=dtype) if dtype and self.stored.castable else self

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from trainflow.convert.dtypes import Bits
-from trainflow.convert.errors import Unconvertible
-from trainflow.convert.tensors import Tensor, row_major
+from trainflow.convert.errors import Unconvertible, Unreadable
+from trainflow.convert.tensors import Shape, Tensor, row_major
 from trainflow.convert.unpickle import Storage, unpickle
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -26,18 +26,18 @@ def load(path: Path, skip: Collection[str] = (), start: int = 0, length: int | N
         try:
             archive = zipfile.ZipFile(window)
             members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+            if "data.pkl" in members and any(member.compress_type for member in members.values()):
+                raise Unconvertible(f"{path} was compressed after it was saved. Load and save it again with torch.")
             content = archive.read(members["data.pkl"])
             byte_order = archive.read(members["byteorder"]) if "byteorder" in members else b"little"
         except (zipfile.BadZipFile, KeyError, ValueError, EOFError, NotImplementedError, RuntimeError):
-            raise Unconvertible(f"{path} {_diagnose(window.read_at(0, 4))}") from None
+            raise _diagnose(path, window.read_at(0, 4)) from None
         if byte_order != b"little":
             raise Unconvertible(f"{path} was saved on a big-endian machine. Load and save it again with torch.")
 
         def storage(pid: Any) -> Storage:
             _, dtype, key, _, _ = pid
             member = members[f"data/{key}"]
-            if member.compress_type != zipfile.ZIP_STORED:
-                raise Unconvertible(f"{path} was compressed after it was saved. Load and save it again with torch.")
             magic, *lengths = _LOCAL_HEADER.unpack(window.read_at(member.header_offset, _LOCAL_HEADER.size))
             if magic != b"PK\x03\x04":
                 raise ValueError(f"storage {key} is not where the zip's directory puts it")
@@ -62,12 +62,12 @@ def save(path: Path, tensors: Mapping[str, Tensor], blocks: Callable[[str], Iter
                     member.write(block.data)
 
 
-def _diagnose(head: bytes) -> str:
+def _diagnose(path: Path, head: bytes) -> Unconvertible:
     if b"PK\x03\x04".startswith(head):
-        return "is truncated or damaged: torch.save did not finish it. Use another checkpoint."
+        return Unconvertible(f"{path} is truncated or damaged: torch.save did not finish it. Use another checkpoint.")
     if head.startswith(pickle.PROTO):
-        return "is a bare pickle, or in the format of torch before 1.6. Load and save it again with torch."
-    return "was not written by torch.save."
+        return Unreadable(f"{path} is a bare pickle, or from torch before 1.6. Load and save it again with torch.")
+    return Unconvertible(f"{path} was not written by torch.save.")
 
 
 def _pickled(tensors: Mapping[str, Tensor]) -> bytes:
@@ -95,11 +95,21 @@ def _pickled(tensors: Mapping[str, Tensor]) -> bytes:
             version, kind, size = 3, named("torch.storage", "UntypedStorage"), 1
             extra = named("torch", tensor.dtype.name)
         storage = group(plain("storage"), kind, *map(plain, (str(key), "cpu", tensor.nbytes // size)))
-        layout = map(plain, (0, tensor.shape, row_major(tensor.shape), False))
+        shape = _torch_shape(name, tensor)
+        layout = map(plain, (0, shape, row_major(shape), False))
         arguments = group(storage + pickle.BINPERSID, *layout, hooks, extra)
         rebuild = named("torch._utils", f"_rebuild_tensor_v{version}")
         parts += [plain(name), rebuild, arguments, pickle.REDUCE, pickle.SETITEM]
     return b"".join([*parts, pickle.STOP])
+
+
+def _torch_shape(name: str, tensor: Tensor) -> Shape:
+    if not tensor.dtype.packed:
+        return tensor.shape
+    size, left_over = divmod(tensor.shape[-1] * tensor.dtype.packed, 8)
+    if left_over or not tensor.dtype.name:
+        raise Unconvertible(f"torch has no type for {name}, which is {tensor.dtype.code}. Use the format safetensors.")
+    return *tensor.shape[:-1], size
 
 
 class _Window(io.RawIOBase):

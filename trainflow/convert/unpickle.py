@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from trainflow.checkpoints.torchfile import Inert
 from trainflow.convert.dtypes import BYTE, DTYPES, Dtype
-from trainflow.convert.errors import Unconvertible
+from trainflow.convert.errors import Unconvertible, Unreadable
 from trainflow.convert.tensors import View
 
 # What trainers save beside their weights: settings, counters, RNG states and DCP's metadata.
@@ -98,11 +98,11 @@ class _Unpickler(pickle.Unpickler):
         if dotted in self._skip:
             return type(name, (Skipped,), {})
         if re.search(r"wrapper_subclass|DTensor|ShardedTensor|_rebuild_(q|sparse_|meta_|nested_)tensor", dotted):
-            raise Unconvertible(
+            raise Unreadable(
                 f"{self._path} holds tensors that are sharded, quantized, sparse or without data ({dotted}). "
                 "Save a full state dict, or save with torch.distributed.checkpoint."
             )
-        raise Unconvertible(
+        raise Unreadable(
             f"{self._path}: its pickle asks for {dotted}, which is not on the allow-list. Nothing was run. "
             "If that is only a setting, name it in convert.skip_classes (--skip-class) and it is passed over unrun."
         )

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from trainflow.convert import torchzip
 from trainflow.convert.dtypes import FP32
 from trainflow.convert.errors import Unconvertible
-from trainflow.convert.state_dict import select_weights, unwrap
+from trainflow.convert.state_dict import Selection, select_part, select_weights
 from trainflow.convert.tensors import Shape, Tensor, View
 
 _OLDEST_VERSION = (0, 15)
@@ -32,7 +32,7 @@ def is_deepspeed(folder: Path) -> bool:
     return any(folder.glob("*mp_rank_*_states.pt"))
 
 
-def read_deepspeed(folder: Path, key: str | None, skip: Collection[str]) -> tuple[str, dict[str, Tensor]]:
+def read_deepspeed(folder: Path, key: str | None, skip: Collection[str]) -> tuple[str, Selection]:
     """Say what kind of checkpoint it is, and give its weights."""
     for (pattern, kind), file in itertools.product(_UNSUPPORTED_FILES.items(), sorted(folder.iterdir())):
         if re.fullmatch(pattern, file.name):
@@ -67,7 +67,7 @@ def read_deepspeed(folder: Path, key: str | None, skip: Collection[str]) -> tupl
     tensors = _with_untrained(folder, model, tensors, stage3)
     stage = 3 if stage3 else 2 if model.get("frozen_param_shapes") is not None else "1 or 2"
     kind = f"DeepSpeed ZeRO stage {stage}, {ranks} rank{'s' * (ranks > 1)}"
-    return kind, select_weights(unwrap(tensors, folder), key, folder) if key else unwrap(tensors, folder)
+    return kind, select_part(tensors, key, folder)
 
 
 def _refuse_unsupported(folder: Path, model: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from trainflow.config.checkpoints import Convert, CustomLayout
 from trainflow.config.fields import Name
 from trainflow.config.store import LogSync, Store
 from trainflow.errors import InputError
+from trainflow.jobs.interpreter import recorded_python
 from trainflow.runs.preparing import code_in_use
 from trainflow.runs.run import Run, is_run_folder
 from trainflow.store.urls import open_backend
@@ -63,10 +64,12 @@ class CheckpointFolder:
         return Scanner(self.checkpoint_dir, self.layout)
 
     def converter_options(self) -> dict[str, Any]:
-        """Where a user's converter runs, and the placeholders that it has."""
+        """Where a user's converter runs, the placeholders that it has, and the Python that an export is checked in."""
         if not self.run:
             return {}
-        return {"cwd": self.code or code_in_use(self.run), "placeholders": self.run.values}
+        configured = self.run.experiment.resources.python
+        python = recorded_python(self.run.jobs) or (configured and [configured])
+        return {"cwd": self.code or code_in_use(self.run), "placeholders": self.run.values, "python": python}
 
 
 def folder_to_publish(

@@ -17,6 +17,7 @@ from trainflow.checkpoints import Checkpoint, CheckpointGone
 from trainflow.errors import TrainflowError
 from trainflow.evaluations.pairs import Pair
 from trainflow.evaluations.scores import CheckpointId, Score, in_order, read_scores
+from trainflow.export_check import Check, read_check
 from trainflow.lifecycle import keys
 from trainflow.lifecycle.folder import CheckpointFolder
 from trainflow.lifecycle.own_tasks import own_tasks_of
@@ -62,6 +63,8 @@ class CheckpointState:
     export: Path | None = None
     """Its export on the disk, where that is known to be made with the present settings."""
     export_uploaded: InStore = InStore.NO
+    check: Check | None = None
+    """Of its export, once that has been read."""
     must_convert: bool = False
     """An export on the disk is not to be trusted, whatever a result says."""
     own_tasks_done: set[str] = field(default_factory=set)
@@ -202,7 +205,7 @@ class Inventory:
     def add_export(self, name: str, export: Path) -> None:
         """A task has converted a checkpoint."""
         if (state := self.checkpoints[name]).local:
-            state.export, state.must_convert = export, False
+            state.export, state.must_convert, state.check = export, False, None
 
     def add_own_task(self, name: str, task: str) -> None:
         """A task of the user's has had a checkpoint's export."""
@@ -242,6 +245,11 @@ class Inventory:
     def export_tag(self, name: str) -> str | None:
         """The tag of the manifest of a checkpoint's export, if the store lists one."""
         return self.tags.get(escape(export_name(name)))
+
+    def check_of(self, state: CheckpointState) -> Check:
+        """Of its export: as the store's manifest has it where that was read, or else as its conversion recorded."""
+        check = state.check = state.check or read_check(state.work_dir, state.name)
+        return check
 
     def warn_once(self, text: str, about: str | None = None) -> None:
         """Log a warning, unless it or another `about` the same thing has been given."""
@@ -308,6 +316,7 @@ class Inventory:
             return False  # Its upload will say so.
         if not manifest:
             return False
+        state.check = manifest.check or Check.from_json(None)
         if manifest.made_with:
             if self.recall and _is_of_earlier_save(manifest, state.local):
                 return False  # A flow was killed between the upload of the new save and that of its export.

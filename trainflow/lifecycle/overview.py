@@ -62,6 +62,7 @@ def _row(inventory: Inventory, state: CheckpointState, activity: Mapping[Need, s
         "step": state.id.step,
         "saved": state.saved,
         "converted": activity.get(Need(TaskName.CONVERT, folder.path, name), str(converted)),
+        "check": None if converted is InStore.NO else inventory.check_of(state).to_json(),
         "uploaded": activity.get(Need(TaskName.UPLOAD, folder.path, name), uploaded),
         "url": None if state.uploaded is InStore.NO else inventory.url_of(name),
         "export_url": inventory.url_of(export_name(name)) if inventory.export_tag(name) else None,

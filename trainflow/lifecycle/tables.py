@@ -40,6 +40,7 @@ def checkpoints_table(runs: Sequence[Overview]) -> Table:
             "step": str(row["step"]),
             "saved": clock(row["saved"]),
             "converted": row["converted"],
+            "export": ("checked" if row["check"]["model"] else "unchecked") if row["check"] else "",
             "uploaded": row["uploaded"],
             "evaluated": _evaluated(row["evaluations"]),
             "pruned": "yes" if row["pruned"] else "no",

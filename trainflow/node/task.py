@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from trainflow.jobs.folder import JobFolder, tail
+from trainflow.jobs.interpreter import record_python
 from trainflow.node import family
 from trainflow.node.reports import BEAT_SECONDS, Ending, Exit, Reports
 from trainflow.placeholders import fill
@@ -113,8 +114,11 @@ class Task:
         for name in "rank", "local_rank", "world_size", "master_addr", "master_port":
             environment[name.upper()] = values[name]
         environment |= {name: fill(value, values) for name, value in self.spec.env.items()}
+        arguments = [fill(argument, values) for argument in command]
+        if self.rank == 0 and self.spec.training and command is self.spec.command:
+            record_python(self.folder, arguments, environment, self.start.work_dir)
         return subprocess.Popen(
-            [fill(argument, values) for argument in command],
+            arguments,
             cwd=work_dir,
             env=environment | {family.VARIABLE: self.mark},
             stdin=subprocess.DEVNULL,

@@ -20,7 +20,7 @@ def run_files(
     ]
     skip = [scanner.directory / name for name in names] + [Path(store.url), Path(store.url).parent]
     if is_run_folder(folder):
-        skip += [folder / name for name in ("code", "exports", "jobs", "publishing", "restored", "results")]
+        skip += [folder / name for name in ("checks", "code", "exports", "jobs", "publishing", "restored", "results")]
     files = select(folder, include, exclude, ended=ended, skip=[*skip, scanner.directory])
     if scanner.directory.resolve() != folder.resolve():
         for name, path in select(scanner.directory, include, exclude, ended=ended, skip=[*skip, folder]).items():

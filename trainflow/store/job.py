@@ -14,6 +14,7 @@ from typing import Any
 
 from trainflow.checkpoints import Checkpoint, CheckpointGone
 from trainflow.errors import InputError, TrainflowError, TransientError
+from trainflow.export_check import Check
 from trainflow.records import read_record, write_record
 from trainflow.store.errors import Conflict
 
@@ -53,16 +54,18 @@ def take_answer(folder: Path) -> dict[str, Any] | None:
 
 def _convert(request: Mapping[str, Any]) -> dict[str, Any]:
     from trainflow.config.checkpoints import Convert
-    from trainflow.convert import export_checkpoint
+    from trainflow.convert import Checker, make_export
 
-    export = export_checkpoint(
+    memory = request.get("checks") and Path(request["checks"])
+    export = make_export(
         Checkpoint.from_json(request["checkpoint"]),
         Path(request["dest"]),
         Convert.model_validate(request["settings"]),
         cwd=request["cwd"] and Path(request["cwd"]),
         placeholders=request["placeholders"],
+        checker=Checker(request.get("python") or [sys.executable], memory),
     )
-    return {"path": str(export)}
+    return {"path": str(export.path), "check": export.check.to_json()}
 
 
 def _upload(request: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,6 +75,7 @@ def _upload(request: Mapping[str, Any]) -> dict[str, Any]:
     store = RunStore(request["url"], lambda: request["client"])
     checkpoint = Checkpoint.from_json(request["checkpoint"])
     options = {"force": request["force"], "made_with": request.get("made_with", "")}
+    options["check"] = Check.from_json(request["check"]) if request.get("check") else None
     return upload(store, checkpoint.name, checkpoint.step, checkpoint.files, **options).to_json()
 
 

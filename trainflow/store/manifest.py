@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from trainflow.export_check import Check
 from trainflow.records import FORMAT
 from trainflow.store.backend import Level
 from trainflow.store.content import Digest, LocalFile
@@ -79,6 +80,8 @@ class Manifest:
     files: Mapping[str, StoredFile]
     made_with: str = ""
     """For an export, a digest of the settings of its conversion. The first release wrote none."""
+    check: Check | None = None
+    """For an export, whether it was checked against its model. None counts as unchecked."""
 
     @property
     def size(self) -> int:
@@ -98,7 +101,8 @@ class Manifest:
     def to_json(self) -> dict[str, Any]:
         files = {name: file.to_json() for name, file in sorted(self.files.items())}
         about = {"name": self.name, "step": self.step, "level": self.level, "published": self.published}
-        return {**about, **({"made_with": self.made_with} if self.made_with else {}), "files": files}
+        of_export = {"made_with": self.made_with, "check": self.check and self.check.to_json()}
+        return {**about, **{name: value for name, value in of_export.items() if value}, "files": files}
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
@@ -109,7 +113,8 @@ class Manifest:
             if not is_inside(name):
                 raise ValueError(f"{name!r} leads out of its folder")
         level, published = Level(fields["level"]), str(fields["published"])
-        return cls(fields["name"], int(fields["step"]), level, published, files, str(fields.get("made_with", "")))
+        made_with, check = str(fields.get("made_with", "")), fields.get("check") and Check.from_json(fields["check"])
+        return cls(fields["name"], int(fields["step"]), level, published, files, made_with, check)
 
 
 class DamagedRecord(StoreError):

@@ -12,6 +12,7 @@ from typing import Any
 
 from trainflow.checkpoints import CheckpointGone
 from trainflow.errors import InputError, TrainflowError
+from trainflow.export_check import Check
 from trainflow.store.backend import Level
 from trainflow.store.content import LocalFile
 from trainflow.store.errors import Conflict, Overtaken, SourceChanged, StoreError, os_errors
@@ -55,15 +56,17 @@ def upload(
     force: bool = False,
     progress: Progress | None = None,
     made_with: str = "",
+    check: Check | None = None,
 ) -> Upload:
     """Safe to repeat, to kill, and to run twice at once. `force` sends every file again, over whatever is there.
 
     An export gives the digest of the settings that it was `made_with`, and replaces one that others made.
+    Its `check` goes into the manifest.
     """
     if name in RESERVED:
         raise InputError(f"The store needs the name {name} for itself. Rename that checkpoint.")
     try:
-        result = _upload(store, name, step, files, force, progress, made_with)
+        result = _upload(store, name, step, files, force, progress, made_with, check)
     except Overtaken:
         _withdraw_if_untrue(store, name)
         raise
@@ -121,7 +124,14 @@ def _conflict(store: RunStore, name: str, file: str) -> Conflict:
 
 
 def _upload(
-    store: RunStore, name: str, step: int, files: Files, force: bool, progress: Progress | None, made_with: str
+    store: RunStore,
+    name: str,
+    step: int,
+    files: Files,
+    force: bool,
+    progress: Progress | None,
+    made_with: str,
+    check: Check | None,
 ) -> Upload:
     sources = _snapshot(store, name, files)
     try:
@@ -145,7 +155,7 @@ def _upload(
     missing = {file: source for file, source in sources.items() if file not in kept}
     sent, adopted = _transfer(store, name, missing, adopt=not force, published=adding or force, progress=progress)
     now = datetime.now(UTC).isoformat(timespec="seconds")
-    manifest = Manifest(name, step, store.backend.level, now, {**kept, **adopted, **sent}, made_with)
+    manifest = Manifest(name, step, store.backend.level, now, {**kept, **adopted, **sent}, made_with, check)
 
     if files().keys() != sources.keys():
         raise SourceChanged(f"Files came or went in {name} during its upload.")

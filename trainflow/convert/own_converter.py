@@ -1,0 +1,51 @@
+"""What a user's converter has left in its folder."""
+
+from pathlib import Path
+
+from trainflow.checkpoints.completion import index_parts
+from trainflow.checkpoints.torchfile import is_cut_short
+from trainflow.convert import safetensors
+from trainflow.convert.assets import WEIGHTS_NAME
+from trainflow.convert.errors import ExportRejected, Unconvertible, Unreadable
+from trainflow.convert.sources import HUGGING_FACE_WEIGHTS, Weights, read_hugging_face
+from trainflow.convert.wrappers import unwrap
+
+
+def written_weights(folder: Path) -> Weights | None:
+    """Its Hugging Face weights, or None where it wrote another format. Raises ExportRejected unless all is whole."""
+    if not any(path.is_file() for path in folder.rglob("*")):
+        raise ExportRejected("The converter wrote nothing. It must fill the folder {output_dir}.")
+    try:
+        for path in sorted(folder.rglob("*")):
+            _require_whole(path)
+        weights = next(filter(None, (read_hugging_face(folder, name) for name in HUGGING_FACE_WEIGHTS)), None)
+        if weights and (wrapped := sorted(weights.tensors.keys() - unwrap(weights.tensors, folder).keys())):
+            raise Unconvertible(f"{wrapped[0]} has a wrapper in its name, so from_pretrained would not load it.")
+    except Unreadable:
+        return None
+    except Unconvertible as error:
+        cause = str(error).replace(str(folder), "{output_dir}").removesuffix(" Use another checkpoint.")
+        raise ExportRejected(f"The converter's output is no export: {cause}") from None
+    return weights
+
+
+def _require_whole(path: Path) -> None:
+    is_weights = WEIGHTS_NAME.fullmatch(path.name)
+    if path.is_symlink() and not path.exists():
+        raise Unconvertible(f"{path} is a link to a file that is missing.")
+    if path.is_dir():
+        if is_weights:
+            raise Unconvertible(f"{path} is a folder, where from_pretrained looks for a file. Write into its parent.")
+    elif path.name.endswith((".safetensors.index.json", ".bin.index.json")):
+        if not index_parts(path):
+            raise Unconvertible(f"{path} names a file that is missing, or is damaged itself.")
+    elif path.suffix == ".safetensors":
+        safetensors.load(path)
+    elif (is_weights or path.suffix in (".pt", ".pth")) and is_cut_short(path):
+        raise Unconvertible(f"{path} is truncated.")
+    if (
+        is_weights
+        and is_weights[2]
+        and not path.with_name(path.name.replace(is_weights[2], "") + ".index.json").exists()
+    ):
+        raise Unconvertible(f"{path} is one part of a model, and has no index.")
