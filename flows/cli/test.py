@@ -12,6 +12,7 @@ from cyclopts import App, Parameter
 from pydantic import BaseModel, ValidationError
 
 from flows.cli.output import JsonFlag, emit
+from trainflow.config.paths import existing_path, naming
 from trainflow.config.resources import Resources
 from trainflow.errors import FlowFailed, InputError
 from trainflow.testrun.oneflow import split_arguments
@@ -40,7 +41,9 @@ def _run(*arguments: Annotated[str, Parameter(allow_leading_hyphen=True)]) -> in
     from trainflow.testrun.session import plan_session
     from trainflow.testrun.settings import Settings
 
-    as_json, working_dir = given.pop("json"), given.pop("working_dir").absolute()
+    as_json = given.pop("json")
+    with naming("--working-dir"):
+        working_dir = existing_path(given.pop("working_dir"))
     files = [_as_text(pattern) for pattern in given.pop("files")]
     resources = _resources(given.pop("resources"))
     settings = _validated(Settings, given, "--")

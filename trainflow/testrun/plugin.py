@@ -15,31 +15,46 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from .selection import Selection  # The copy is in a package of another name.
+
 if TYPE_CHECKING:
     from collections.abc import Generator
 
 _MOST_DETAIL = 20_000
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests(early_config: Any, args: list[str]) -> None:
+@pytest.hookimpl(hookwrapper=True)
+def pytest_load_initial_conftests(early_config: Any, parser: Any, args: list[str]) -> Generator[None, Any, None]:
+    selection = _join_batch(early_config, args)
+    if selection:
+        selection.hold_back_conftests()
+    outcome = yield
+    if selection and not outcome.excinfo:
+        selection.load_conftests_for_flags(parser, args)
+
+
+def _join_batch(config: Any, args: list[str]) -> Selection | None:
     folder = os.environ.get("TRAINFLOW_TEST_BATCH")
     if not folder:
-        return
+        return None
     batch = json.loads(Path(folder, "batch.json").read_text())
     files = {os.path.realpath(path): index for index, path in enumerate(batch["paths"])}
     # A pytest that one of the tests starts must not report as one more rank.
-    if any(os.path.realpath(argument) in files for argument in args):
-        del os.environ["TRAINFLOW_TEST_BATCH"]
-        early_config.pluginmanager.register(Reporter(Path(folder), files, early_config))
-        early_config.pluginmanager.register(Batching(files, batch["fail_fast"]))
+    if not any(os.path.realpath(argument) in files for argument in args):
+        return None
+    del os.environ["TRAINFLOW_TEST_BATCH"]
+    reporter = Reporter(Path(folder), files, config)
+    suite = json.loads(Path(folder).with_name("suite.json").read_text())
+    selection = Selection(config, suite, batch["files"], reporter.report_ignored)
+    for plugin in reporter, Batching(batch["fail_fast"]), selection:
+        config.pluginmanager.register(plugin)
+    return selection
 
 
 class Batching:
     """Makes pytest fit to take a long list of files that have nothing to do with each other."""
 
-    def __init__(self, files: dict[str, int], fail_fast: bool) -> None:
-        self.files = files
+    def __init__(self, fail_fast: bool) -> None:
         self.fail_fast = fail_fast
         self.listings: dict[Any, Any] = {}
 
@@ -47,11 +62,6 @@ class Batching:
         config.option.continue_on_collection_errors = True
         if self.fail_fast:
             config.option.maxfail = 1
-        # Pytest reads `[` and `::` in an argument as the name of a test, but finds such a file in a folder.
-        for index, argument in enumerate(config.args):
-            if _names_a_test(argument) and os.path.realpath(argument) in self.files:
-                config.args[index] = next(str(each) for each in Path(argument).parents if not _names_a_test(str(each)))
-                config.pluginmanager.register(OnlyThese(self.files))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_make_collect_report(self, collector: Any) -> Any:
@@ -62,14 +72,6 @@ class Batching:
             runner: Any = collector.config.pluginmanager.get_plugin("runner")
             self.listings[collector] = runner.pytest_make_collect_report(collector)
         return self.listings[collector]
-
-
-class OnlyThese:
-    def __init__(self, files: dict[str, int]) -> None:
-        self.wanted = {str(path) for file in files for path in (Path(file), *Path(file).parents)}
-
-    def pytest_ignore_collect(self, collection_path: Path) -> bool:
-        return os.path.realpath(collection_path) not in self.wanted
 
 
 class Reporter:
@@ -86,6 +88,9 @@ class Reporter:
         self.stack = (folder / "ranks" / f"{os.getpid()}.stack").open("a")
         faulthandler.register(signal.SIGTERM, self.stack, all_threads=False, chain=True)
         os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGTERM))
+
+    def report_ignored(self, path: Path) -> None:
+        self._emit("ignored", self.files[os.path.realpath(path)])
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_make_collect_report(self, collector: Any) -> Generator[None, Any, None]:
@@ -187,10 +192,6 @@ class Reporter:
 
     def _write(self, event: dict[str, Any]) -> None:
         self.events.write(json.dumps(event) + "\n")
-
-
-def _names_a_test(argument: str) -> bool:
-    return "[" in argument or "::" in argument
 
 
 def _now() -> float:

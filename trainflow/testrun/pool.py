@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from trainflow.records import write_record
 from trainflow.testrun import command
 from trainflow.testrun.batch import BatchFolder, FileBatch
 from trainflow.testrun.history import Timings
@@ -19,6 +20,10 @@ from trainflow.testrun.slots import Slot, make_slots, random_port
 from trainflow.testrun.suite import Suite
 
 _TICK = 0.1
+_NO_PLUGIN = (
+    "warning: pytest did not load trainflow's plugin, so it runs files that it would ignore too. "
+    "Keep PYTHONPATH, and where plugins do not load by themselves, add -p trainflow_reporter."
+)
 
 
 class Pool:
@@ -42,6 +47,8 @@ class Pool:
 
     def run(self) -> None:
         install_plugin(self._folder / "plugin")
+        found = {"working_dir": self._suite.working_dir, "searches": self._suite.searches}
+        write_record(self._folder / "suite.json", found)
         try:
             self._watch()
             while self._fill():
@@ -126,6 +133,8 @@ class Pool:
                 if self._suite.fail_fast:
                     (self._folder / "stop").touch()
         if verdict.results and not batch.folder.ranks:
+            if self._divisible:
+                say(batch.prefix + _NO_PLUGIN)
             self._divisible = False
         self._queue.put_back(verdict.again)
         if verdict.unclear:

@@ -14,10 +14,11 @@ def install_plugin(folder: Path) -> None:
 
     Pytest finds it by its entry point. Unlike `-p`, that does no harm where a command replaces PYTHONPATH.
     """
-    write_atomically(folder / "trainflow_reporter.py", Path(__file__).with_name("plugin.py").read_bytes())
+    for name in "__init__.py", "plugin.py", "selection.py":
+        write_atomically(folder / "trainflow_reporter" / name, Path(__file__).with_name(name).read_bytes())
     info = folder / "trainflow_reporter-1.dist-info"
     write_atomically(info / "METADATA", b"Metadata-Version: 2.1\nName: trainflow-reporter\nVersion: 1\n")
-    write_atomically(info / "entry_points.txt", b"[pytest11]\ntrainflow_reporter = trainflow_reporter\n")
+    write_atomically(info / "entry_points.txt", b"[pytest11]\ntrainflow_reporter = trainflow_reporter.plugin\n")
 
 
 class Rank:
@@ -34,6 +35,7 @@ class Rank:
         """The file and the test that are under way. An empty name is the file's import."""
         self.current: int | None = None
         self.broken: set[int] = set()
+        self.ignored: set[int] = set()
         self.kept: set[int] = set()
         self.divisible = False
         self.ended = False
@@ -56,7 +58,7 @@ class Rank:
         return moved
 
     def finished(self, file: int) -> bool:
-        if file in self.broken:
+        if file in self.broken or file in self.ignored:
             return True
         return self._plan is not None and file in self._collected and self._ran(file) >= self._plan[file]
 
@@ -92,6 +94,8 @@ class Rank:
                     self.broken.add(file)
             case "plan":
                 self._plan, self.divisible, self.current = Counter(event["tests"]), event["divisible"], None
+            case "ignored":
+                self.ignored.add(file)
             case "kept":
                 self.kept.add(file)
             case "ended":

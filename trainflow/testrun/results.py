@@ -16,10 +16,11 @@ class FileOutcome(StrEnum):
     TIMED_OUT = "timed out"
     LOST_NODE = "lost node"
     NOT_RUN = "not run"
+    IGNORED = "ignored"
 
     @property
     def ok(self) -> bool:
-        return self in (FileOutcome.PASSED, FileOutcome.FLAKY)
+        return self in (FileOutcome.PASSED, FileOutcome.FLAKY, FileOutcome.IGNORED)
 
     @property
     def is_failure(self) -> bool:

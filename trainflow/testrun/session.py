@@ -11,8 +11,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from trainflow.config.paths import existing_path, local_path, naming
 from trainflow.config.resources import Resources
 from trainflow.errors import InputError, TrainflowError
+from trainflow.jobs.conflicts import check_consistent
 from trainflow.jobs.submit import check_resources
 from trainflow.testrun import junit
 from trainflow.testrun.command import check_program
@@ -21,7 +23,7 @@ from trainflow.testrun.pool import read_results
 from trainflow.testrun.results import FileOutcome, Result
 from trainflow.testrun.settings import Settings
 from trainflow.testrun.slots import Slot, SlotLayout, make_slots
-from trainflow.testrun.suite import Suite, digest, find_files
+from trainflow.testrun.suite import Suite, digest, files_of, search
 from trainflow.testrun.summary import Summary
 
 log = logging.getLogger(__name__)
@@ -118,17 +120,21 @@ def plan_session(
     resources: Resources | None = None,
 ) -> Session:
     """Check the request, and write nothing."""
-    working_dir = working_dir.expanduser().absolute()
+    with naming("--working-dir"):
+        working_dir = existing_path(working_dir)
     if not patterns:
         raise InputError("--files is missing. Write, for example, --files 'tests/**/test_*.py'.")
     if not command or any("\0" in argument for argument in command):
         raise InputError("The test command is missing. Write it last, after --, for example: -- pytest {files}")
     if not working_dir.is_dir():
         raise InputError(f"--working-dir: {working_dir} is not a folder. Name the one that the tests run in.")
-    files = find_files(patterns, working_dir)
-    state_dir = working_dir / settings.state_dir.expanduser()
+    searches = search(patterns, working_dir)
+    files = files_of(searches)
+    with naming("--state-dir"):
+        state_dir = local_path(settings.state_dir, working_dir)
     folder = state_dir / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    report = working_dir / settings.junit.expanduser() if settings.junit else folder / "junit.xml"
+    with naming("--junit"):
+        report = local_path(settings.junit, working_dir) if settings.junit else folder / "junit.xml"
     _check_writable("--state-dir", folder)
     _check_writable("--junit", report)
     history, warnings = _read_history(state_dir)
@@ -167,6 +173,7 @@ def plan_session(
         fail_fast=settings.fail_fast,
         seed=seed,
         verbose=settings.verbose,
+        searches=searches,
     )
     logged = [(logging.WARNING, text) for text in warnings + about_slots] + [(logging.INFO, text) for text in notes]
     return Session(suite, settings, resources, folder, report, {file: [] for file in files}, logged)
@@ -175,8 +182,9 @@ def plan_session(
 def _slots_of_a_node(layout: SlotLayout, resources: Resources) -> tuple[list[Slot], list[str]]:
     if not resources.node_count or resources.tasks_per_node not in (None, 1):
         raise InputError("--resources: each node runs one pool of slots. Give nodes and gpus_per_node, and no tasks.")
-    check_resources(resources.model_copy(update={"nodes": 1, "gpus": None, "gpus_per_node": resources.node_gpus}))
-    return make_slots(layout, ",".join(map(str, range(resources.node_gpus))))
+    check_consistent(resources.model_copy(update={"tasks_per_node": 1}))
+    check_resources(node := resources.for_one_node())
+    return make_slots(layout, ",".join(map(str, range(node.visible_gpus))))
 
 
 def _read_history(state_dir: Path) -> tuple[History, list[str]]:

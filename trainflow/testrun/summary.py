@@ -82,7 +82,8 @@ class Summary:
 
     @property
     def _notable(self) -> list[Result]:
-        return [result for result in self.results if result.outcome not in (FileOutcome.PASSED, FileOutcome.NOT_RUN)]
+        plain = FileOutcome.PASSED, FileOutcome.NOT_RUN, FileOutcome.IGNORED
+        return [result for result in self.results if result.outcome not in plain]
 
     @property
     def _empty(self) -> bool:

@@ -70,6 +70,8 @@ def judge_pytest(files: Mapping[int, str], ranks: Sequence[Rank], ending: BatchE
         elif failed and (finished or trust_failures):
             outcome, reason = FileOutcome.FAILED, ", ".join(case.name for case in failed)
             trust_failures &= finished
+        elif all(index in rank.ignored for rank in ranks):
+            outcome, reason = FileOutcome.IGNORED, ""
         elif finished:
             outcome, reason = FileOutcome.PASSED, ""
         else:
