@@ -1,7 +1,6 @@
 """V-JEPA 2's files and launcher flags, in trainflow's terms. Nothing else knows their keys."""
 
 import csv
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from trainflow.config.document import Value
 from trainflow.config.experiment import Experiment
+from trainflow.config.paths import existing_path, naming
 from trainflow.errors import InputError
 
 _RESOURCE_KEYS = ("nodes", "tasks_per_node", "cpus_per_task", "mem_per_gpu")
@@ -33,7 +33,8 @@ def translate(document: Value, path: Path, use_fname_as_folder: bool = False) ->
     """The experiment that a file stands for. As with its launcher, paths start at the current folder."""
     if not (folder := document.get("folder")) or not folder.text:
         raise InputError(f"{document.place}: folder: is required. Add the folder that the run writes to.")
-    run_dir = Path.cwd() / Path(folder.text).expanduser() / (path.stem if use_fname_as_folder else "")
+    with naming(f"{folder.place}: folder"):
+        run_dir = existing_path(folder.text) / (path.stem if use_fname_as_folder else "")
     experiment = {
         "name": _name(run_dir.name) or path.stem,
         "run_dir": str(run_dir),
@@ -63,7 +64,8 @@ def _evaluation(document: Value) -> dict[str, Any]:
     kind, model = str(document.content["eval_name"].text), document.get("model_kwargs")
     if not model or not (checkpoint := model.get("checkpoint")) or not checkpoint.text:
         raise InputError(f"{document.place}: model_kwargs.checkpoint: is required. Add the checkpoint to evaluate.")
-    weights = Path.cwd() / Path(checkpoint.text).expanduser()
+    with naming(f"{checkpoint.place}: model_kwargs.checkpoint"):
+        weights = existing_path(checkpoint.text)
     params = {key: value for key, value in document.content.items() if key not in _RESOURCE_KEYS}
     # A probe is resumed from its folder, so each checkpoint needs its own.
     params |= {"folder": "{output_dir}", "model_kwargs": model.content | {"checkpoint": "{checkpoint}"}}
@@ -122,7 +124,8 @@ def launcher_overrides(prefix: str, folder: Path | None, use_fname_as_folder: bo
     if folder and use_fname_as_folder:
         raise InputError("--folder replaces the folder, and --use_fname_as_folder extends it. Give one of them.")
     overrides = [f"{prefix}.{key}={_quoted(value)}" for key, value in flags.items() if value is not None]
-    return overrides + ([f"run_dir={os.path.abspath(folder.expanduser())}"] if folder else [])  # noqa: PTH100
+    with naming("--folder"):
+        return overrides + ([f"run_dir={existing_path(folder)}"] if folder else [])
 
 
 def _quoted(text: str) -> str:
