@@ -144,10 +144,10 @@ def _score(pair: Pair, work: Work, ending: Status | InputError) -> Score:
     assert score and ending.submission
     inputs = ["model"] if reads_only_the_model([pair.evaluation]) else ["model", "checkpoint"]
     if score.state == "done":
-        shown = (
-            f"{name.partition('/')[2]} {show(score.named_metrics[name])}" for name in headline(score.named_metrics)
-        )
-        log.info("%r: %s", pair, ", ".join(shown))
+        names = [name.partition("/")[2] for name in headline(score.named_metrics)]
+        log.info("%r: %s", pair, ", ".join(f"{name} {show(score.metrics[name])}" for name in names))
+        for warning in score.warnings:
+            log.warning("%r: %s", pair, warning)
     elif score.state == "gone" or not all(Path(work.spec.values[name]).exists() for name in inputs):
         log.warning("%r has no result, since the checkpoint was deleted first", pair)
         write_record(Path(ending.submission.spec.values["output_dir"], GONE), {})

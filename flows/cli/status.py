@@ -30,11 +30,14 @@ def status(
     """
     from flows.cli.evaluate import write_csv
     from flows.cli.overviews import print_runs
+    from trainflow.config.paths import local_path, naming
     from trainflow.jobs.watch import observe
     from trainflow.lifecycle.inventory import Inventory
     from trainflow.lifecycle.overview import overview
     from trainflow.runs.registry import all_runs, find_runs
 
+    with naming("--csv"):
+        csv = csv and local_path(csv)
     runs = find_runs(run) if run else all_runs()
     statuses, inventories = observe([one.jobs for one in runs]), Inventory.of_runs(runs)
     in_full = json or (bool(run) and len(runs) == 1)
@@ -42,8 +45,8 @@ def status(
     errors = _read_checkpoints(inventories, statuses, in_full)
     for one, state, inventory, error in zip(runs, statuses, inventories, errors, strict=True):
         found.append(overview(one, state, inventory) | ({"store_error": error} if error else {}))
-        if error:
-            err.print(f"warning: {one.name}: {error}", style="yellow")
+        for warning in filter(None, [error, *(_score_warnings(inventory) if in_full or csv else [])]):
+            err.print(f"warning: {one.name}: {warning}", style="yellow")
     if csv:
         write_csv(csv, [score for inventory in inventories for score in inventory.all_scores()])
     if json:
@@ -57,6 +60,12 @@ def status(
         print_table(runs_table(found))
     else:
         out.print("No runs yet. For a first one: trainflow pretrain --demo")
+
+
+def _score_warnings(inventory: "Inventory") -> list[str]:
+    """Of each evaluation, those of the last score that has any. Its earlier ones mostly say the same."""
+    last = {score.evaluation: score for score in inventory.all_scores() if score.warnings}
+    return [f"{name} of {score.checkpoint.name}: {text}" for name, score in last.items() for text in score.warnings]
 
 
 def _read_checkpoints(inventories: "list[Inventory]", statuses: "list[Status]", in_full: bool) -> list[str]:

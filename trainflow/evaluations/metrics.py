@@ -1,57 +1,85 @@
-"""Reading what an evaluation wrote."""
+"""An evaluation's metrics: merged from the files that it wrote, and shown."""
 
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from trainflow.config import vjepa
-from trainflow.errors import TrainflowError
+from trainflow.evaluations.results import OWN_FILE, Reading, ResultsFile, Warn, find_results, lasting_name
+from trainflow.evaluations.results import BadMetrics as BadMetrics
 
-_LARGEST = 2**26
-
-
-class BadMetrics(TrainflowError):
-    """An evaluation ended well, and left nothing to read."""
+MOST_METRICS = 100_000
 
 
-def read_metrics(output_dir: Path, settings: Mapping[str, Any]) -> dict[str, float]:
-    """Each number by its name. The names of nested ones are joined by slashes."""
-    # lm-evaluation-harness puts the time in its file's name, below a folder named for the model.
-    path = output_dir / "metrics.json"
-    path = path if path.exists() else max(output_dir.glob("**/results*.json"), key=lambda one: one.name, default=path)
+def read_metrics(
+    output_dir: Path, settings: Mapping[str, Any], warn: Warn = lambda text: None, most: int | None = MOST_METRICS
+) -> dict[str, float]:
+    """Each number by its name. `warn` is told of all that is left out.
+
+    With `most` as None, neither their count nor their names are limited.
+    """
+    files = find_results(output_dir)
+    if not any(file.any_shape for file in files) and (probe := _probe(output_dir, settings)):
+        return probe
+    if not files:
+        raise BadMetrics(f"It wrote no {OWN_FILE} into {output_dir}.")
+    by_name: dict[str, list[Reading]] = {}
+    for count, reading in enumerate(_readings(files, warn, most), 1):
+        if most and count > most:
+            raise BadMetrics(
+                f"{output_dir / reading.file} brings it to over {most:,} metrics. "
+                "Write totals there, and each sample's score into a file of another name."
+            )
+        by_name.setdefault(reading.name, []).append(reading)
+    if not by_name:
+        raise BadMetrics(f'{files[0].path} holds no named numbers. Write an object such as {{"loss": 2.5}}.')
+    return dict(metric for readings in by_name.values() for metric in _merged(readings, warn))
+
+
+def _probe(output_dir: Path, settings: Mapping[str, Any]) -> dict[str, float] | None:
     try:
-        if not path.exists() and (probe := vjepa.probe_metrics(settings, output_dir)):
-            return probe
-        if path.stat().st_size > _LARGEST:
-            raise BadMetrics(f"{path} is too large for metrics. Put predictions in another file.")
-        document = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise BadMetrics(f"It wrote no metrics.json into {output_dir}.") from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise BadMetrics(f"{path} cannot be read: {error}") from None
-    if isinstance(document, dict) and isinstance(document.get("results"), dict) and "configs" in document:
-        document = document["results"]
-    if not isinstance(document, dict) or not (metrics := dict(_numbers(document))):
-        raise BadMetrics(f'{path} holds no named numbers. Write an object such as {{"loss": 2.5}}.')
-    return metrics
+        return vjepa.probe_metrics(settings, output_dir)
+    except (OSError, ValueError) as error:
+        raise BadMetrics(f"The probe's log in {output_dir} cannot be read: {error}") from None
 
 
-def _numbers(document: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
-    for key, value in document.items():
-        name = prefix + key.removesuffix(",none")  # lm-evaluation-harness's word for "no filter".
-        if isinstance(value, dict):
-            yield from _numbers(value, f"{name}/")
-        elif isinstance(value, int | float) and not isinstance(value, bool):
-            yield name, float(str(value))  # An integer too large for a float becomes infinity.
-        elif value is None:
-            yield name, math.nan  # As strict JSON writers spell it.
-        elif isinstance(value, str):
-            with suppress(ValueError):
-                yield name, float(value)
+def _readings(files: Sequence[ResultsFile], warn: Warn, most: int | None) -> Iterator[Reading]:
+    """The first file has to be readable. Another may be left from an attempt that was cut off."""
+    for file in files:
+        try:
+            readings = list(islice(file.readings(warn, limited=bool(most)), most and most + 1))
+        except BadMetrics as error:
+            if file is files[0]:
+                raise
+            warn(f"A file is left out. {error}")
+            continue
+        if not readings and file.any_shape:
+            warn(f"{file.name} is left out, since it holds no named numbers.")
+        yield from readings
+
+
+def _merged(readings: Sequence[Reading], warn: Warn) -> Iterator[tuple[str, float]]:
+    """The first file's value has the plain name. Where shots or file names tell values apart, each has its own too."""
+    first = [one for one in readings if one.file == readings[0].file][-1]  # As any JSON reader takes a repeated name.
+    yield first.name, first.value
+    if len(readings) == 1:
+        return
+    by_shots = len({one.shots for one in readings} - {None}) > 1
+    labels = [f"{one.shots}-shot" if by_shots and one.shots is not None else lasting_name(one.file) for one in readings]
+    kept = {labels[readings.index(first)]: first}
+    for label, reading in zip(labels, readings, strict=True):
+        kept.setdefault(label, reading)
+    if len(kept) > 1:
+        yield from ((f"{first.name},{label}", kept[label].value) for label in sorted(kept))
+    for label, other in zip(labels, readings, strict=True):
+        is_kept = repr(kept[label].value) == repr(other.value)  # NaN too.
+        if not is_kept or repr(other.value) != repr(first.value):
+            fate = f"is kept as {first.name},{label}" if is_kept else "is left out"
+            warn(f"{first.name} is {first.value}, from {first.file}. The {other.value} in {other.file} {fate}.")
 
 
 def show(value: float) -> str:

@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 from trainflow.config.evaluation import Evaluation
 from trainflow.config.resources import Resources
+from trainflow.evaluations.metrics import MOST_METRICS
 from trainflow.evaluations.scores import DEFINITION, CheckpointId, Score, output_dir, score_of
 from trainflow.jobs.folder import JobFolder, read_if_there
 from trainflow.jobs.spec import Limits, Spec
@@ -51,7 +52,7 @@ class Pair:
         )
         checkpoint_id, evaluation, recovery = self.checkpoint_id, self.evaluation, self.run.experiment.recovery
         values = self.run.values | {"checkpoint": str(checkpoint), "model": str(model), "output_dir": str(output)}
-        values |= {"step": str(checkpoint_id.step), "origin": checkpoint_id.origin}
+        values |= {"step": str(checkpoint_id.step), "origin": checkpoint_id.origin, "most_metrics": str(MOST_METRICS)}
         command, files = command_and_files(evaluation, values)
         limits = Limits(max_requeues=recovery.max_requeues, timeout=evaluation.timeout)
         code = self.run.folder / "code" / (read_if_there(self.folder.path.parent / DEFINITION) or {})["code"]

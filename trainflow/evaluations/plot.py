@@ -38,8 +38,8 @@ def plot_scores(scores: Sequence[Score]) -> bytes | None:
 def draw_metric(axes: Axes, name: str, scores: Sequence[Score]) -> None:
     """One metric against steps, with a line for each run."""
     for number, run in enumerate(sorted({score.run for score in scores})):
-        own = [one for one in scores if one.run == run and not one.checkpoint.origin and name in one.named_metrics]
-        points = sorted((one.checkpoint.step, one.named_metrics[name]) for one in own)
+        own = [one for one in scores if one.run == run and not one.checkpoint.origin]
+        points = sorted((one.checkpoint.step, value) for one in own if (value := one.metric(name)) is not None)
         colour, steps = f"C{number % 10}", [step for step, _ in points]
         axes.plot(steps, [value for _, value in points], marker="o", markersize=3, color=colour, label=run)
         for step in (step for step, value in points if not math.isfinite(value)):

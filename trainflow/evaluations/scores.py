@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,10 @@ from trainflow.records import read_record
 from trainflow.runs.run import Run, pair_folders_in
 
 DEFINITION, GONE = "definition.json", "gone.json"
+
+_MOST_WARNINGS = 20
+# Where a spreadsheet would see a formula begin. In some languages it also starts a cell after a semicolon or a tab.
+_FORMULA = re.compile(r"(?:^|(?<=[;\t\n]))(?=[ \"]*[-=+@\t\n\uff0b\uff0d\uff1d\uff20])")
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,16 @@ class Score:
     metrics: Mapping[str, float] = field(default_factory=dict)
     problem: str = ""
     """Why it failed, with the end of its log."""
+    warnings: tuple[str, ...] = ()
+    """What of its output is not among the metrics, or is there under another name."""
+
+    def metric(self, name: str) -> float | None:
+        """The value of EVALUATION/METRIC, where this score has one."""
+        evaluation, _, own = name.partition("/")
+        if evaluation != self.evaluation:
+            return None
+        # A stored `checkpoints.best` may name a score of the harness 0.3 by its whole path in the file.
+        return self.metrics.get(own, self.metrics.get(own.removeprefix("results/")))
 
     @property
     def named_metrics(self) -> dict[str, float]:
@@ -48,7 +63,7 @@ class Score:
     def to_json(self) -> dict[str, Any]:
         checkpoint = {"checkpoint": self.checkpoint.origin or self.checkpoint.name, "step": self.checkpoint.step}
         outcome = {"state": self.state, "metrics": strict(self.metrics), "problem": self.problem or None}
-        return {"run": self.run, **checkpoint, "evaluation": self.evaluation, **outcome}
+        return {"run": self.run, **checkpoint, "evaluation": self.evaluation, **outcome, "warnings": [*self.warnings]}
 
 
 def output_dir(folder: JobFolder, series: int) -> Path:
@@ -74,7 +89,11 @@ def score_of(run: Run, status: Status) -> Score | None:
     if status.phase is Phase.FINISHED:
         try:
             settings = read_record(folder.path.parent / DEFINITION)["settings"]
-            return Score(*known, "done", read_metrics(output_dir(folder, status.submission.series), settings))
+            # A pair is held to the limit that it was submitted with, so no new limit takes a stored score away.
+            most = int(values["most_metrics"]) if "most_metrics" in values else None
+            warnings: list[str] = []
+            metrics = read_metrics(output_dir(folder, status.submission.series), settings, warnings.append, most)
+            return Score(*known, "done", metrics, warnings=_first_of(warnings))
         except BadMetrics as error:
             problem = str(error)
     return Score(*known, "failed", problem=f"{problem}\n{status.log_tail()}".strip())
@@ -101,12 +120,9 @@ def best_of(scores: Sequence[Score], best: Best | None) -> CheckpointId | None:
     """Of equal ones, the earliest. NaN never wins."""
     if not best:
         return None
-    values = [
-        (one.named_metrics.get(best.metric, math.nan), one.checkpoint) for one in scores if not one.checkpoint.origin
-    ]
-    ranked = [
-        (value * (1 if best.mode == "min" else -1), checkpoint) for value, checkpoint in values if not math.isnan(value)
-    ]
+    values = [(one.metric(best.metric), one.checkpoint) for one in scores if not one.checkpoint.origin]
+    sign = 1 if best.mode == "min" else -1
+    ranked = [(sign * value, checkpoint) for value, checkpoint in values if value is not None and not math.isnan(value)]
     return min(ranked, key=lambda row: (row[0], row[1].step))[1] if ranked else None
 
 
@@ -116,9 +132,20 @@ def as_csv(scores: Sequence[Score]) -> str:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["run", "checkpoint", "step", "evaluation", "metric", "value"])
     for score in scores:
-        place = score.run, score.checkpoint.origin or score.checkpoint.name, score.checkpoint.step, score.evaluation
-        writer.writerows([*place, name, value] for name, value in strict(score.metrics).items())
+        checkpoint = _as_text(score.checkpoint.origin or score.checkpoint.name)
+        place = _as_text(score.run), checkpoint, score.checkpoint.step, _as_text(score.evaluation)
+        writer.writerows([*place, _as_text(name), value] for name, value in strict(score.metrics).items())
     return text.getvalue()
+
+
+def _as_text(cell: str) -> str:
+    """After an apostrophe, a spreadsheet runs nothing."""
+    return _FORMULA.sub("'", cell.replace("\r", "\n"))  # The writer would not quote a carriage return.
+
+
+def _first_of(warnings: Sequence[str]) -> tuple[str, ...]:
+    more = len(warnings) - _MOST_WARNINGS
+    return (*warnings[:_MOST_WARNINGS], f"And {more:,} more warnings.") if more > 0 else tuple(warnings)
 
 
 def _current(run: Run) -> list[Path]:
