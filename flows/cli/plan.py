@@ -28,8 +28,11 @@ def plan(
         The experiment file.
     """
     from trainflow.config import load_experiment
+    from trainflow.config.paths import existing_path, naming
     from trainflow.errors import InputError
 
+    with naming("CONFIG"):
+        config = existing_path(config)
     experiment = load_experiment(config, overrides)
     if experiment.data is None:
         raise InputError(f"{config} has no `data` section, so there is nothing to plan. Add one with your manifests.")

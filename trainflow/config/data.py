@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from trainflow.config.fields import Location, Section
 
@@ -42,6 +42,13 @@ class Data(Section):
     """Whether a source that runs out starts again, in a new order."""
     rules: Literal["weighted", "open_lm"] = "weighted"
     """`weighted` gives the mix that the weights ask for. `open_lm` predicts what open_lm will do."""
+
+    @field_validator("seed", mode="before")
+    @classmethod
+    def _seed_is_no_switch(cls, value: Any) -> Any:
+        if isinstance(value, bool):  # `false` would be read as 0, which shuffles.
+            raise ValueError("this is a number, and no switch. Write 0 to shuffle, or null for the manifest's order.")
+        return value
 
     @model_validator(mode="after")
     def _draws_something(self) -> Self:

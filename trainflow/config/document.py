@@ -4,8 +4,9 @@ PyYAML follows YAML 1.1, where `1e-4` is text, `12:00:00` is 43200, `no` is fals
 here, and plain scalars get their meaning from the rules below.
 """
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,16 @@ import yaml
 
 from trainflow.errors import InputError
 
+_LARGEST = 4 * 2**20
 _MOST_VALUES = 200_000
+_DEEPEST = 100
+_TOO_DEEP = f"nested over {_DEEPEST} deep, or an alias holds itself. Nest less."
 _PLAIN = "plain"
 _STANDARD = "tag:yaml.org,2002:"
 _WORDS: dict[str, Any] = {"": None, "~": None, ".inf": float("inf"), "-.inf": -float("inf"), ".nan": float("nan")}
 for _word, _meaning in ("null", None), ("true", True), ("false", False):
     _WORDS |= dict.fromkeys((_word, _word.title(), _word.upper()), _meaning)
-_WHOLE = r"(?:0|[1-9][0-9]{0,400}|[1-9][0-9]{0,2}(?:_[0-9]{3})+)"
+_WHOLE = r"(?:0|[1-9][0-9]{0,400}|[1-9][0-9]{0,2}(?:_[0-9]{3}){1,133})"
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class Value:
 
     def set(self, keys: Sequence[str | int], value: "Value | None") -> "Value":
         """A copy with the value at `keys` replaced, or removed if it is None."""
+        if len(keys) > _DEEPEST:
+            raise InputError(f"{(value or self).place[:80]}: this key has over {_DEEPEST} parts. Shorten it.")
         key, *rest = keys
         if rest:
             value = (self.get(key) or Value({}, (value or self).place)).set(rest, value)
@@ -61,15 +67,21 @@ class Value:
 
 
 def read_document(path: Path) -> Value:
+    # A run's own copy has its aliases written out, and was launched already. No limit may lock that run out.
+    is_stored = path.name == "config.yaml" and os.path.lexists(path.with_name("run.json"))
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(-1 if is_stored else _LARGEST + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
-    return _parse(content, str(path), numbered=True)
+    if len(content) > _LARGEST and not is_stored:
+        raise InputError(f"{path} is over {_LARGEST // 2**20} MiB. Put long lists into files that the trainer reads.")
+    return _parse(content, str(path), numbered=True, limited=not is_stored)
 
 
 def parse_document(text: str, name: str) -> Value:
-    return _parse(text, name, numbered=False)
+    """Read what `dump_document` wrote, however large it is."""
+    return _parse(text, name, numbered=False, limited=False)
 
 
 def apply_override(document: Value, override: str) -> Value:
@@ -98,6 +110,14 @@ def _scalar(text: str) -> Any:
 
 
 class _Parser(yaml.BaseLoader):
+    def __init__(self, source: bytes | str, count: Callable[[Any], None]) -> None:
+        super().__init__(source)
+        self._count = count
+
+    def descend_resolver(self, current_node: Any, current_index: Any) -> None:
+        """PyYAML calls this before each value, so a file with too many is refused before all of it is parsed."""
+        self._count(self.get_mark())  # type: ignore[no-untyped-call]
+
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         return _PLAIN if kind is yaml.ScalarNode and implicit[0] else super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
 
@@ -113,11 +133,11 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
-def _parse(source: bytes | str, name: str, numbered: bool) -> Value:
-    builder = _Builder(name, numbered)
+def _parse(source: bytes | str, name: str, numbered: bool, limited: bool = True) -> Value:
+    builder = _Builder(name, numbered, limited)
     try:
-        node = yaml.compose(source, _Parser)
-        return builder.build(node) if node else Value(None, name)
+        node = _Parser(source, builder.count_parsed).get_single_node()
+        return builder.build(node, depth=0) if node else Value(None, name)
     except yaml.MarkedYAMLError as error:
         problem = ", ".join(filter(None, (error.context, error.problem)))
         hint = "Indent with spaces." if "\\t" in problem else 'Quote text that holds { } [ ] or ": ".'
@@ -127,48 +147,67 @@ def _parse(source: bytes | str, name: str, numbered: bool) -> Value:
     except yaml.YAMLError as error:
         raise InputError(f"{name}: {str(error).splitlines()[0]}. Save the file as UTF-8 text.") from None
     except RecursionError:
-        raise InputError(f"{builder.last_place}: nested too deeply, or an alias holds itself.") from None
+        raise InputError(f"{builder.last_place}: {_TOO_DEEP}") from None
+    except (ValueError, OverflowError) as error:  # PyYAML lets them through, as for the escape \UFFFFFFFF.
+        raise InputError(f"{builder.last_place}: not valid YAML: {error}. Put the text in single quotes.") from None
 
 
 class _Builder:
-    def __init__(self, name: str, numbered: bool) -> None:
-        self._name, self._numbered, self._count = name, numbered, 0
+    def __init__(self, name: str, numbered: bool, limited: bool) -> None:
+        self._name, self._numbered, self._limited = name, numbered, limited
+        self._parsed = self._built = self._characters = 0
         self.last_place = name
 
     def place(self, mark: Any) -> str:
         return f"{self._name}:{mark.line + 1}" if self._numbered and mark else self._name
 
-    def build(self, node: yaml.Node, place: str | None = None) -> Value:
+    def count_parsed(self, mark: Any) -> None:
+        self.last_place = place = self.place(mark)
+        self._parsed += 1
+        if self._limited and self._parsed > _MOST_VALUES:
+            raise InputError(
+                f"{place}: over {_MOST_VALUES:,} values. Put long lists into files that the trainer reads."
+            )
+
+    def build(self, node: yaml.Node, depth: int, place: str | None = None) -> Value:
         self.last_place = place = place or self.place(node.start_mark)
-        self._count += 1
-        if self._count > _MOST_VALUES:
-            raise InputError(f"{place}: aliases expand to more than {_MOST_VALUES:,} values. Nest fewer of them.")
+        if self._limited:
+            self._count_built(node, depth, place)
         tag = node.tag.removeprefix(_STANDARD)
         if isinstance(node, yaml.MappingNode) and tag == "map":
-            return Value(self._mapping(node), place)
+            return Value(self._mapping(node, depth + 1), place)
         if isinstance(node, yaml.SequenceNode) and tag == "seq":
-            return Value([self.build(item) for item in node.value], place)
+            return Value([self.build(item, depth + 1) for item in node.value], place)
         if isinstance(node, yaml.ScalarNode) and tag in {_PLAIN, "str", "int", "float", "bool", "null"}:
             content = node.value if tag == "str" else _scalar(node.value)
-            return Value(float(content) if tag == "float" and isinstance(content, int) else content, place, node.value)
+            return Value(float(node.value) if tag == "float" and type(content) is int else content, place, node.value)
         raise InputError(f"{place}: the tag {node.tag.replace(_STANDARD, '!!')} is not allowed. Write a plain value.")
 
-    def _mapping(self, node: yaml.MappingNode) -> dict[str | int, Value]:
+    def _count_built(self, node: yaml.Node, depth: int, place: str) -> None:
+        self._built += 1
+        self._characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if depth > _DEEPEST:
+            raise InputError(f"{place}: {_TOO_DEEP}")
+        if self._built > _MOST_VALUES or self._characters > _LARGEST:
+            most = f"{_MOST_VALUES:,} values or {_LARGEST // 2**20} MiB of text"
+            raise InputError(f"{place}: aliases expand to more than {most}. Nest fewer of them.")
+
+    def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str | int, Value]:
         own: dict[str | int, Value] = {}
-        merged: dict[str | int, Value] = {}
+        merged: list[dict[str | int, Value]] = []
         for key_node, value_node in node.value:
-            key = self.build(key_node)
+            key = self.build(key_node, depth)
             if key.text is None:
                 raise InputError(f'{key.place}: a key must be text. Quote a placeholder, as in "{{python}}".')
-            value = self.build(value_node, key.place)
+            value = self.build(value_node, depth, key.place)
             if key.text == "<<" and key_node.tag == _PLAIN:
                 for source in value.content if isinstance(value.content, list) else [value]:
                     if not isinstance(source.content, dict):
                         raise InputError(f"{key.place}: << merges a mapping or a list of them, such as *defaults.")
-                    merged = source.content | merged
+                    merged.append(source.content)
                 continue
             name = key.content if type(key.content) is int else key.text
             if name in own:
                 raise InputError(f"{key.place}: {name} was already set at {own[name].place}. Remove one.")
             own[name] = value
-        return merged | own
+        return {name: value for source in reversed(merged) for name, value in source.items()} | own

@@ -3,17 +3,20 @@
 import gzip
 import io
 import json
+import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from http import HTTPStatus
+from itertools import islice
 from typing import Any
 
 import fsspec
 import numpy as np
+from fsspec.implementations.local import LocalFileSystem
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
@@ -26,6 +29,13 @@ TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _ONE_A_LINE = 'Write one line for each shard, such as {"shard": "00000000", "num_sequences": 8192}.'
 _GZIP_MAGIC = b"\x1f\x8b"
 _MAX_SAMPLES = 2**40  # keeps every sum far inside 64 bits
+_LARGEST = 256 * 2**20
+_MOST_VALUES = 10_000_000  # of one JSON text, each of which takes a hundred bytes or more once it is parsed
+_DEEPEST = 200  # the limit of pydantic's parser
+_LINE = re.compile(r"\S[^\r\n]*")
+_SHARD_LIST = re.compile(r'"shardlist"\s*:\s*(?:\[\s*)?')
+# What a shell or WebDataset would expand, and a name that was typed with a space at its end.
+_NOT_ONE_FILE = re.compile(r"\{(?=[^{}]*(?:\.\.|,))[^{}]*\}|\*|\.tar::|^[~\s]|\$[{A-Za-z_]|\s(?:\.tar)?$")
 # WebDataset runs a name that starts with `pipe:` in a shell.
 _NOT_A_NAME = re.compile(r"(?:^|/)pipe:|[\x00-\x1f\x7f\ud800-\udfff]")
 
@@ -40,6 +50,8 @@ class ShardManifest:
     names: list[str]
     sizes: Integers
     """Samples in each shard."""
+    doubt: str = ""
+    """Tells of the first name that is not one file's as it stands, such as a brace range."""
 
     def __len__(self) -> int:
         return len(self.names)
@@ -59,21 +71,36 @@ class _BadRow(Exception):
 def read_manifest(location: str) -> ShardManifest:
     """Read a manifest from a path or an fsspec URL. It may be gzipped."""
     with explaining_failures(location):
-        # A cached file system would keep the credentials and the endpoint that it was first made with.
-        file_system, path = fsspec.url_to_fs(location, skip_instance_cache=True)
-        content = file_system.cat_file(path)
-        if content.startswith(_GZIP_MAGIC):
-            content = gzip.decompress(content)
+        content = _fetch(location)
+    if content is None:
+        raise InputError(
+            f"{_shown(location)} holds over {_LARGEST // 2**20} MiB, which is too much for a manifest. "
+            "If it is one, split it into several sources."
+        )
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{_shown(location)}:{line}: this is not UTF-8 text. Is the file a manifest?") from None
-    parse = _parse_wids if re.search(r'"shardlist"\s*:', text) else _parse_lines
+    parse = _parse_wids if _SHARD_LIST.search(text) else _parse_lines
     manifest = parse(_shown(location), text)
     if not manifest.names:
         raise InputError(f"{manifest.location} lists no shards. Build it with `trainflow manifest DIR`.")
     return manifest
+
+
+def _fetch(location: str) -> bytes | None:
+    """The unpacked content, or None where there is too much of it."""
+    # A cached file system would keep the credentials and the endpoint that it was first made with.
+    file_system, path = fsspec.url_to_fs(location, skip_instance_cache=True)
+    with suppress(FileNotFoundError):  # Over HTTP it stands for any failure, and the request below tells which.
+        if (file_system.size(path) or 0) > _LARGEST:
+            return None
+    # A device has no size. A server may refuse a range.
+    content: bytes = file_system.cat_file(path, end=_LARGEST + 1 if isinstance(file_system, LocalFileSystem) else None)
+    if content.startswith(_GZIP_MAGIC):
+        content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(_LARGEST + 1)
+    return content if len(content) <= _LARGEST else None
 
 
 @contextmanager
@@ -102,18 +129,31 @@ def _can_pass(error: Exception) -> bool:
 
 
 def _parse_lines(location: str, text: str) -> ShardManifest:
-    def lines() -> Iterator[tuple[int, str]]:
-        return ((number, line) for number, line in enumerate(io.StringIO(text, newline=None), 1) if not line.isspace())
-
     def line_of(row: int) -> int:
-        return next(number for index, (number, _) in enumerate(lines()) if index == row)
+        return _line_at(text, next(islice(_LINE.finditer(text), row, None)).start())
 
-    return _collect(location, _folder(location), (_line_row(line) for _, line in lines()), line_of)
+    return _collect(location, _folder(location), (_line_row(line[0]) for line in _LINE.finditer(text)), line_of)
+
+
+def _line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + text.count("\r", 0, position) - text.count("\r\n", 0, position) + 1
+
+
+def _from_json(text: str) -> Any:
+    """Several times faster than json.loads on short lines. Raises ValueError."""
+    if len(text) > _MOST_VALUES and sum(map(text.count, ",[{")) > _MOST_VALUES:
+        raise _BadRow(f"this JSON text has over {_MOST_VALUES:,} values. Split it into several sources.")
+    try:
+        return from_json(text, cache_strings="keys")
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise _BadRow(f"this JSON text is nested over {_DEEPEST} deep. Keep only the shards in it.") from None
+        raise
 
 
 def _line_row(line: str) -> tuple[str, int]:
     try:
-        row = from_json(line, cache_strings="keys")  # several times faster than json.loads on short lines
+        row = _from_json(line)
     except ValueError as error:
         cause = re.sub(r"line \d+ ", "", str(error))
         raise _BadRow(f"this line is not a JSON object: {cause}. {_ONE_A_LINE}") from None
@@ -126,10 +166,14 @@ def _line_row(line: str) -> tuple[str, int]:
 
 def _parse_wids(location: str, text: str) -> ShardManifest:
     try:
-        index = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{location}:{error.lineno}: this wids index is not valid JSON: {error.msg}.") from None
-    if not isinstance(index, dict) or not isinstance(index.get("shardlist"), list) or index.get("datasets"):
+        index = _from_json(text)
+    except _BadRow as error:
+        raise InputError(f"{location}: {error}") from None
+    except ValueError as error:
+        cause, _, place = str(error).partition(" at line ")
+        raise InputError(f"{location}:{place.partition(' ')[0]}: this wids index is not valid JSON: {cause}.") from None
+    start, *others = islice(_SHARD_LIST.finditer(text), 2)
+    if others or not isinstance(index, dict) or not isinstance(index.get("shardlist"), list) or index.get("datasets"):
         raise InputError(f"{location}: a wids index needs one `shardlist` at its top. Give each data set as a source.")
     root = _folder(location)
     if index.get("base"):
@@ -140,11 +184,11 @@ def _parse_wids(location: str, text: str) -> ShardManifest:
 
     def line_of(row: int) -> int:
         # The JSON parser keeps no positions, so walk the list again. This runs only to word an error.
-        position = next(re.finditer(r'"shardlist"\s*:\s*\[\s*', text)).end()
-        decoder, entry = json.JSONDecoder(), re.compile(r"[^\s,]")
-        for _ in range(row):
-            position = next(entry.finditer(text, decoder.raw_decode(text, position)[1])).start()
-        return text.count("\n", 0, position) + 1
+        position, decoder, entry = start.end(), json.JSONDecoder(), re.compile(r"[^\s,]")
+        with suppress(ValueError, StopIteration):  # The list's key may be spelt with escapes, and this be another.
+            for _ in range(row):
+                position = next(entry.finditer(text, decoder.raw_decode(text, position)[1])).start()
+        return _line_at(text, position)
 
     return _collect(location, root, map(_wids_row, index["shardlist"]), line_of)
 
@@ -166,7 +210,17 @@ def _collect(location: str, root: str, rows: Iterable[tuple[str, int]], line_of:
             sizes[name] = size
     except _BadRow as error:
         raise InputError(f"{location}:{line_of(len(sizes))}: {error}") from None
-    return ShardManifest(location, root, list(sizes), np.fromiter(sizes.values(), np.int64, len(sizes)))
+    names, doubt = list(sizes), ""
+    if odd := next((name for name in filter(_NOT_ONE_FILE.search, names) if not _is_there(root, name)), None):
+        doubt = (
+            f"{location}:{line_of(names.index(odd))}: {json.dumps(odd[:200])} is not the name of one shard, and nothing "
+            "in a name is expanded. Give each shard a row with its own name and count, as `trainflow manifest DIR` does."
+        )
+    return ShardManifest(location, root, names, np.fromiter(sizes.values(), np.int64, len(sizes)), doubt)
+
+
+def _is_there(root: str, name: str) -> bool:
+    return os.path.lexists(_join(root, name).removeprefix("file://"))
 
 
 def _name(row: dict[str, Any], key: str) -> str:

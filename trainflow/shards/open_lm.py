@@ -4,6 +4,7 @@ They take open_lm's arguments, give its results and raise its exception types, b
 has changed.
 """
 
+import logging
 import re
 import shlex
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ from trainflow.shards.manifest import ShardManifest, explaining_failures, read_m
 from trainflow.shards.segments import Draw
 
 __all__ = ["get_shards_for_chunk", "get_string_for_epoch"]
+
+log = logging.getLogger(__name__)
 
 _reader = lru_cache(maxsize=1)(Reader)
 
@@ -75,7 +78,10 @@ def _manifest(path: str) -> ShardManifest:
 
 @lru_cache(maxsize=32)
 def _read_version(location: str, version: str) -> ShardManifest:
-    return read_manifest(location)
+    manifest = read_manifest(location)
+    if manifest.doubt:  # open_lm refuses no name.
+        log.warning("%s", manifest.doubt)
+    return manifest
 
 
 def _shard_string(draw: Draw) -> str:

@@ -73,6 +73,8 @@ def make_plan(data: Data, world_size: int) -> Plan:
         )
     locations = [source.manifest for source in data.sources]
     manifests = {location: read_manifest(location) for location in dict.fromkeys(locations)}
+    if doubts := [manifest.doubt for manifest in manifests.values() if manifest.doubt]:
+        raise InputError("\n".join(doubts))
     request = ScheduleRequest(data, [manifests[location] for location in locations], world_size)
     _refuse_endless(request)
     schedule = (lock_step if data.rules == "open_lm" else weighted).schedule(request)
