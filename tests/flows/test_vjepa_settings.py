@@ -3,7 +3,7 @@
 import pytest
 
 from trainflow.config import load_experiment
-from trainflow.config.vjepa import named_checkpoint
+from trainflow.config.vjepa import launcher_overrides, named_checkpoint
 from trainflow.errors import InputError
 from trainflow.jobs.slurm_request import resource_flags
 from trainflow.jobs.submit import check_resources
@@ -31,6 +31,11 @@ def test_folder_and_checkpoint_expand(load, tmp_path):
 def test_folder_that_was_made_unexpanded_is_still_the_run(load, tmp_path):
     (tmp_path / "$SCRATCH/large").mkdir(parents=True)
     assert load("{app: vjepa, folder: $SCRATCH/large}").run_dir == tmp_path / "$SCRATCH/large"
+
+
+def test_folder_of_the_flag_is_read_once(load, tmp_path):
+    (folder := tmp_path / "$SCRATCH/run #2").mkdir(parents=True)
+    assert load("{app: vjepa, folder: large}", *launcher_overrides("resources", folder, False)).run_dir == folder
 
 
 @pytest.mark.parametrize("override", ["gpus_per_node=a100:4", "gpus=a100:8", "sbatch.gres=gpu:a100:4"])

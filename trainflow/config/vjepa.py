@@ -8,7 +8,7 @@ from typing import Any
 
 from trainflow.config.document import Value
 from trainflow.config.experiment import Experiment
-from trainflow.config.paths import existing_path, naming
+from trainflow.config.paths import escape, existing_path, naming
 from trainflow.errors import InputError
 
 _RESOURCE_KEYS = ("nodes", "tasks_per_node", "cpus_per_task", "mem_per_gpu")
@@ -35,11 +35,12 @@ def translate(document: Value, path: Path, use_fname_as_folder: bool = False) ->
         raise InputError(f"{document.place}: folder: is required. Add the folder that the run writes to.")
     with naming(f"{folder.place}: folder"):
         run_dir = existing_path(folder.text) / (path.stem if use_fname_as_folder else "")
+    # The experiment's paths are expanded when it is read, and these have been already.
     experiment = {
         "name": _name(run_dir.name) or path.stem,
-        "run_dir": str(run_dir),
-        "code": {"root": str(Path.cwd())},
-        "store": {"url": str(run_dir.parent / "store")},
+        "run_dir": escape(run_dir),
+        "code": {"root": escape(Path.cwd())},
+        "store": {"url": escape(run_dir.parent / "store")},
         **(_evaluation(document) if document.get("eval_name") else _training(document)),
     }
     return _value(experiment, folder.place)
@@ -78,7 +79,7 @@ def _evaluation(document: Value) -> dict[str, Any]:
             "arguments": _EVALUATION_ARGUMENTS,
             "params": {"checkpoint": str(weights)},
         },
-        "checkpoints": {"dir": str(weights.parent), "layout": "vjepa", "convert": False},
+        "checkpoints": {"dir": escape(weights.parent), "layout": "vjepa", "convert": False},
         "evaluations": [{"name": name, **program, "resources": _resources(document, resources)}],
     }
 
@@ -125,7 +126,7 @@ def launcher_overrides(prefix: str, folder: Path | None, use_fname_as_folder: bo
         raise InputError("--folder replaces the folder, and --use_fname_as_folder extends it. Give one of them.")
     overrides = [f"{prefix}.{key}={_quoted(value)}" for key, value in flags.items() if value is not None]
     with naming("--folder"):
-        return overrides + ([f"run_dir={existing_path(folder)}"] if folder else [])
+        return overrides + ([f"run_dir={_quoted(escape(existing_path(folder)))}"] if folder else [])
 
 
 def _quoted(text: str) -> str:
