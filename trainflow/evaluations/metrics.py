@@ -22,22 +22,18 @@ def read_metrics(
 
     With `most` as None, neither their count nor their names are limited.
     """
-    files = find_results(output_dir)
-    if not any(file.any_shape for file in files) and (probe := _probe(output_dir, settings)):
+    files = find_results(output_dir, warn)
+    expected = [file for file in files if file.any_shape]
+    if not expected and (probe := _probe(output_dir, settings)):
         return probe
-    if not files:
-        raise BadMetrics(f"It wrote no {OWN_FILE} into {output_dir}.")
     by_name: dict[str, list[Reading]] = {}
-    for count, reading in enumerate(_readings(files, warn, most), 1):
-        if most and count > most:
-            raise BadMetrics(
-                f"{output_dir / reading.file} brings it to over {most:,} metrics. "
-                "Write totals there, and each sample's score into a file of another name."
-            )
+    for reading in _readings(files, warn, most):
         by_name.setdefault(reading.name, []).append(reading)
-    if not by_name:
-        raise BadMetrics(f'{files[0].path} holds no named numbers. Write an object such as {{"loss": 2.5}}.')
-    return dict(metric for readings in by_name.values() for metric in _merged(readings, warn))
+    if by_name:
+        return dict(metric for readings in by_name.values() for metric in _merged(readings, warn))
+    if expected:
+        raise BadMetrics(f'{expected[0].path} holds no named numbers. Write an object such as {{"loss": 2.5}}.')
+    raise BadMetrics(f"It wrote no {OWN_FILE} into {output_dir}.")
 
 
 def _probe(output_dir: Path, settings: Mapping[str, Any]) -> dict[str, float] | None:
@@ -49,37 +45,56 @@ def _probe(output_dir: Path, settings: Mapping[str, Any]) -> dict[str, float] | 
 
 def _readings(files: Sequence[ResultsFile], warn: Warn, most: int | None) -> Iterator[Reading]:
     """The first file has to be readable. Another may be left from an attempt that was cut off."""
+    count = 0
     for file in files:
         try:
-            readings = list(islice(file.readings(warn, limited=bool(most)), most and most + 1))
+            readings = list(islice(file.readings(warn, limited=most is not None), None if most is None else most + 1))
         except BadMetrics as error:
             if file is files[0]:
                 raise
             warn(f"A file is left out. {error}")
             continue
+        count += len(readings)
+        if most is not None and count > most:
+            raise BadMetrics(
+                f"{file.path} brings the evaluation to over {most:,} metrics. "
+                "Write totals there, and each sample's score into a file of another name."
+            )
         if not readings and file.any_shape:
             warn(f"{file.name} is left out, since it holds no named numbers.")
-        yield from readings
+        yield from _last_of_each(readings, warn)
+
+
+def _last_of_each(readings: Sequence[Reading], warn: Warn) -> Iterable[Reading]:
+    """As any JSON reader takes a name that one file has twice."""
+    last = {one.name: one for one in readings}
+    for one in readings:
+        if _differ(one, last[one.name]):
+            warn(f"{one.file} has {one.name} twice. It is {last[one.name].value}, and the {one.value} is left out.")
+    return last.values()
 
 
 def _merged(readings: Sequence[Reading], warn: Warn) -> Iterator[tuple[str, float]]:
     """The first file's value has the plain name. Where shots or file names tell values apart, each has its own too."""
-    first = [one for one in readings if one.file == readings[0].file][-1]  # As any JSON reader takes a repeated name.
+    first, kept = readings[0], dict[str, Reading]()
     yield first.name, first.value
     if len(readings) == 1:
         return
     by_shots = len({one.shots for one in readings} - {None}) > 1
-    labels = [f"{one.shots}-shot" if by_shots and one.shots is not None else lasting_name(one.file) for one in readings]
-    kept = {labels[readings.index(first)]: first}
-    for label, reading in zip(labels, readings, strict=True):
-        kept.setdefault(label, reading)
+    for one in readings:
+        label = f"{one.shots}-shot" if by_shots and one.shots is not None else lasting_name(one.file)
+        own_name = f"{first.name},{label}"
+        conflict = f"{first.name} is {first.value}, from {first.file}. The {one.value} in {one.file}"
+        if _differ(one, kept.setdefault(own_name, one)):
+            warn(f"{conflict} is left out.")
+        elif _differ(one, first):
+            warn(f"{conflict} is kept as {own_name}.")
     if len(kept) > 1:
-        yield from ((f"{first.name},{label}", kept[label].value) for label in sorted(kept))
-    for label, other in zip(labels, readings, strict=True):
-        is_kept = repr(kept[label].value) == repr(other.value)  # NaN too.
-        if not is_kept or repr(other.value) != repr(first.value):
-            fate = f"is kept as {first.name},{label}" if is_kept else "is left out"
-            warn(f"{first.name} is {first.value}, from {first.file}. The {other.value} in {other.file} {fate}.")
+        yield from ((name, kept[name].value) for name in sorted(kept))
+
+
+def _differ(one: Reading, other: Reading) -> bool:
+    return one.value != other.value and not (math.isnan(one.value) and math.isnan(other.value))
 
 
 def show(value: float) -> str:

@@ -26,6 +26,7 @@ _Object = tuple[tuple[str, Any], ...]
 _LARGEST = 64 * 2**20
 _DEEPEST = 100
 _LONGEST_NAME = 1000
+_FEW_FILES = 100
 _TIME = r"_\d{4}-\d\d-\d\dT[\d.-]+(?=\.json$)"
 _HARNESS_NAME = re.compile(rf"^results|{_TIME}")
 _HARNESS_START = re.compile(rb'"(results|configs?)"\s*:\s*\{')
@@ -76,7 +77,7 @@ class ResultsFile:
             raise BadMetrics(f"{self.path} is over {_LARGEST // 2**20} MiB. Put predictions in another file.")
         document = json.loads(self.path.read_bytes(), object_pairs_hook=tuple)
         top = _as_dict(document)
-        if isinstance(top.get("results"), tuple) and top.keys() & {"configs", "versions"}:
+        if _is_from_the_harness(top):
             shots_of_all, shots_by_task = _as_dict(top.get("config")).get("num_fewshot"), _as_dict(top.get("n-shot"))
             for task, scores in top["results"]:  # `groups` only repeats some of them.
                 shots = shots_by_task.get(task, shots_of_all)
@@ -86,16 +87,25 @@ class ResultsFile:
             yield from ((name, value, None) for name, value in _leaves(document, "", 1, limited))
 
 
-def find_results(output_dir: Path) -> list[ResultsFile]:
-    """In the order in which they count: `metrics.json`, then `results*.json` and then others, each newest first."""
-    has_own, found = (output_dir / OWN_FILE).is_file(), []
-    for path in output_dir.glob("**/*.json"):
-        name = str(path.relative_to(output_dir))
+def find_results(output_dir: Path, warn: Warn) -> list[ResultsFile]:
+    """In the order in which they count: `metrics.json`, then `results*.json` and then others, each last by name first.
+
+    The harness puts the time into a name, so that is newest first.
+    """
+    paths, has_own = list(output_dir.glob("**/*.json")), (output_dir / OWN_FILE).is_file()
+    if has_own and len(paths) > _FEW_FILES:  # Those are predictions, and `status` must not open them all.
+        paths = [path for path in paths if path.name == OWN_FILE or _HARNESS_NAME.search(path.name)]
+    found, left_out = [], []
+    for path in filter(Path.is_file, paths):
+        name = _printable(str(path.relative_to(output_dir)))
         any_shape = name == OWN_FILE if has_own else path.name.startswith("results")
-        # Beside a `metrics.json` there may be thousands of predictions, and `status` must not open them all.
-        may_be_the_harness = not has_own or _HARNESS_NAME.search(path.name)
-        if (any_shape or may_be_the_harness) and path.is_file() and (any_shape or _starts_like_the_harness(path)):
-            found.append(ResultsFile(path, _printable(name), any_shape))
+        if any_shape or _starts_like_the_harness(path):
+            found.append(ResultsFile(path, name, any_shape))
+        elif path.name == OWN_FILE or path.name.startswith("results"):
+            left_out.append(name)
+    if left_out:
+        more = f" and {len(left_out) - 1:,} more" if len(left_out) > 1 else ""
+        warn(f"Left out: {min(left_out)}{more}. Scores of your own go into one {OWN_FILE}, directly in the folder.")
     return sorted(found, key=lambda file: (file.any_shape, file.path.name, file.name), reverse=True)
 
 
@@ -110,6 +120,14 @@ def _starts_like_the_harness(path: Path) -> bool:
             return bool(_HARNESS_START.search(file.read(4096)))
     except OSError:
         return True  # Reading it then tells why not.
+
+
+def _is_from_the_harness(top: dict[str, Any]) -> bool:
+    """A script's own file may have `results` and `versions` too, but those are not the versions of its tasks."""
+    results, versions = top.get("results"), top.get("versions")
+    if not isinstance(results, tuple):
+        return False
+    return "configs" in top or (isinstance(versions, tuple) and dict(versions).keys() <= dict(results).keys())
 
 
 def _leaves(pairs: _Object, prefix: str, depth: int, limited: bool) -> Iterator[tuple[str, Any]]:
