@@ -54,9 +54,10 @@ def count_samples(paths: Sequence[Path]) -> Iterator[int]:
             in_pieces[path] = contents.in_pieces
         yield contents.samples
     if in_pieces:
+        key = next(iter(in_pieces.values()))
         raise InputError(
-            f"{_some(list(in_pieces))}: the files of a sample, such as {next(iter(in_pieces.values()))!r}, are not side "
-            "by side, so WebDataset would give each part as a sample. Pack them again with `tar --sort=name`."
+            f"{_some(list(in_pieces))}: the files of a sample, such as {key!r}, are not side by side, so WebDataset "
+            "would give each part as a sample. Pack them again with `tar --sort=name`."
         )
 
 

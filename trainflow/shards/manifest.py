@@ -210,13 +210,23 @@ def _collect(location: str, root: str, rows: Iterable[tuple[str, int]], line_of:
             sizes[name] = size
     except _BadRow as error:
         raise InputError(f"{location}:{line_of(len(sizes))}: {error}") from None
-    names, doubt = list(sizes), ""
-    if odd := next((name for name in filter(_NOT_ONE_FILE.search, names) if not _is_there(root, name)), None):
-        doubt = (
-            f"{location}:{line_of(names.index(odd))}: {json.dumps(odd[:200])} is not the name of one shard, and nothing "
-            "in a name is expanded. Give each shard a row with its own name and count, as `trainflow manifest DIR` does."
-        )
+    names = list(sizes)
+    doubt = _doubt(location, root, names, line_of)
     return ShardManifest(location, root, names, np.fromiter(sizes.values(), np.int64, len(sizes)), doubt)
+
+
+def _doubt(location: str, root: str, names: list[str], line_of: Callable[[int], int]) -> str:
+    for name in filter(_NOT_ONE_FILE.search, names):
+        if not _is_there(root, name):
+            return (
+                f"{location}:{line_of(names.index(name))}: {json.dumps(name[:200])} is not the name of one shard, and "
+                "nothing in a name is expanded. Give each shard a row with its own name and count, as `trainflow "
+                "manifest DIR` does."
+            )
+    base = root.removeprefix(_folder(location))
+    if _NOT_ONE_FILE.search(base) and not _is_there("", root):
+        return f"{location}: `base` is {json.dumps(base[:200])}, and nothing in it is expanded. Write one folder out."
+    return ""
 
 
 def _is_there(root: str, name: str) -> bool:
