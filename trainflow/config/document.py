@@ -114,9 +114,12 @@ class _Parser(yaml.BaseLoader):
         super().__init__(source)
         self._count = count
 
-    def descend_resolver(self, current_node: Any, current_index: Any) -> None:
-        """PyYAML calls this before each value, so a file with too many is refused before all of it is parsed."""
-        self._count(self.get_mark())  # type: ignore[no-untyped-call]
+    def get_event(self) -> Any:
+        """Count as it goes, so that a file with too many values is refused before all of it is parsed."""
+        event = super().get_event()  # type: ignore[no-untyped-call]
+        if isinstance(event, yaml.NodeEvent):
+            self._count(event.start_mark)
+        return event
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         return _PLAIN if kind is yaml.ScalarNode and implicit[0] else super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
@@ -127,7 +130,9 @@ class _Dumper(yaml.SafeDumper):
         return True
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        return self.represent_scalar(f"{_STANDARD}str", text, style=None if _scalar(text) is text else "'")
+        style = None if _scalar(text) is text else "'"
+        # In single quotes, PyYAML writes the line break U+0085 so that it is read back as a space.
+        return self.represent_scalar(f"{_STANDARD}str", text, style='"' if "\x85" in text else style)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
@@ -136,7 +141,8 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 def _parse(source: bytes | str, name: str, numbered: bool, limited: bool = True) -> Value:
     builder = _Builder(name, numbered, limited)
     try:
-        node = _Parser(source, builder.count_parsed).get_single_node()
+        parser = _Parser(source, builder.count_parsed)
+        node = parser.get_single_node()
         return builder.build(node, depth=0) if node else Value(None, name)
     except yaml.MarkedYAMLError as error:
         problem = ", ".join(filter(None, (error.context, error.problem)))
@@ -149,7 +155,8 @@ def _parse(source: bytes | str, name: str, numbered: bool, limited: bool = True)
     except RecursionError:
         raise InputError(f"{builder.last_place}: {_TOO_DEEP}") from None
     except (ValueError, OverflowError) as error:  # PyYAML lets them through, as for the escape \UFFFFFFFF.
-        raise InputError(f"{builder.last_place}: not valid YAML: {error}. Put the text in single quotes.") from None
+        place = builder.place(parser.get_mark())  # type: ignore[no-untyped-call]
+        raise InputError(f"{place}: not valid YAML: {error}. Put the text in single quotes.") from None
 
 
 class _Builder:
