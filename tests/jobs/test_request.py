@@ -135,6 +135,9 @@ def test_value_that_cannot_be_meant_is_refused_with_its_key(written):
         ("sbatch: {reserv: a, reservation: b}", "under two names"),
         ("setup: ['#SBATCH --exclusive']", "reads no #SBATCH line"),
         ("sbatch: {gres: 'gpu:4'}", "counts as 4 ranks"),
+        ("sbatch: {mail-user: $USER@example.org}", "gets $USER as it stands"),
+        ("srun_args: ['--container-mounts=/data:/data,~/runs:/runs']", "gets ~ as it stands"),
+        ("srun_args: [--export=A=1]", "no other variable"),
     ],
 )
 def test_setting_that_slurm_will_not_get_is_warned_of(written, warning):
@@ -212,5 +215,6 @@ def test_any_resources_reach_the_script_whole(flags, keys, switches, nodes, gpus
     assert all(script.get(flag) is (True if value else None) for flag, value in switches.items())
     assert gpus_of(script) == (nodes * gpus, kind)
     assert resources.world_size == resources.total_gpus == nodes * gpus
-    assert not list(doubts(resources))
+    for_a_shell = {f"resources.sbatch.{flag}" for flag, value in flags.items() if set(str(value)) & set("$~")}
+    assert {doubt.partition(":")[0] for doubt in doubts(resources)} <= for_a_shell
     assert resources == stored(resources) == Resources(**fields)

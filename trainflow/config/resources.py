@@ -25,7 +25,7 @@ from pydantic import (
 from trainflow.config.fields import Section, Size, parse_duration
 from trainflow.config.gpus import GpuCount, GpuRequest, Gpus, Per, gpu_request
 from trainflow.config.paths import expand
-from trainflow.config.slurm_flags import Value, flags_among, full_name, meaning
+from trainflow.config.slurm_flags import Value, exports_all, flags_among, full_name, meaning
 
 # trainflow finds, requeues and reads a job through these, and the rest have a key of their own.
 _OUR_FLAGS = {"array", "chdir", "error", "export-file", "job-name", "open-mode", "output", "signal", "wrap"}
@@ -84,7 +84,7 @@ def require_free(flag: str, value: Value | None) -> None:
         raise ValueError(f"set --{flag} with the key `{_KEYED_FLAGS[flag]}`, so that trainflow knows of it.")
     if flag in _OUR_FLAGS:
         raise ValueError(f"trainflow needs --{flag} for itself. Remove it.")
-    if flag == "export" and str(value).partition(",")[0].upper() != "ALL":
+    if flag == "export" and not exports_all(value):
         raise ValueError("a job gets the whole environment, so --export starts with ALL. Set variables under `env`.")
 
 

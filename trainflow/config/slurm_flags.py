@@ -45,6 +45,11 @@ def takes_a_value(flag: str) -> bool:
     return flag in _TAKE_A_VALUE
 
 
+def exports_all(value: Value | None) -> bool:
+    """Whether `--export` with this value passes on the whole environment."""
+    return str(value).partition(",")[0].upper() == "ALL"
+
+
 def meaning(flag: str, value: Value | None) -> Value:
     """The value as Slurm is to get it. `hold: 1` is a flag by itself, and `wait-all-nodes: true` is 1."""
     answer = _ANSWERS.get(str(value).lower())

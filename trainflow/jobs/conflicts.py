@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from trainflow.config.gpus import GpuRequest, Per, gpu_request
 from trainflow.config.paths import expand, naming
 from trainflow.config.resources import Resources, require_free
-from trainflow.config.slurm_flags import Value, flags_among, full_name, meaning, takes_a_value
+from trainflow.config.slurm_flags import Value, exports_all, flags_among, full_name, meaning, takes_a_value
 from trainflow.errors import InputError
 from trainflow.jobs.slurm_request import keyed_flags, resource_flags
 
 _SUBMIT_NOTHING = {"help", "usage", "version"}
 _EITHER_OR = ("mem", "mem-per-cpu", "mem-per-gpu"), ("cpus-per-task", "cpus-per-gpu")
+_FOR_A_SHELL = re.compile(r"\$[A-Za-z_]\w*|\$\{\w+\}|(?<![^,:])~(?=/)")
 _COUNT_TASKS = "set the number of tasks with the keys `nodes` and `tasks_per_node`, so that trainflow knows of it."
 
 
@@ -52,6 +53,20 @@ def check_flags(resources: Resources) -> None:
 
 def doubts(resources: Resources) -> Iterator[str]:
     """A warning for each setting that Slurm will not get, or that may not mean what it seems to."""
+    yield from _left_out(resources)
+    for flag, value in resources.further_flags.items():
+        yield from _misread(f"resources.sbatch.{flag}", flag, value)
+    for flag, value in flags_among(resources.srun_args):
+        yield from _misread(f"resources.srun_args: --{flag}", flag, value)
+    if not resources.tasks_per_node and resources.world_size != resources.tasks:
+        flag, gpus = (*resources.sbatch_gpus, *resources.srun_gpus)[0].flag, resources.visible_gpus
+        yield (
+            f"resources: --{flag} asks for {gpus} GPUs on each node, where one task starts and counts as {gpus} ranks. "
+            f"Write tasks_per_node: 1 if it starts them, as torchrun does, or gpus_per_node: {gpus} for a task on each."
+        )
+
+
+def _left_out(resources: Resources) -> Iterator[str]:
     flags = resource_flags(resources)
     for flag, value in keyed_flags(resources).items():
         if flag != "exclude" and str(flags[flag]) != str(value):
@@ -64,12 +79,13 @@ def doubts(resources: Resources) -> Iterator[str]:
             yield f"resources.sbatch.{spelling} is left out, since --{flag} is given under two names. Remove one."
     if any(re.search(r"^\s*#SBATCH\b", lines, re.MULTILINE) for lines in resources.setup):
         yield "resources.setup: Slurm reads no #SBATCH line here. Put its flag under `sbatch`."
-    if not resources.tasks_per_node and resources.world_size != resources.tasks:
-        flag, gpus = (*resources.sbatch_gpus, *resources.srun_gpus)[0].flag, resources.visible_gpus
-        yield (
-            f"resources: --{flag} asks for {gpus} GPUs on each node, where one task starts and counts as {gpus} ranks. "
-            f"Write tasks_per_node: 1 if it starts them, as torchrun does, or gpus_per_node: {gpus} for a task on each."
-        )
+
+
+def _misread(place: str, flag: str, value: Value) -> Iterator[str]:
+    if for_a_shell := _FOR_A_SHELL.search(str(value)):
+        yield f"{place}: no shell reads this, so Slurm gets {for_a_shell[0]} as it stands. Write it out."
+    if flag == "export" and not exports_all(value):
+        yield f"{place}: the tasks get no other variable, nor those of `setup`. Start the list with ALL."
 
 
 def _check_sbatch_flag(flag: str, value: Value) -> None:
