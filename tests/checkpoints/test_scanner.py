@@ -157,7 +157,10 @@ def test_restoring_replaces_a_remnant_but_no_complete_checkpoint_and_no_later_po
     assert (tmp_path / "b/latest").read_text() == "global_step20"
     with pytest.raises(InputError, match="exists and is complete"):
         scanner.install(copy_of(original, tmp_path / "copy"), original.name)
-    for name in "../global_step10", "notes":
+    write(tmp_path, {"text/notes.txt": b""})
+    with pytest.raises(InputError, match="does not fit the layout"):
+        scanner.install(tmp_path / "text", "notes")
+    for name in "../global_step10", "..%2Fglobal_step10", "%2Ftmp%2Fglobal_step10":
         with pytest.raises(InputError, match="does not fit the layout"):
             scanner.install(tmp_path / "copy", name)
 
@@ -324,7 +327,7 @@ def test_missing_folder_is_empty_and_an_unreadable_one_is_not(tmp_path, monkeypa
 
 
 def test_config_offers_exactly_the_known_layouts(tmp_path):
-    assert get_args(LayoutName) == ("auto", *(layout.name for layout in LAYOUTS))
+    assert get_args(LayoutName) == ("auto", *dict.fromkeys(layout.name for layout in LAYOUTS))
     with pytest.raises(InputError, match="Choose from auto, m4"):
         Scanner(tmp_path, "hugging")
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from trainflow.checkpoints.checkpoint import Checkpoint, walk
@@ -14,18 +15,34 @@ from trainflow.placeholders import fill
 
 # How a checkpoint looks while it is being written or deleted. Any other error is no answer, and must not pass for one.
 NOT_THERE = (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
+# A checkpoint's name is one folder's in the store and in the run, wherever the trainer put it.
+SLASH = "%2F"
 
 
 @dataclass(frozen=True)
 class Candidate:
     """A file or folder, as one layout would read it."""
 
-    path: Path
+    directory: Path
+    """The folder that holds the checkpoints, and the pointer."""
+    place: str
+    """Its path below that. Most have no slash."""
     layout: Layout
     number: str | None
     rolling: bool
     marker: str | None
     companions: tuple[str, ...]
+
+    @cached_property
+    def path(self) -> Path:
+        return self.directory / self.place
+
+    def may_be_changing(self) -> bool:
+        """Whether a trainer that runs could be overwriting it."""
+        try:
+            return self.rolling and not (self.layout.at_rest and self.layout.at_rest(self.path))
+        except NOT_THERE:
+            return True
 
     def stamp(self) -> object:
         """Changes when the checkpoint is replaced or loses its marker. It opens nothing."""
@@ -39,12 +56,14 @@ class Candidate:
 
     def is_behind_pointer(self) -> bool:
         assert self.layout.pointer
-        file = self.path.with_name(self.layout.pointer.file)
+        file = self.directory / self.layout.pointer.file
         try:
             text = file.read_text(errors="replace").strip()
         except NOT_THERE:
             return False
-        if match := re.fullmatch(r"(\d+)", text) or re.fullmatch(self.layout.pattern, Path(text).name):
+        if text == self.place:
+            return True
+        if (match := re.fullmatch(r"(\d+)", text) or re.fullmatch(self.layout.pattern, Path(text).name)) and match[1]:
             return int(match[1]) >= int(self.number or 0)
         # Empty while the trainer rewrites it, or for ever if it died then. Or a tag without a number, such as `final`.
         return file.stat().st_mtime_ns >= self.path.stat().st_mtime_ns
@@ -63,21 +82,24 @@ class Candidate:
         count = 0
         with suppress(NotADirectoryError, TrainflowError):  # A broken link is reported to whoever asks for the files.
             count = sum(not name.endswith(".tmp") for name, _ in walk(self.path))
+        name = self.place.replace("/", SLASH)
         if self.rolling:
             # The name carries the step so that each version has a place of its own in the store.
-            name = f"{self.path.name}@{step}"
-            return Checkpoint(name, step, self.path, layout.name, written_ns=written_ns, file_count=count)
-        return Checkpoint(self.path.name, step, self.path, layout.name, self.marker, self.companions, file_count=count)
+            name = f"{name}@{step}"
+            return Checkpoint(name, step, self.path, layout.name, self.marker, written_ns=written_ns, file_count=count)
+        return Checkpoint(name, step, self.path, layout.name, self.marker, self.companions, file_count=count)
 
 
-def candidates_for(path: Path, layouts: Iterable[Layout], siblings: Sequence[str]) -> list[Candidate]:
+def candidates_for(directory: Path, place: str, layouts: Iterable[Layout], siblings: Sequence[str]) -> list[Candidate]:
     """One candidate for each layout that the name fits."""
-    candidates = []
+    candidates, path = [], directory / place
     for layout in layouts:
-        if not (match := re.fullmatch(layout.pattern, path.name, re.ASCII)):
+        if not (match := re.fullmatch(layout.pattern, place, re.ASCII)) or not layout.is_shown_by(path):
             continue
-        if layout.rolling and re.fullmatch(layout.rolling, path.name):
-            candidates.append(Candidate(path, layout, None, True, None, ()))
+        if layout.is_rolling(place):
+            # A folder's own time does not change when the files in it are overwritten.
+            sign = next((f"{path.name}/{sign}" for sign in layout.signs if (path / sign).exists()), None)
+            candidates.append(Candidate(directory, place, layout, None, True, sign, ()))
             continue
         marker = layout.marker_of(path, match[1])
         companions: set[str] = set()
@@ -85,5 +107,6 @@ def candidates_for(path: Path, layouts: Iterable[Layout], siblings: Sequence[str
             companions.update(filter(re.compile(fill(layout.companions, {"step": match[1]})).fullmatch, siblings))
         if marker and "/" not in marker and not path.is_dir():
             companions.add(marker)
-        candidates.append(Candidate(path, layout, match[1], False, marker, tuple(sorted(companions - {path.name}))))
+        others = tuple(sorted(companions - {path.name}))
+        candidates.append(Candidate(directory, place, layout, match[1], False, marker, others))
     return candidates

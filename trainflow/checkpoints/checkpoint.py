@@ -24,13 +24,14 @@ class Checkpoint:
     """A folder, or a file together with the files beside it."""
 
     name: str
-    """Its folder's or file's name, and its key in the store. A rolling one has `@STEP` added, as in `latest.pt@7`."""
+    """Its folder's or file's name, and its key in the store. A rolling one has `@STEP` added, as in `latest.pt@7`.
+    One in a subfolder has `%2F` for each slash."""
     step: int
     path: Path
     """What the trainer resumes from."""
     layout: str
     marker: str | None = None
-    """The file that shows it complete, relative to the folder that holds the checkpoints."""
+    """The file that shows it complete, relative to the folder that `path` is in."""
     companions: tuple[str, ...] = ()
     """The names of the files beside `path` that belong to it."""
     written_ns: int | None = None

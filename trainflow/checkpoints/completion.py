@@ -9,6 +9,7 @@ from trainflow.checkpoints.torchfile import is_cut_short, is_whole, look_up, pee
 
 # How long to wait for ranks that write without a barrier, where nothing shows that the last one is through.
 STRAGGLER_SECONDS = 60
+_LONGEST_HEADER = 32 * 2**20
 
 
 def hf_finished(folder: Path) -> bool:
@@ -38,6 +39,27 @@ def deepspeed_finished(folder: Path) -> bool:
     ranks = (peek(models[0], "dp_world_size") or 1) * (peek(models[0], "mp_world_size") or 1)
     optimizers = sum(name.endswith("_optim_states.pt") for name in names)
     return optimizers >= ranks and len(names) - optimizers in (0, optimizers)
+
+
+def deepspeed_at_rest(folder: Path) -> bool:
+    """While a tag is saved again, whole files of two steps lie side by side. `latest` is written after them all."""
+    newest = max(folder.glob("*_states.pt"), key=lambda file: file.stat().st_mtime_ns, default=folder)
+    latest = folder.with_name("latest")
+    return not latest.is_file() or latest.stat().st_mtime_ns >= newest.stat().st_mtime_ns or _is_settled(newest)
+
+
+def deepspeed_step(folder: Path) -> int | None:
+    model = min(folder.glob("*_model_states.pt"), default=None)
+    return (peek(model, "global_steps") or None) if model else None  # It stays 0 where the engine takes no steps.
+
+
+def file_finished(path: Path) -> bool:
+    """For a file with no marker. Torch's and safetensors' show their own end, and any other has to lie still."""
+    if not path.is_file() or is_cut_short(path):
+        return False
+    if path.suffix == ".safetensors":
+        return _safetensors_size(path) == path.stat().st_size
+    return is_whole(path) or _is_settled(path)
 
 
 def dcp_finished(folder: Path) -> bool:
@@ -90,6 +112,17 @@ def index_parts(index: Path) -> list[Path] | None:
 def weight_map(index: Path) -> dict[str, str]:
     """The file of each tensor, as a Hugging Face index has it."""
     return dict(json.loads(index.read_bytes())["weight_map"])
+
+
+def _safetensors_size(path: Path) -> int | None:
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        try:
+            header = json.loads(file.read(min(length, _LONGEST_HEADER)))
+            ends = [int(entry["data_offsets"][1]) for name, entry in header.items() if name != "__metadata__"]
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+            return None
+    return 8 + length + max(ends, default=0)
 
 
 def _is_settled(file: Path) -> bool:

@@ -1,7 +1,8 @@
 """How each trainer names its checkpoints and shows that one is complete. A new trainer is a new row here."""
 
+import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ class Pointer:
     """What it holds, from `{name}`, `{step}` and `{path}`."""
     commits: bool = True
     """Whether a checkpoint is incomplete until the pointer has reached it."""
+    may_have_slash: bool = False
+    """Whether it can name a checkpoint in a subfolder."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,18 @@ class Layout:
     """A regular expression for the names that the trainer overwrites in place."""
     recorded_step: Callable[[Path], int | None] | None = None
     """Reads the step from the contents, for a trainer whose names hold another number, or none."""
+    at_rest: Callable[[Path], bool] | None = None
+    """Tells that a rolling checkpoint is not being overwritten. Without it, one counts only while no trainer runs."""
+    signs: tuple[str, ...] = ()
+    """Where the name says too little: the folder has to hold one of these."""
+    subfolders: str | None = None
+    """A regular expression for the folders that a slash in a checkpoint's name makes."""
+
+    def is_shown_by(self, folder: Path) -> bool:
+        return not self.signs or any(os.path.lexists(folder / sign) for sign in self.signs)
+
+    def is_rolling(self, name: str) -> bool:
+        return bool(self.rolling and re.fullmatch(self.rolling, name))
 
     def marker_of(self, path: Path, number: str) -> str | None:
         return self.marker and fill(self.marker, {"name": path.name, "step": number})
@@ -48,7 +63,8 @@ class Layout:
 
 class _CustomLayout(Layout):
     def marker_of(self, path: Path, number: str) -> str | None:
-        marker = self.marker or ""
+        if not (marker := self.marker):
+            return None
         beside = "{name}" in marker or ("{step}" in marker and not path.is_dir())
         return fill(marker if beside else "{name}/" + marker, {"name": path.name, "step": number})
 
@@ -67,6 +83,16 @@ LAYOUTS = (
         finished=completion.deepspeed_finished,
         pointer=Pointer("latest", "{name}"),
     ),
+    Layout(
+        "deepspeed",  # A tag of the trainer's own. Many save those with `save_latest=False`.
+        r"(?!global_step\d+$|tmp[-_.]|.*\.(?:tmp|replaced-\w+)$)(?:.*?(\d+)|.*)",
+        finished=completion.deepspeed_finished,
+        pointer=Pointer("latest", "{name}", commits=False, may_have_slash=True),
+        rolling=r".*\D",
+        recorded_step=completion.deepspeed_step,
+        at_rest=completion.deepspeed_at_rest,
+        signs=("mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt"),
+    ),
     Layout("dcp", r"(?:(?:step|checkpoint|ckpt)[-_]?)?(\d+)", finished=completion.dcp_finished),
     Layout(
         "megatron",
@@ -75,11 +101,20 @@ LAYOUTS = (
         pointer=Pointer("latest_checkpointed_iteration.txt", "{step}"),
     ),
     Layout(
+        "megatron",  # What its converters write, as step 0.
+        r"release()",
+        finished=completion.megatron_finished,
+        pointer=Pointer("latest_checkpointed_iteration.txt", "release"),
+        signs=("mp_rank_00", "mp_rank_00_000", "metadata.json", ".metadata"),
+    ),
+    Layout(
         "lightning",
         r"(?:.*step[=_-]?(\d+))?.*\.ckpt",
         finished=completion.lightning_finished,
         rolling=r"\D*(-v\d+)?\.ckpt",
         recorded_step=completion.lightning_step,
+        # The file name `{epoch}-{val/loss}` gives epoch=3-val/loss=0.25.ckpt.
+        subfolders=r"(?!.*\.ckpt$)(.*(epoch|step)=?\d+.*[A-Za-z]|(.*[-_])?(val|valid|validation|train|test|eval))",
     ),
     Layout(
         "open_lm",
@@ -100,11 +135,29 @@ LAYOUTS = (
 )
 
 
+_WEIGHTS = re.compile(
+    r".*\.(pt|pth|pth\.tar|ckpt|safetensors|distcp|gguf|nemo|msgpack|keras|pdparams|ocdbt|data-\d+-of-\d+)"
+    r"|.*(model|weights|checkpoint|ckpt|epoch|step).*\.(bin|h5|hdf5|npz|pkl|tar)",
+    re.IGNORECASE,
+)
+
+
+def is_weights(name: str) -> bool:
+    """Whether a file is named as some trainer names a checkpoint or a part of one."""
+    return bool(_WEIGHTS.fullmatch(name))
+
+
 def layouts_for(spec: str | Mapping[str, Any]) -> tuple[Layout, ...]:
     """The layouts to try on each name, in order."""
     if not isinstance(spec, str):
         pattern = re.escape(spec["pattern"]).replace(r"\{step\}", r"(\d+)").replace(r"\*", ".*?")
+        if spec["complete"] == "{name}":
+            return (_CustomLayout("custom", pattern, finished=completion.file_finished),)
         return (_CustomLayout("custom", pattern, marker=spec["complete"]),)
     if layouts := tuple(layout for layout in LAYOUTS if spec in ("auto", layout.name)):
         return layouts
-    raise InputError(f"{spec!r} is not a layout. Choose from auto, {', '.join(layout.name for layout in LAYOUTS)}.")
+    raise InputError(f"{spec!r} is not a layout. Choose from auto, {names_of(LAYOUTS)}.")
+
+
+def names_of(layouts: Iterable[Layout]) -> str:
+    return ", ".join(dict.fromkeys(layout.name for layout in layouts))

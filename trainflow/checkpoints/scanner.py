@@ -4,13 +4,15 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trainflow.checkpoints.candidate import NOT_THERE, Candidate, candidates_for
+from trainflow.checkpoints.candidate import NOT_THERE, SLASH, Candidate, candidates_for
 from trainflow.checkpoints.checkpoint import Checkpoint
-from trainflow.checkpoints.layouts import layouts_for
+from trainflow.checkpoints.layouts import Layout, is_weights, layouts_for, names_of
+from trainflow.checkpoints.listing import Listing
 from trainflow.errors import InputError, TrainflowError, TransientError
 from trainflow.placeholders import fill
 from trainflow.records import write_atomically
@@ -24,6 +26,7 @@ class Scanner:
     def __init__(self, directory: str | os.PathLike[str], layout: str | Mapping[str, Any] = "auto") -> None:
         self.directory = Path(directory).absolute()
         self._layouts = layouts_for(layout)
+        self._listing = Listing(self.directory, self._layouts)
         self._known: dict[Path, tuple[object, Checkpoint]] = {}
 
     def complete(self, ended: bool = False) -> list[Checkpoint]:
@@ -40,7 +43,7 @@ class Scanner:
         scanned = self._scan(ended=True)
         found = [checkpoint.layout for checkpoint in scanned.values() if checkpoint]
         if not scanned:
-            return f"no checkpoints (looked for {', '.join(layout.name for layout in self._layouts)})"
+            return f"no checkpoints (looked for {names_of(self._layouts)})"
         text = f"{len(found)} complete checkpoint{'' if len(found) == 1 else 's'}"
         text += f" ({', '.join(sorted(set(found)))})" if found else ""
         return text + (f", {len(scanned) - len(found)} incomplete" if len(scanned) > len(found) else "")
@@ -48,16 +51,20 @@ class Scanner:
     def delete(self, checkpoint: Checkpoint) -> None:
         """Remove a checkpoint so that, wherever this is killed, what is left does not look complete."""
         path = checkpoint.path
-        if path.parent.resolve() != self.directory.resolve():
+        home = path.parents[checkpoint.name.count(SLASH) - path.name.count(SLASH)]
+        if home.resolve() != self.directory.resolve():
             raise TrainflowError(f"{path} is not in {self.directory}, so it was not deleted.")
         if checkpoint.written_ns is not None and path.exists():
             checkpoint.require_present()  # The same path may hold a later step by now.
         if checkpoint.marker and not checkpoint.marker.startswith(f"{path.name}/"):
-            (self.directory / checkpoint.marker).unlink(missing_ok=True)
+            (path.parent / checkpoint.marker).unlink(missing_ok=True)
         if path.is_dir() and not path.is_symlink():
             path.rename(self.directory / f"{_DELETING}{secrets.token_hex(4)}")
         for name in (path.name, *checkpoint.companions):
-            (self.directory / name).unlink(missing_ok=True)
+            (path.parent / name).unlink(missing_ok=True)
+        for subfolder in path.relative_to(home).parents[:-1]:
+            with suppress(OSError):  # It holds others.
+                (home / subfolder).rmdir()
         for remnant in self.directory.glob(f"{_DELETING}*"):
             shutil.rmtree(remnant, ignore_errors=True)
 
@@ -67,59 +74,58 @@ class Scanner:
         `folder` is used up, and must be on the same file system: a name with a leading dot in this directory will do.
         It may also be the checkpoint's own place, if it is a folder. An incomplete checkpoint there is replaced.
         """
-        target = self.directory / _name_on_disk(name)
-        if target.parent != self.directory or not candidates_for(target, self._layouts, ()):
+        place = _place_of(name, self._layouts)
+        target = self.directory / place
+        fits = any(re.fullmatch(one.pattern, place, re.ASCII) and one.is_shown_by(folder) for one in self._layouts)
+        if not fits or "/" in name or {"", ".", ".."} & set(place.split("/")):
             raise InputError(f"{name} does not fit the layout of {self.directory}. Set checkpoints.layout.")
         self.directory.mkdir(parents=True, exist_ok=True)
         is_file = (folder / target.name).is_file()
         if folder.absolute() == target and is_file:
             folder = folder.rename(self.directory / f".{secrets.token_hex(4)}")
         if folder.absolute() != target:
-            if self._scan(ended=True).get(target.name):
+            if self._scan(ended=True).get(place):
                 raise InputError(f"{target} exists and is complete, so it was not replaced.")
-            if any(map(_examine, self._list().get(target.name, ()))):
+            if any(map(_examine, self._candidates(place))):
                 # Whole as far as its files show, and lacking only the pointer: it may be someone's only copy.
                 target.rename(self.directory / f"{target.name}.replaced-{secrets.token_hex(4)}")
             self.delete(Checkpoint(name, 0, target, "unknown"))
+            target.parent.mkdir(parents=True, exist_ok=True)
             if is_file:
                 # No layout sees the other files until the one that gives the name is there.
                 for file in sorted(folder.iterdir(), key=lambda file: file.name == target.name):
-                    file.replace(self.directory / file.name)
+                    file.replace(target.parent / file.name)
                 folder.rmdir()
             else:
                 folder.rename(target)
-        for candidate in self._list()[target.name]:
+        for candidate in self._candidates(place):
             if candidate.marker and "/" not in candidate.marker and not is_file:
                 (self.directory / candidate.marker).touch()  # A marker beside a folder is not among its files.
             if checkpoint := _examine(candidate):
-                if (pointer := candidate.layout.pointer) and not _names_later_checkpoint(candidate):
-                    content = fill(pointer.content, {"name": target.name, "step": checkpoint.step, "path": target})
+                if (pointer := candidate.layout.pointer) and not self._points_past(checkpoint):
+                    content = fill(pointer.content, {"name": place, "step": checkpoint.step, "path": target})
                     write_atomically(self.directory / pointer.file, content.encode())
                 return checkpoint
         raise TrainflowError(f"{target} is in place, but it is not a complete checkpoint.")
 
-    def _list(self) -> dict[str, list[Candidate]]:
-        try:
-            with os.scandir(self.directory) as listing:
-                names = [item.name for item in listing if not item.name.startswith(".") and not self._is_alias(item)]
-        except FileNotFoundError:
-            return {}
-        except (NotADirectoryError, PermissionError) as error:
-            raise InputError(f"{self.directory}: {error.strerror}. Name the folder that holds checkpoints.") from None
-        found = {name: candidates_for(self.directory / name, self._layouts, names) for name in names}
-        markers = {candidate.marker for candidates in found.values() for candidate in candidates}
-        return {name: candidates for name, candidates in found.items() if candidates and name not in markers}
+    def _candidates(self, place: str) -> list[Candidate]:
+        path = self.directory / place
+        if not os.path.lexists(path):
+            return []
+        return candidates_for(self.directory, place, self._layouts, [one.name for one in path.parent.iterdir()])
 
-    def _is_alias(self, item: os.DirEntry[str]) -> bool:
-        """Links such as Lightning's `last.ckpt` are a second name for a checkpoint, not another one."""
-        return item.is_symlink() and Path(os.path.realpath(item)).parent == self.directory.resolve()
+    def _points_past(self, checkpoint: Checkpoint) -> bool:
+        """Whether the trainer's pointer names a checkpoint after this one that is still there."""
+        others = (other for candidates in self._listing.candidates().values() for other in candidates)
+        reached = (other for other in others if other.layout.name == checkpoint.layout and other.is_behind_pointer())
+        return any(other.step > checkpoint.step for other in filter(None, map(_examine, reached)))
 
     def _scan(self, ended: bool) -> dict[str, Checkpoint | None]:
         try:
             return {
                 name: next(filter(None, map(self._judge, candidates)), None)
-                for name, candidates in self._list().items()
-                if ended or not candidates[0].rolling
+                for name, candidates in self._listing.candidates().items()
+                if ended or not candidates[0].may_be_changing()
             }
         except OSError as error:
             # Calling them incomplete would resume the run from an older checkpoint, or from nothing.
@@ -148,15 +154,15 @@ def identify(path: str | os.PathLike[str]) -> Checkpoint:
     path = Path(os.path.normpath(Path(path).absolute()))
     if not path.exists():
         raise InputError(f"{path} does not exist.")
-    if (inner := path / _name_on_disk(path.name)).is_file():
+    layouts = layouts_for("auto")
+    if (inner := path / Path(_place_of(path.name, layouts)).name).is_file():
         path = inner
     siblings = [sibling.name for sibling in path.parent.iterdir()] if path.is_file() else []
-    candidates = candidates_for(path, layouts_for("auto"), siblings)
-    if not candidates:
-        return Checkpoint(path.name, 0, path, "unknown")
+    candidates = candidates_for(path.parent, path.name, layouts, siblings)
     if checkpoint := next(filter(None, map(_examine, candidates)), None):
         return checkpoint
-    if path.is_file():  # A file copied away from its companions is as good as ever, and its reader checks it.
+    # A file copied away from its companions is as good as ever, and its reader checks it.
+    if path.is_file() or not (candidates := [one for one in candidates if _is_sure_of(one)]):
         return Checkpoint(path.name, 0, path, "unknown")
     raise InputError(
         f"{path} is not a complete {candidates[0].layout.name} checkpoint: it is still being written, or it was cut "
@@ -171,16 +177,18 @@ def _examine(candidate: Candidate) -> Checkpoint | None:
         return None
 
 
-def _names_later_checkpoint(candidate: Candidate) -> bool:
-    """Whether the pointer names a checkpoint after this one that is still there."""
-    folder, layout = candidate.path.parent, candidate.layout
-    others = [other for path in folder.iterdir() for other in candidates_for(path, [layout], ())]
-    later = [other for other in others if int(other.number or 0) > int(candidate.number or 0)]
-    return any(other.is_behind_pointer() and _examine(other) for other in later)
+def _is_sure_of(candidate: Candidate) -> bool:
+    """Whether its name says which trainer's it is. All kinds of trainers write `step_100`."""
+    if candidate.layout.name == "dcp":
+        return any(candidate.path.glob("*.distcp")) or not any(map(is_weights, os.listdir(candidate.path)))  # noqa: PTH208
+    return not candidate.layout.signs
 
 
-def _name_on_disk(name: str) -> str:
-    return re.sub(r"(?<=\.pt)@\d+$|(?<=\.ckpt)@\d+$", "", name)
+def _place_of(name: str, layouts: Iterable[Layout]) -> str:
+    """The path below the checkpoint folder that a checkpoint's name stands for."""
+    place = name.replace(SLASH, "/")
+    unversioned = re.sub(r"@\d+$", "", place)
+    return unversioned if any(layout.is_rolling(unversioned) for layout in layouts) else place
 
 
 def _naturally(name: str) -> list[str | int]:

@@ -1,6 +1,7 @@
 """Find the weights in a checkpoint by what is in it, whatever it is called."""
 
 import fnmatch
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -10,6 +11,7 @@ from typing import Self
 
 from trainflow.checkpoints import Scanner
 from trainflow.checkpoints.completion import index_parts, weight_map
+from trainflow.checkpoints.unknown import unknown_weights
 from trainflow.convert import safetensors, torchzip
 from trainflow.convert.dcp import is_dcp, read_dcp
 from trainflow.convert.errors import Unconvertible
@@ -27,6 +29,8 @@ _INNER_FOLDERS = (
     "model",
     "checkpoint",
 )
+# Of DeepSpeed, Detectron2 and MMEngine, and Megatron.
+_POINTERS = ("latest", "last_checkpoint", "latest_checkpointed_iteration.txt")
 _WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 _NOT_WEIGHTS = ("optim*", "*scheduler*", "scaler*", "rng*", "random_states*", "training_args*", "stats*", "trainer*")
 _MEGATRON_DEGREES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size")
@@ -120,10 +124,8 @@ def _in_folder(folder: Path, key: str | None, skip: Collection[str]) -> Weights:
         if len(ranks) > 1:
             raise _model_parallel(folder)
         return _in_file(ranks[0] / "model_optim_rng.pt", key, skip)
-    if (latest := folder / "latest").is_file() and (tag := latest.read_text(errors="replace").strip()):
-        if tag not in {path.name for path in folder.iterdir() if path.is_dir()}:
-            raise Unconvertible(f"{latest} names {tag}, which is not there. Name the checkpoint's own folder.")
-        return _in_folder(folder / tag, key, skip)
+    if pointed_at := _pointed_at(folder):
+        return find_source(pointed_at, key, skip)
     for name in _INNER_FOLDERS:
         if (folder / name).is_dir():
             return _in_folder(folder / name, key, skip)
@@ -135,6 +137,22 @@ def _in_folder(folder: Path, key: str | None, skip: Collection[str]) -> Weights:
     return _in_file(_only_weights_file(folder), key, skip)
 
 
+def _pointed_at(folder: Path) -> Path | None:
+    """What the trainer's own pointer names. Megatron's mostly holds a step, which a scanner reads."""
+    for pointer in (folder / name for name in _POINTERS if (folder / name).is_file()):
+        with pointer.open(errors="replace") as file:
+            text = file.read(4096).strip()
+        if not text or (text.isdecimal() and pointer.suffix):
+            continue
+        # Some write the whole path, as it was before the folder was moved.
+        for place in Path(text), Path(Path(text).name):
+            is_below = place.parts and not place.is_absolute() and ".." not in place.parts
+            if is_below and os.path.exists(folder / place):  # noqa: PTH110  It takes a name of any length.
+                return folder / place
+        raise Unconvertible(f"{pointer} names {text[:200]}, which is not there. Name the checkpoint's own folder.")
+    return None
+
+
 def _only_weights_file(folder: Path) -> Path:
     for name in HUGGING_FACE_WEIGHTS:
         if (folder / f"{name}.index.json").exists():
@@ -144,6 +162,12 @@ def _only_weights_file(folder: Path) -> Path:
         for file in sorted(folder.iterdir())
         if file.suffix in _WEIGHT_SUFFIXES and not any(fnmatch.fnmatch(file.name, name) for name in _NOT_WEIGHTS)
     ]
+    if not files and (below := unknown_weights(Scanner(folder))):
+        places = ", ".join(dict.fromkeys(str(file.relative_to(folder)) for file in below.files[:5]))
+        raise Unconvertible(
+            f"{folder} holds no weights that trainflow knows, but these may be some: {places}. "
+            "Name the subfolder or the file that is meant, or set convert.command."
+        )
     if not files:
         raise Unconvertible(f"{folder} holds no weights that trainflow knows. Set convert.command, or turn it off.")
     if any(re.search(r"-\d+-of-\d+\.", file.name) for file in files):

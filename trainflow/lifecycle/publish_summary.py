@@ -25,13 +25,19 @@ class PublishSummary:
         self._inventory, self._rows = inventory, dict[str, tuple[Standing, str]]()
         scanner = inventory.scanner
         unfinished = scanner.incomplete(ended)
-        if not inventory.local() and not unfinished:
+        complete, self._unknown = scanner.complete(ended=True), inventory.folder.unknown_weights(scanner)
+        self._refusal = None
+        if self._unknown and complete:
+            log.warning("%s They are not published.", self._unknown)
+        elif self._unknown:
+            folder_setting = "checkpoints.dir" if inventory.folder.run else "the directory"
+            self._refusal = f"{self._unknown} {self._unknown.remedy(folder_setting, '--layout')}"
+        elif not complete and not unfinished:
             log.info("%s has %s", scanner.directory, scanner.describe())
-        if not ended:
-            for checkpoint in scanner.complete(ended=True):
-                if checkpoint.written_ns is not None:
-                    reason = "the trainer overwrites it in place, so it waits for the end (--ended)"
-                    self._add(checkpoint.name, "skipped", reason)
+        for checkpoint in complete:
+            if not ended and checkpoint.written_ns is not None and checkpoint.name not in inventory.checkpoints:
+                reason = "the trainer overwrites it in place, so it waits for the end (--ended)"
+                self._add(checkpoint.name, "skipped", reason)
         for name in reversed(unfinished):
             self._add(name, "skipped", "not finished saving")
         for state in reversed(inventory.local()):
@@ -51,9 +57,11 @@ class PublishSummary:
             rows.append({"name": name, "status": standing, "reason": reason})
         url, sync = self._inventory.folder.url, own.get("", {}).get(TaskName.SYNC_LOGS)
         summary = {"url": url, "checkpoints": rows, "synced": synced, "sync_error": sync.problem if sync else None}
+        if self._unknown:
+            summary["unknown"] = self._unknown.names
         counts = Counter(row["status"] for row in rows)
         log.info("%s: %s", url, ", ".join(f"{n} {status}" for status, n in counts.items()) or "no checkpoints")
-        problems = []
+        problems = [self._refusal] if self._refusal else []
         if failed := [row["name"] for row in rows if row["status"] == "failed"]:
             problems.append(f"Not published: {', '.join(failed)}. The reasons are above.")
         if sync:

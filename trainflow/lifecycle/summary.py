@@ -62,9 +62,8 @@ def summarize_training(
             cancelled.append(_ending(job, inventory))
         elif phase is not Phase.FINISHED:
             problems.append(_ending(job, inventory))
-        elif not inventory.checkpoints:
-            where = f"{run.experiment.checkpoint_dir} has {run.scanner().describe()}"
-            log.warning("%s finished, but %s. See checkpoints.dir and checkpoints.layout.", run.name, where)
+        else:
+            problems += _passed_over(inventory)
         problems += problems_of(inventory, failures, cancelled=job.is_cancelled)
     summary = {"runs": runs, "problems": problems + cancelled}
     if problems or cancelled:
@@ -93,6 +92,21 @@ def summarize_evaluations(inventories: Sequence[Inventory], failures: Mapping[Ne
     if problems:
         raise FlowFailed(_shortened(problems), summary)
     return summary
+
+
+def _passed_over(inventory: Inventory) -> list[str]:
+    """Of a run that has finished. It is a problem if it saved weights, and none were taken for a checkpoint."""
+    name, scanner = inventory.folder.name, inventory.scanner
+    unknown = inventory.folder.unknown_weights(scanner, ended=True)
+    if unknown and inventory.checkpoints:
+        log.warning("%s: %s They are not uploaded.", name, unknown)
+    elif unknown:
+        way_out = unknown.remedy("checkpoints.dir", "checkpoints.layout")
+        return [f"{name} finished, and nothing of it is uploaded. {unknown} {way_out}"]
+    elif not inventory.checkpoints:
+        where = f"{scanner.directory} has {scanner.describe()}"
+        log.warning("%s finished, but %s. See checkpoints.dir and checkpoints.layout.", name, where)
+    return []
 
 
 def _shortened(problems: Sequence[str]) -> str:

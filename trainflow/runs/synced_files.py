@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainflow.checkpoints import Scanner
-from trainflow.runs.run import is_run_folder
+from trainflow.runs.run import OWN_FOLDERS, is_run_folder
 from trainflow.store.run_store import RunStore
 from trainflow.store.sync import select
 
@@ -14,13 +14,11 @@ def run_files(
 ) -> dict[str, Path]:
     """What to sync of a run. Trainers also log beside their checkpoints, so that folder is laid over the run's."""
     checkpoints = scanner.complete(ended=True)
-    names = [
-        *scanner.incomplete(ended=True),
-        *(name for one in checkpoints for name in (one.path.name, *one.companions)),
-    ]
-    skip = [scanner.directory / name for name in names] + [Path(store.url), Path(store.url).parent]
+    skip = [one.path.with_name(name) for one in checkpoints for name in (one.path.name, *one.companions)]
+    skip += [scanner.directory / name for name in scanner.incomplete(ended=True)]
+    skip += [Path(store.url), Path(store.url).parent]
     if is_run_folder(folder):
-        skip += [folder / name for name in ("checks", "code", "exports", "jobs", "publishing", "restored", "results")]
+        skip += [folder / name for name in OWN_FOLDERS]
     files = select(folder, include, exclude, ended=ended, skip=[*skip, scanner.directory])
     if scanner.directory.resolve() != folder.resolve():
         for name, path in select(scanner.directory, include, exclude, ended=ended, skip=[*skip, folder]).items():

@@ -64,7 +64,7 @@ def prune(
         among: The only ones that may go, where `needed` was worked out for no others.
         listed: The manifests that the store is known to have. It is not asked about any other.
     """
-    checkpoints = scanner.complete()
+    checkpoints = [one for one in scanner.complete() if one.written_ns is None]  # Nothing piles up of a rolling one.
     kept = {**(needed or {}), **kept_by_policy(checkpoints, keep_last, keep_every)}
     if among is not None:
         kept = {one.name: "it has not been looked at yet" for one in checkpoints if one.name not in among} | kept

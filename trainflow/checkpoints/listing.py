@@ -1,0 +1,73 @@
+"""The names in a checkpoint folder, and in the subfolders that a slash in a checkpoint's name has made."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from trainflow.checkpoints.candidate import NOT_THERE, Candidate, candidates_for
+from trainflow.checkpoints.layouts import Layout
+from trainflow.errors import InputError
+
+_MOST_SLASHES = 5
+
+
+class Listing:
+    """Keep it between polls: it reads a pointer again only after that has changed."""
+
+    def __init__(self, directory: Path, layouts: Sequence[Layout]) -> None:
+        self._directory, self._layouts = directory, layouts
+        self._pointers: dict[str, tuple[object, str]] = {}
+
+    def candidates(self) -> dict[str, list[Candidate]]:
+        """By their path below the folder."""
+        subfolders = {layout: pattern for layout in self._layouts if (pattern := self._subfolders(layout))}
+        try:
+            folders = list(self._walk("", self._layouts, subfolders))
+        except FileNotFoundError:
+            return {}
+        except (NotADirectoryError, PermissionError) as error:
+            raise InputError(f"{self._directory}: {error.strerror}. Name the folder that holds checkpoints.") from None
+        real = {(self._directory / prefix).resolve() for prefix, _, _ in folders}
+        found: dict[str, list[Candidate]] = {}
+        for prefix, entries, layouts in folders:
+            # Links such as Lightning's `last.ckpt` are a second name for a checkpoint, not another one.
+            names = [
+                one.name for one in entries if not (one.is_symlink() and Path(os.path.realpath(one)).parent in real)
+            ]
+            found |= {prefix + name: candidates_for(self._directory, prefix + name, layouts, names) for name in names}
+        markers = {candidate.marker for candidates in found.values() for candidate in candidates}
+        return {place: candidates for place, candidates in found.items() if candidates and place not in markers}
+
+    def _walk(
+        self, prefix: str, layouts: Sequence[Layout], subfolders: dict[Layout, str]
+    ) -> Iterator[tuple[str, list[os.DirEntry[str]], Sequence[Layout]]]:
+        with os.scandir(self._directory / prefix) as listing:
+            entries = [entry for entry in listing if not entry.name.startswith(".")]
+        yield prefix, entries, layouts
+        for entry in entries if prefix.count("/") < _MOST_SLASHES else ():
+            place = prefix + entry.name
+            inner = [layout for layout, pattern in subfolders.items() if re.fullmatch(pattern, place)]
+            if inner and entry.is_dir(follow_symlinks=False):
+                with suppress(*NOT_THERE):
+                    yield from self._walk(f"{place}/", inner, {layout: subfolders[layout] for layout in inner})
+
+    def _subfolders(self, layout: Layout) -> str | None:
+        """A pointer that says `epoch_3/state` leads to `epoch_2/state` as well."""
+        if not (layout.pointer and layout.pointer.may_have_slash):
+            return layout.subfolders
+        folders = Path(self._read(layout.pointer.file)).parents
+        return "|".join(re.sub(r"\d+", r"\\d+", re.escape(str(folder))) for folder in folders if folder.name)
+
+    def _read(self, pointer: str) -> str:
+        file = self._directory / pointer
+        try:
+            stat = file.stat()
+            stamp = stat.st_ino, stat.st_size, stat.st_mtime_ns
+            # It is empty while the trainer rewrites it. One of any size is no pointer.
+            if 0 < stat.st_size < 4096 and stamp != self._pointers.get(pointer, (None,))[0]:
+                self._pointers[pointer] = stamp, file.read_text(errors="replace").strip()
+        except NOT_THERE:
+            return ""
+        return self._pointers.get(pointer, (None, ""))[1]

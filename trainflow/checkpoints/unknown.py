@@ -1,0 +1,148 @@
+"""Weights that a scanner passes over, and what their owner can do about that."""
+
+import itertools
+import os
+import re
+import time
+from collections import deque
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainflow.checkpoints.layouts import is_weights
+from trainflow.checkpoints.scanner import Scanner
+from trainflow.errors import TrainflowError
+
+_MOST_ENTRIES = 50_000
+_MOST_OF_A_FOLDER = 5_000
+_DEEPEST = 6
+_LONGEST_SAVE_SECONDS = 3600
+_BEING_WRITTEN = re.compile(r"\.|tmp[-_.]|.*\.(tmp|part|partial|replaced-\w+)$")
+
+
+@dataclass(frozen=True)
+class UnknownWeights:
+    """Files of weights that belong to no checkpoint."""
+
+    directory: Path
+    files: list[Path]
+
+    @property
+    def names(self) -> list[str]:
+        """What holds them, directly in the folder."""
+        return list(dict.fromkeys(file.relative_to(self.directory).parts[0] for file in self.files))
+
+    def __str__(self) -> str:
+        firsts = {file.relative_to(self.directory).parts[0]: file for file in reversed(self.files)}
+        shown = [str(firsts[name].relative_to(self.directory)) for name in self.names[:3]]
+        more = f" and {len(firsts) - len(shown):,} more" if len(firsts) > len(shown) else ""
+        return f"{self.directory} holds weights that are no checkpoint of its layout: {', '.join(shown)}{more}."
+
+    def remedy(self, folder_setting: str, layout_setting: str) -> str:
+        """The arguments are what the user gives the folder and the layout by."""
+        if found := _checkpoints_in(self.directory):
+            return f"They follow the layout {found[-1][1]}. Set {layout_setting} to that."
+        if self.directory in dict(_checkpoints_in(self.directory.parent)):
+            return f"It is one checkpoint. Set {folder_setting} to the folder that holds it, {self.directory.parent}."
+        below = {folder for file in self.files for folder in file.parents if self.directory in folder.parents}
+        nearest_first = sorted(below, key=lambda folder: (len(folder.parts), folder))[:200]
+        meant = [folder for folder in nearest_first if _checkpoints_in(folder)]
+        if meant := [folder for folder in meant if not set(meant) & set(folder.parents)]:
+            return (
+                f"Set {folder_setting} to the subfolder that holds the checkpoints: {' or '.join(map(str, meant[:5]))}"
+            )
+        if not (path := self._numbered()):
+            return (
+                "A layout needs the step in each name, as in ckpt_100. Have the trainer name them so, "
+                "or export one by hand with `trainflow convert`."
+            )
+        where = "" if path.parent == self.directory else f"{folder_setting} to {path.parent} and "
+        layout = f'{{pattern: "{_pattern(path.name)}", complete: "{_written_last(path)}"}}'
+        advice = ", where `complete` is the file that the trainer writes last" if path.is_dir() else ""
+        return f"Set {where}{layout_setting} to '{layout}'{advice}."
+
+    def _numbered(self) -> Path | None:
+        """The first folder or file on the way down to the weights that could be named for its step."""
+        for file in self.files:
+            path = self.directory
+            for name in file.relative_to(self.directory).parts:
+                path /= name
+                if re.search(r"\d", _stem(name)) and not re.match(r"version_\d|.*-of-\d|.*rank_\d|__\d", name):
+                    return path
+        return None
+
+
+def unknown_weights(scanner: Scanner, skip: Collection[Path] = (), ended: bool = False) -> UnknownWeights | None:
+    """`ended` says that the trainer finished well, so that nothing is half-written."""
+    complete = scanner.complete(ended=True)
+    known = {one.path.with_name(name) for one in complete for name in (one.path.name, *one.companions)}
+    unfinished = [scanner.directory / name for name in scanner.incomplete(ended=True)]
+    # Beside a complete checkpoint, these are of its kind. Alone, two of them are not both the first.
+    if complete or (len(unfinished) == 1 and not ended and _may_be_completed(unfinished[0])):
+        known.update(unfinished)
+    files = sorted(_search(scanner.directory, {*known, *skip}))
+    if unfinished and unfinished[-1] in known:  # Its companions are written before the file that completes it.
+        number = _number(unfinished[-1].name)
+        files = [file for file in files if file.parent != scanner.directory or _number(file.name) != number]
+    return UnknownWeights(scanner.directory, files) if files else None
+
+
+def _search(directory: Path, skip: Collection[Path]) -> Iterator[Path]:
+    """Breadth first and with limits, since a data set may lie here."""
+    folders, seen = deque([(directory, 0)]), 0
+    while folders and seen < _MOST_ENTRIES:
+        folder, depth = folders.popleft()
+        with suppress(OSError), os.scandir(folder) as listing:
+            for entry in itertools.islice(listing, _MOST_OF_A_FOLDER if depth else None):
+                seen, path = seen + 1, Path(entry.path)
+                if _BEING_WRITTEN.match(entry.name) or path in skip:
+                    continue
+                if entry.is_symlink() and Path(os.path.realpath(path)).is_relative_to(directory.resolve()):
+                    continue
+                if entry.is_dir() and depth < _DEEPEST:
+                    folders.append((path, depth + 1))
+                elif is_weights(entry.name):
+                    yield path
+
+
+def _may_be_completed(path: Path) -> bool:
+    """Its name fits a layout, but it may be another trainer's, or long dead."""
+    with suppress(OSError):
+        files = list(path.iterdir()) if path.is_dir() else []
+        if (path / "random_states_0.pkl").exists():  # Accelerate writes that last.
+            return False
+        if re.fullmatch(r"(step[-_]?|ckpt[-_]?|checkpoint_?)?\d+", path.name) and files:
+            return any(file.suffix == ".distcp" for file in files) or not any(is_weights(file.name) for file in files)
+        return time.time() - max(file.stat().st_mtime for file in (path, *files)) < _LONGEST_SAVE_SECONDS
+    return True
+
+
+def _checkpoints_in(folder: Path) -> list[tuple[Path, str]]:
+    with suppress(TrainflowError):
+        return [(checkpoint.path, checkpoint.layout) for checkpoint in Scanner(folder).complete(ended=True)]
+    return []
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"\.(h5|hdf5)$", "", name)
+
+
+def _number(name: str) -> str | None:
+    return numbers[-1] if (numbers := re.findall(r"\d+", name)) else None
+
+
+def _pattern(name: str) -> str:
+    """The number after `step` or the like, or else the last one. The others may change too."""
+    stem = _stem(name)
+    patterns = r"(?:steps?|iter\w*?)[-_=]?(\d+)", r"epoch[-_=]?(\d+)", r"(\d+)\D*$"
+    step = next(filter(None, (re.search(pattern, stem, re.IGNORECASE) for pattern in patterns)))
+    before, after = (re.sub(r"\d+(\.\d+)?", "*", part) for part in (stem[: step.start(1)], stem[step.end(1) :]))
+    return f"{before}{{step}}{after}{name.removeprefix(stem)}"
+
+
+def _written_last(path: Path) -> str:
+    with suppress(OSError, ValueError):
+        files = (file for file in path.rglob("*") if file.is_file())
+        return str(max(files, key=lambda file: (file.stat().st_mtime_ns, file.name)).relative_to(path))
+    return "{name}"
