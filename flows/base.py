@@ -1,9 +1,10 @@
 """What every flow shares: it finds a Prefect server, or starts the local one."""
 
 import getpass
+import inspect
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, overload
@@ -27,7 +28,8 @@ from flows import server
 from tasks.policy.settings import changed_settings
 from tasks.policy.slots import release_idle_slots
 from tasks.supervision import on_a_worker
-from trainflow.errors import FlowCancelled, InputError
+from trainflow.config.paths import no_current_folder, trim
+from trainflow.errors import FlowCancelled
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -105,6 +107,21 @@ class ConnectedFlow(Flow[P, R]):
         return None
 
 
+class FormFlow(ConnectedFlow[P, R]):
+    """One of our own flows, whose parameters may come from a form and be read by a worker."""
+
+    def validate_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """A field that was left blank was not given."""
+        optional = {name for name, one in inspect.signature(self.fn).parameters.items() if one.default is None}
+        blank = [name for name in optional if isinstance(text := parameters.get(name), str) and not trim(text)]
+        with _whole_paths_on_a_worker():
+            return super().validate_parameters(parameters | dict.fromkeys(blank))
+
+
+def _whole_paths_on_a_worker() -> AbstractContextManager[None]:
+    return no_current_folder() if on_a_worker() else nullcontext()
+
+
 @overload
 def flow(function: Callable[P, R], /) -> Flow[P, R]: ...
 @overload
@@ -113,20 +130,30 @@ def flow(function: Any = None, /, **options: Any) -> Any:
     """Prefect's `flow` decorator, for a `ConnectedFlow`."""
 
     def decorate(function: Callable[P, R]) -> Flow[P, R]:
-        @wraps(function)
-        def body(*args: P.args, **kwargs: P.kwargs) -> Any:
-            if not on_a_worker() and (ui := get_current_settings().ui_url):
-                logging.getLogger("trainflow.output").info("In the Prefect UI: %s/runs/flow-run/%s", ui, flow_run.id)
-            try:
-                return function(*args, **kwargs)
-            except FlowCancelled as cancel:
-                return Cancelled(message=str(cancel), data=cancel)
-            finally:
-                release_idle_slots()
-
-        return ConnectedFlow(body, **options)
+        return ConnectedFlow(_body(function, nullcontext), **options)
 
     return decorate(function) if function else decorate
+
+
+def form_flow(**options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:
+    """As `flow`, for a `FormFlow`. A user's own deployment may pull code, and so have a folder for relative paths."""
+    return lambda function: FormFlow(_body(function, _whole_paths_on_a_worker), **options)
+
+
+def _body(function: Callable[P, R], around: Callable[[], AbstractContextManager[None]]) -> Callable[P, Any]:
+    @wraps(function)
+    def body(*args: P.args, **kwargs: P.kwargs) -> Any:
+        if not on_a_worker() and (ui := get_current_settings().ui_url):
+            logging.getLogger("trainflow.output").info("In the Prefect UI: %s/runs/flow-run/%s", ui, flow_run.id)
+        try:
+            with around():
+                return function(*args, **kwargs)
+        except FlowCancelled as cancel:
+            return Cancelled(message=str(cancel), data=cancel)
+        finally:
+            release_idle_slots()
+
+    return body
 
 
 def name_after(verb: str, parameter: str) -> Callable[[], str]:
@@ -139,10 +166,3 @@ def name_after(verb: str, parameter: str) -> Callable[[], str]:
         return f"{named} and {len(others)} more" if others else named
 
     return name
-
-
-def require_reachable(paths: list[Path]) -> list[Path]:
-    """A worker starts each flow in an empty folder."""
-    if on_a_worker() and (relative := next((path for path in paths if not path.expanduser().is_absolute()), None)):
-        raise InputError(f"{relative} is a relative path, and a deployment has no folder to start at. Give all of it.")
-    return paths

@@ -12,7 +12,7 @@ from typing import Any
 
 from prefect.runtime import flow_run
 
-from flows.base import flow, name_after, require_reachable
+from flows.base import form_flow, name_after
 from flows.steps import submit_due
 from flows.upkeep import upkeep
 from tasks.await_checkpoint import await_checkpoint
@@ -25,7 +25,7 @@ from trainflow.lifecycle.summary import summarize_evaluations
 from trainflow.lifecycle.targets import runs_to_evaluate
 
 
-@flow(name="evaluate", flow_run_name=name_after("evaluate", "config"))
+@form_flow(name="evaluate", flow_run_name=name_after("evaluate", "config"))
 def evaluate(
     config: Path,
     checkpoint: str | None = None,
@@ -43,7 +43,7 @@ def evaluate(
         use_fname_as_folder: For V-JEPA 2's files: add each file's name to its `folder`.
     """
     force = force and flow_run.run_count == 1  # The UI's Retry repeats no finished work.
-    runs = runs_to_evaluate(require_reachable([config])[0], overrides, use_fname_as_folder)
+    runs = runs_to_evaluate(config, overrides, use_fname_as_folder)
     asked = find_checkpoints(runs, checkpoint, force)
     goal = Goal(uploads=False, scoring=Scoring.ALL, force=force)
     watch = Watch(runs[0].name, [WatchedFolder(one.inventory, goal) for one in asked])

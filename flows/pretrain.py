@@ -15,7 +15,7 @@ from typing import Any
 from prefect.runtime import flow_run
 from prefect.utilities.annotations import opaque
 
-from flows.base import flow, name_after, require_reachable
+from flows.base import form_flow, name_after
 from flows.steps import after, submit_due
 from flows.upkeep import upkeep
 from tasks.await_checkpoint import await_checkpoint
@@ -29,7 +29,7 @@ from trainflow.runs.launch import Mode, Request, decide
 from trainflow.runs.preparing import data_to_plan
 
 
-@flow(name="pretrain", flow_run_name=name_after("pretrain", "config"))
+@form_flow(name="pretrain", flow_run_name=name_after("pretrain", "config"))
 def pretrain(
     config: Path | list[Path],
     overrides: list[str] = [],  # noqa: B006  A form shows a list better than `list | None`.
@@ -50,7 +50,7 @@ def pretrain(
         from_step: Go back to the checkpoint of this step, as a new run. The later checkpoints stay.
         use_fname_as_folder: For V-JEPA 2's files: add each file's name to its `folder`.
     """
-    configs = require_reachable(config if isinstance(config, list) else [config])
+    configs = config if isinstance(config, list) else [config]
     return train(Request(configs, overrides, mode, from_step, use_fname_as_folder))
 
 

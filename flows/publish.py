@@ -12,7 +12,7 @@ from typing import Any
 
 from prefect.runtime import flow_run
 
-from flows.base import flow, name_after, require_reachable
+from flows.base import form_flow, name_after
 from flows.steps import submit_due
 from tasks.await_checkpoint import await_checkpoint
 from tasks.list_published import list_published
@@ -29,7 +29,7 @@ from trainflow.lifecycle.needs import Goal
 from trainflow.lifecycle.publish_summary import PublishSummary
 
 
-@flow(name="publish", flow_run_name=name_after("publish", "directory"))
+@form_flow(name="publish", flow_run_name=name_after("publish", "directory"))
 def publish(
     directory: Path,
     to: str | None = None,
@@ -61,7 +61,6 @@ def publish(
         logs: Which other files to sync.
         work_dir: Where exports and results are kept. The default is `.trainflow` in the folder.
     """
-    require_reachable([directory])
     force = force and flow_run.run_count == 1  # The UI's Retry repeats no finished work.
     folder = folder_to_publish(directory, to, name, layout, convert, credentials, logs, work_dir)
     inventory = Inventory(folder, Results(folder.work_dir).recall)

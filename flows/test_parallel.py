@@ -10,7 +10,7 @@ if __name__ == "__main__":
 from pathlib import Path
 from typing import Any
 
-from flows.base import flow, name_after, require_reachable
+from flows.base import form_flow, name_after
 from tasks.run_tests import NodesLost, publish_summary, run_here, run_on_nodes
 from trainflow.config.resources import Resources
 from trainflow.errors import FlowFailed
@@ -21,7 +21,7 @@ from trainflow.testrun.settings import Settings
 _DEFAULTS = Settings()
 
 
-@flow(name="test-parallel", flow_run_name=name_after("test", "working_dir"))
+@form_flow(name="test-parallel", flow_run_name=name_after("test", "working_dir"))
 def test_parallel(
     files: list[str],
     command: list[str],
@@ -39,7 +39,6 @@ def test_parallel(
         settings: How to divide the devices, and what to do about failures.
         resources: Run as a Slurm job array, with a member for each of `nodes`. The default is this machine.
     """
-    require_reachable([working_dir])
     session = plan_session(files, command, working_dir, settings, resources)
     session.open()
     try:

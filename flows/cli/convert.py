@@ -63,6 +63,7 @@ def convert(
     force
         Replace an earlier export in DEST.
     """
+    from trainflow.config.paths import existing_path, local_path, naming
     from trainflow.convert import write_export
 
     settings = _settings(
@@ -79,6 +80,10 @@ def convert(
     )
     if re.match(r"\w+:/", str(source)) or re.match(r"\w+:/", str(dest)):
         raise InputError("convert works on local paths. Fetch a checkpoint with `trainflow restore URL DEST` first.")
+    with naming("SOURCE"):
+        source = existing_path(source)
+    with naming("DEST"):
+        dest = local_path(dest)
     checkpoint = _identify(source)
     _require_free(dest, force)
     with progress() as bars:

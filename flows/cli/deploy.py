@@ -34,7 +34,10 @@ def deploy(
         Further deployments of your own, such as schedules, in Prefect's YAML.
     """
     from trainflow.config.document import read_document
+    from trainflow.config.paths import existing_path, naming
 
+    with naming("FILE"):
+        files = tuple(map(existing_path, files))
     for file in files:
         read_document(file)  # Before Prefect's slow import.
 

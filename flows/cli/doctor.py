@@ -18,6 +18,12 @@ if TYPE_CHECKING:
 
 Check = tuple[str, Callable[[], str]]
 
+_STYLES = {"ok": "green", "warning": "yellow", "FAILED": "bold red"}
+
+
+class _Doubt(Exception):
+    """A check found something that is wrong for most users, and right for some."""
+
 
 def doctor(
     config: Annotated[Path | None, Parameter(name="CONFIG")] = None,
@@ -43,12 +49,14 @@ def doctor(
     with ExitStack() as connection:
         for name, check in _checks(runs, connection):
             try:
-                rows.append({"check": name, "ok": True, "text": check()})
+                outcome, text = "ok", check()
+            except _Doubt as doubt:
+                outcome, text = "warning", str(doubt)
             except (TrainflowError, OSError) as error:
-                rows.append({"check": name, "ok": False, "text": str(error)})
+                outcome, text = "FAILED", str(error)
+            rows.append({"check": name, "ok": outcome != "FAILED", "warning": outcome == "warning", "text": text})
             if not json:
-                mark = ("ok      ", "green") if rows[-1]["ok"] else ("FAILED  ", "bold red")
-                text = str(rows[-1]["text"]).replace("\n", "\n" + " " * 8)
+                mark, text = (f"{outcome:8}", _STYLES[outcome]), text.replace("\n", "\n" + " " * 8)
                 out.print(Text.assemble(mark, (f"{name}: ", "bold"), text), soft_wrap=True)
     if json:
         emit({"ok": all(row["ok"] for row in rows), "checks": rows})
@@ -87,15 +95,19 @@ def _checks(runs: "list[Run]", connection: ExitStack) -> Iterator[Check]:
 def _check_run(runs: "list[Run]") -> str:
     from rich.filesize import decimal
 
-    from trainflow.runs.code import Freezer, left_behind
+    from trainflow.runs.code import Freezer
     from trainflow.runs.launch import require_same_run
+    from trainflow.runs.named_paths import path_warnings
 
     for run in runs:
         require_same_run(run)
     experiment = runs[0].experiment
     sources = Freezer([run.experiment for run in runs]).sources(experiment)
     size = decimal(sum(file.st_size for file in sources.files.values()))
-    return "\n".join([f"its code is {len(sources.files)} files, {size}", *left_behind(experiment.trainer, sources)])
+    found = f"its code is {len(sources.files)} files, {size}"
+    if warnings := path_warnings(experiment, sources):
+        raise _Doubt("\n".join([found, *warnings]))
+    return found
 
 
 def _check_slurm() -> str:

@@ -54,6 +54,7 @@ def evaluate(
     use_fname_as_folder
         Adds each file's name to its folder.
     """
+    from trainflow.config.paths import existing_path, local_path, naming
     from trainflow.config.vjepa import launcher_overrides
     from trainflow.evaluations.scores import read_scores
     from trainflow.lifecycle.tables import scores_table
@@ -61,8 +62,10 @@ def evaluate(
 
     if not (path := config or fname) or (config and fname):
         raise InputError("Name one experiment file: trainflow evaluate CONFIG.")
-    if csv and not csv.absolute().parent.is_dir():
-        raise InputError(f"--csv: {csv.absolute().parent} is not a folder.")
+    with naming("--csv"):
+        csv = csv and local_path(csv)
+    if csv and not csv.parent.is_dir():
+        raise InputError(f"--csv: {csv.parent} is not a folder.")
     resources = {"account": account, "partition": partition, "qos": qos, "time": time, "exclude": exclude}
     changes = [*launcher_overrides("evaluations.0.resources", folder, use_fname_as_folder, **resources), *overrides]
     runs = runs_to_evaluate(path, changes, use_fname_as_folder)  # Before Prefect's slow import.
@@ -76,9 +79,7 @@ def evaluate(
 
     failure = None
     try:
-        run_flow(
-            lambda: flow(path.expanduser().absolute(), checkpoint, changes, force, use_fname_as_folder), show, json
-        )
+        run_flow(lambda: flow(existing_path(path), checkpoint, changes, force, use_fname_as_folder), show, json)
     except FlowFailed as error:
         failure = error
     if csv:

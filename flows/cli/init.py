@@ -16,8 +16,13 @@ def init(directory: Path, /, *, text: Path | None = None, as_json: JsonFlag = Fa
     text
         A folder of UTF-8 text files to train on, or one file. The default is the source of Python's standard library.
     """
+    from trainflow.config.paths import existing_path, local_path, naming
     from trainflow.starter import create
 
+    with naming("DIRECTORY"):
+        directory = local_path(directory)
+    with naming("--text"):
+        text = text and existing_path(text)
     experiment = create(directory, text)
     if as_json:
         emit({"experiment": experiment})

@@ -70,7 +70,7 @@ def pretrain(
     modes = [mode for mode, given in flags.items() if given]
     if len(modes) + (from_step is not None) > 1:
         raise InputError("Give only one of --retry, --replace, --replace-done, --fresh and --from.")
-    paths = [path.expanduser() for path in (*configs, *filter(None, [fname]))]
+    paths = [*configs, *filter(None, [fname])]
     if demo:
         paths = [_demo(paths, dry_run)]
     resources = {"account": account, "partition": partition, "qos": qos, "time": time, "exclude": exclude}

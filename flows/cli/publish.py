@@ -2,12 +2,15 @@
 
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
 from flows.cli.output import JsonFlag, run_flow
 from trainflow.errors import InputError
+
+if TYPE_CHECKING:
+    from trainflow.config.checkpoints import CustomLayout
 
 
 def publish(
@@ -39,7 +42,8 @@ def publish(
     name
         The run's name in the store. The default is the folder's.
     layout
-        m4, hf, deepspeed, dcp, megatron, lightning, open_lm or vjepa. The default is to recognise it.
+        m4, hf, deepspeed, dcp, megatron, lightning, open_lm or vjepa, or one of your own, as in
+        '{pattern: "ckpt_{step}", complete: DONE}'. The default is to recognise it.
     no_convert
         Upload the checkpoints only, and make no exports.
     dtype
@@ -59,6 +63,7 @@ def publish(
     work_dir
         Where exports and results are kept. The default is DIR/.trainflow.
     """
+    from trainflow.config.paths import escape
     from trainflow.config.store import LogSync
     from trainflow.lifecycle.child_process import starting_ahead
     from trainflow.lifecycle.folder import checked, folder_to_publish
@@ -66,8 +71,10 @@ def publish(
     if dtype and no_convert:
         raise InputError("--dtype has no effect with --no-convert. Remove one.")
     # Bad input is answered before Prefect's slow import.
-    folder = folder_to_publish(directory, to, name, layout, None, credentials, None, work_dir)
-    request: dict[str, Any] = {"to": folder.store.url, "name": name, "layout": layout, "credentials": credentials}
+    known_as = _layout(layout)
+    folder = folder_to_publish(directory, to, name, known_as, None, credentials, None, work_dir)
+    request: dict[str, Any] = {"name": name, "layout": known_as, "credentials": credentials}
+    request["to"] = escape(folder.store.url or "")
     if include or exclude:
         logs = folder.store.logs
         patterns = {"include": [*logs.include, *(include or ())], "exclude": [*logs.exclude, *(exclude or ())]}
@@ -80,9 +87,20 @@ def publish(
         request["convert"] = False
 
     choices: dict[str, Any] = {"require_converted": require_converted, "force": force, "ended": ended}
-    choices["work_dir"] = work_dir and folder.work_dir
+    choices["work_dir"] = work_dir and Path(escape(folder.work_dir))
     settings = request.get("convert", folder.convert)
     with starting_ahead() if settings and not settings.resources else nullcontext():
         from flows.publish import publish as flow
 
         run_flow(lambda: flow(folder.path, **request, **choices), lambda _: None, json)
+
+
+def _layout(text: str | None) -> "str | CustomLayout | None":
+    from trainflow.config.checkpoints import CustomLayout
+    from trainflow.config.document import parse_document
+    from trainflow.config.paths import trim
+    from trainflow.config.validation import validate
+
+    if text is None or "{" not in text:
+        return text and trim(text)
+    return validate(CustomLayout, parse_document(text, "--layout"), None)

@@ -20,11 +20,16 @@ def restore(url: str, dest: Path, /, *, credentials: CredentialsFlag = None, jso
     dest
         The folder to make, which will hold the checkpoint's files. It appears only once it is whole.
     """
+    from trainflow.config.paths import existing_location, local_path, naming
     from trainflow.store.restore import restore as fetch
     from trainflow.store.run_store import RunStore
 
     if re.match(r"\w+:/", str(dest)):
         raise InputError("DEST is a local folder, and the URL comes first: trainflow restore URL DEST.")
+    with naming("URL"):
+        url = existing_location(url)
+    with naming("DEST"):
+        dest = local_path(dest)
     with access(credentials) as keys:
         store, manifest = RunStore.find(url, keys)
         with bar(f"Restoring {manifest.name}") as report:
@@ -32,7 +37,7 @@ def restore(url: str, dest: Path, /, *, credentials: CredentialsFlag = None, jso
     source = store.url_of(manifest.name)
     if json:
         facts = {"step": manifest.step, "files": len(manifest.files), "size": manifest.size}
-        emit({"url": source, "name": manifest.name, **facts, "dest": dest.absolute(), "fetched": fetched})
+        emit({"url": source, "name": manifest.name, **facts, "dest": dest, "fetched": fetched})
     elif fetched:
         out.print(f"Restored {source} to {dest} ({decimal(manifest.size)}, checked).", soft_wrap=True)
     else:

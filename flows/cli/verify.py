@@ -23,8 +23,11 @@ def verify(url: str, /, *, deep: bool = False, credentials: CredentialsFlag = No
     deep
         Read every byte. Without it, an object that is unchanged since it was checked counts as whole.
     """
+    from trainflow.config.paths import existing_location, naming
     from trainflow.store.run_store import RunStore
 
+    with naming("URL"):
+        url = existing_location(url)
     rows = []
     with access(credentials) as keys:
         store, only = RunStore.locate(url, keys)

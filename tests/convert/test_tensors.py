@@ -40,7 +40,7 @@ def test_casts_round_as_torch_does(source, target):
     assert torch.equal(actual[~actual.isnan()].view(torch.uint8), expected[~actual.isnan()].view(torch.uint8))
 
 
-@pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if dtype.nonfinite], ids=lambda dtype: dtype.name)
+@pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if dtype.nonfinite or dtype.nan], ids=lambda dtype: dtype.name)
 def test_finite_check_agrees_with_torch(dtype):
     bits = hard_values(dtype)
     finite = as_torch(bits, dtype).double().isfinite().numpy()
@@ -50,10 +50,11 @@ def test_finite_check_agrees_with_torch(dtype):
 
 @pytest.mark.parametrize("format", ["safetensors", "bin"])
 def test_every_type_survives_and_only_floats_are_cast(format, tmp_path):
-    weights = {dtype.name: torch.arange(3).to(getattr(torch, dtype.name)) for dtype in DTYPES}
+    kinds = {f"{dtype.name}.table": getattr(torch, dtype.name) for dtype in DTYPES if dtype.name}
+    weights = {name: torch.tensor([0, 1] * 12, dtype=torch.uint8).view(kind) for name, kind in kinds.items()}
     torch.save(weights, tmp_path / "in.pt")
     assert_same_bits(converted(tmp_path / "in.pt", tmp_path / "same", format=format), weights)
-    halved = {name: weights[name].half() for name in ("float64", "float32", "bfloat16")}
+    halved = {f"{name}.table": weights[f"{name}.table"].half() for name in ("float64", "float32", "bfloat16")}
     assert_same_bits(converted(tmp_path / "in.pt", tmp_path / "cast", format=format, dtype="fp16"), weights | halved)
 
 

@@ -5,7 +5,8 @@ import pytest
 from trainflow.config import load_experiment, load_experiments
 from trainflow.errors import InputError
 from trainflow.records import read_record
-from trainflow.runs.code import Freezer, left_behind
+from trainflow.runs.code import Freezer
+from trainflow.runs.named_paths import path_warnings
 
 
 def write(root, files):
@@ -99,5 +100,5 @@ def test_argument_that_is_not_in_the_copy_is_warned_of(root):
     write(root, {"data/x": "", "vocab.bin": "", "src/a.py": "", ".gitignore": "data\n*.bin\n"})
     changes = "trainer.command=[python, train.py, src, --data=data/x, absent]", "trainer.params.vocab=./vocab.bin"
     experiment = load_experiment(root / "e.yaml", changes)
-    warnings = left_behind(experiment.trainer, Freezer([experiment]).sources(experiment))
+    warnings = path_warnings(experiment, Freezer([experiment]).sources(experiment))
     assert [text.split()[0] for text in warnings] == ["data/x", "vocab.bin"] and "{config_dir}/data/x" in warnings[0]

@@ -1,11 +1,11 @@
 """Where the trainer's checkpoints are, how to tell a complete one, and what to make of it."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from trainflow.config.fields import Command, LocalPath, Section, Size
+from trainflow.config.fields import Command, LocalPath, Section, Size, Trimmed
 from trainflow.config.resources import Resources
 
 LayoutName = Literal["auto", "m4", "hf", "deepspeed", "dcp", "megatron", "lightning", "open_lm", "vjepa"]
@@ -17,10 +17,11 @@ _DTYPE_SPELLINGS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 class CustomLayout(Section):
     """The checkpoints of a trainer that trainflow does not know."""
 
-    pattern: str
+    pattern: Annotated[str, Trimmed]
     """A checkpoint's file or folder name, such as `ckpt_{step}`. `{step}` is its number and `*` is any text."""
-    complete: str = Field(min_length=1)
-    """The file that the trainer writes last: inside a folder (`DONE`), or beside a file (`{name}.done`)."""
+    complete: Annotated[str, Trimmed] = Field(min_length=1)
+    """The file that the trainer writes last: inside a folder (`DONE`), or beside a file (`{name}.done`).
+    `{name}` is the file itself."""
 
     @field_validator("pattern")
     @classmethod
@@ -48,7 +49,7 @@ class Convert(Section):
     """`bin` writes `pytorch_model.bin` instead."""
     max_shard_size: Size = Field(default=5 * 2**30, gt=0)
     """Split the weights into files of at most this size, with an index. A larger tensor gets a file to itself."""
-    key: str | None = None
+    key: Annotated[str | None, Trimmed] = None
     """Where the weights are in the checkpoint, such as `target_encoder` or `app.model`. By default, the usual keys."""
     assets: LocalPath | None = None
     """A folder with the model's config and tokenizer files, for trainers that do not save them."""

@@ -1,11 +1,14 @@
 """The base of every config section, and the kinds of value that they share."""
 
-import os
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationInfo
+
+from trainflow.config import paths
 
 _BYTES = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -15,6 +18,20 @@ class Section(BaseModel):
     """A frozen part of the experiment file. A field's docstring is its description in forms and docs."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+@dataclass(frozen=True)
+class PathContext:
+    """How a section's paths are read. It is pydantic's `context`."""
+
+    base: Path | None = None
+    """Where a relative path starts, if not at the current folder."""
+    is_resolved: Callable[[str], bool] = lambda path: False
+    """Whether a path was resolved before. A `$` in such a path is part of a name."""
+
+
+RESOLVED = PathContext(is_resolved=lambda path: True)
+"""For reading back what a section dumped."""
 
 
 def parse_size(value: object) -> int:
@@ -52,17 +69,21 @@ def format_duration(seconds: float) -> str:
     return f"{seconds / _SECONDS[unit]:f}".rstrip("0").rstrip(".") + unit
 
 
-def _absolute(path: Path, info: ValidationInfo) -> Path:
-    base = (info.context or {}).get("base", Path.cwd())
-    return Path(os.path.normpath(base / path.expanduser()))
+def _local_path(path: Path, info: ValidationInfo) -> Path:
+    return Path(_resolve(str(path), info.context or PathContext(), paths.local_path))
 
 
 def _location(text: str, info: ValidationInfo) -> str:
-    if "://" not in text:
-        return str(_absolute(Path(text), info))
-    if re.match(r"[^/]*://[^/]*:[^/]*@", text):
-        raise ValueError("this URL holds a password, which would reach logs. Use a credentials block instead.")
-    return text
+    return _resolve(text, info.context or PathContext(), paths.location)
+
+
+def _resolve(text: str, context: PathContext, read: Callable[[str, Path | None], Path | str]) -> str:
+    written = paths.as_written(text, context.base)
+    return written if context.is_resolved(written) else str(read(text, context.base))
+
+
+def _trimmed(value: Any) -> Any:
+    return (paths.trim(value) or value) if isinstance(value, str) else value
 
 
 def _name(text: str) -> str:
@@ -98,13 +119,16 @@ Duration = Annotated[
 ]
 """Seconds, written with a unit."""
 
-LocalPath = Annotated[Path, AfterValidator(_absolute)]
-"""An absolute path. A relative one starts at the experiment file's folder."""
+Trimmed = BeforeValidator(_trimmed)
+"""Drops the white space around a text."""
+
+LocalPath = Annotated[Path, AfterValidator(_local_path)]
+"""An absolute path, with `~` and `$NAME` expanded. A relative one starts at the experiment file's folder."""
 
 Location = Annotated[str, Field(min_length=1), AfterValidator(_location)]
 """A URL, or a path that is made absolute like a `LocalPath`."""
 
-Name = Annotated[str, AfterValidator(_name)]
+Name = Annotated[str, Trimmed, AfterValidator(_name)]
 """Safe as a folder name, in a store key and in a Slurm job name."""
 
 Command = Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_arguments), AfterValidator(_no_nul)]

@@ -1,17 +1,21 @@
 """From files and overrides to experiments: one file, a file that lists files, or a sweep of values."""
 
 import itertools
+import logging
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from trainflow.config import vjepa
 from trainflow.config.document import Value, apply_override, read_document
 from trainflow.config.experiment import Experiment
+from trainflow.config.paths import absolute, existing_path, naming, trim
 from trainflow.config.signature import signature
-from trainflow.config.validation import validate
+from trainflow.config.validation import texts_in, validate
 from trainflow.errors import InputError
+
+log = logging.getLogger(__name__)
 
 _LARGEST_SWEEP = 10_000
 
@@ -28,12 +32,14 @@ def load_experiments(
     paths: Sequence[Path | str], overrides: Sequence[str] = (), use_fname_as_folder: bool = False
 ) -> list[Experiment]:
     by_folder: dict[Path, tuple[Path, Experiment]] = {}
-    for path, document in _documents([Path(path) for path in paths], ()):
+    with naming("config"):
+        files = list(map(_expanded, paths))
+    for path, document in _documents(files, ()):
         if vjepa.is_launcher_file(document):
             document = vjepa.translate(document, path, use_fname_as_folder)
         elif use_fname_as_folder:
             raise InputError(f"{path}: --use_fname_as_folder is for V-JEPA 2's files. Set run_dir instead.")
-        for experiment in _members(document, overrides, Path(os.path.abspath(path)).parent):  # noqa: PTH100
+        for experiment in _members(document, overrides, absolute(path).parent):
             first, other = by_folder.setdefault(experiment.run_dir, (path, experiment))
             if other != experiment:
                 raise InputError(
@@ -66,6 +72,12 @@ def _renamed(experiment: Experiment, rename: Callable[[Path], Path]) -> Experime
     return experiment.model_copy(update={"run_dir": run_dir, "checkpoints": checkpoints})
 
 
+def _expanded(path: Path | str) -> Path:
+    """Errors show a file's path as it was typed, unless that had something to expand."""
+    found = existing_path(path)
+    return Path(path) if found == absolute(path) else found
+
+
 def _documents(paths: Sequence[Path], listed_by: tuple[Path, ...]) -> Iterator[tuple[Path, Value]]:
     for path in paths:
         if path.resolve() in listed_by:
@@ -81,10 +93,17 @@ def _documents(paths: Sequence[Path], listed_by: tuple[Path, ...]) -> Iterator[t
 
 def _listed(entry: Value, path: Path) -> Path:
     # V-JEPA 2's lists name their files from the current folder.
-    for candidate in (path.parent / entry.text, Path(entry.text)) if entry.text else ():
-        if candidate.is_file():
-            return candidate
+    with naming(entry.place):
+        for candidate in _candidates(entry.text, path) if entry.text else ():
+            if candidate.is_file():
+                return candidate
     raise InputError(f"{entry.place}: {entry.plain()!r} is not a file. A list names experiment files.")
+
+
+def _candidates(text: str, listed_by: Path) -> Iterator[Path]:
+    yield listed_by.parent / text
+    yield Path(text)
+    yield existing_path(text, absolute(listed_by).parent)
 
 
 def _members(document: Value, overrides: Sequence[str], base: Path) -> Iterator[Experiment]:
@@ -97,8 +116,33 @@ def _members(document: Value, overrides: Sequence[str], base: Path) -> Iterator[
             member = member.set(key.split("."), value)
         for override in overrides:
             member = apply_override(member, override)
-        experiment = validate(Experiment, _with_defaults(member), base)
+        member = _with_defaults(member)
+        kept = _stored_unexpanded(member, base, bool(sweep))
+        experiment = validate(Experiment, member, base, kept.__contains__)
         yield relocated(experiment, signature(experiment)) if sweep else experiment
+
+
+def _stored_unexpanded(document: Value, base: Path, is_sweep: bool) -> set[str]:
+    """Format 1 took `$SCRATCH` for a folder's name. A run that it launched keeps its paths, or it would start anew."""
+    if not any(map(_is_unexpanded, texts_in(document.plain()))):
+        return set()
+    with suppress(InputError):
+        written = validate(Experiment, document, base, lambda path: True)
+        folder = relocated(written, signature(written)).run_dir if is_sweep else written.run_dir
+        stored = set(texts_in(read_document(folder / "config.yaml").plain()))
+        places = written.model_dump(mode="json", exclude={"trainer", "evaluations", "resources"})
+        unexpanded = {text for text in texts_in(places) if _is_unexpanded(text) and "/" in text}
+        # The folders of a sweep's runs, and of those that --fresh makes, have a suffix.
+        kept = {path for path in unexpanded if any(text == path or text.startswith(f"{path}-") for text in stored)}
+        kept |= {path for path in unexpanded if str(written.run_dir) in kept and path.startswith(f"{written.run_dir}/")}
+        for path in sorted(kept):
+            log.warning("%s was launched with the path %s as it stands, and keeps it.", folder.name, path)
+        return kept
+    return set()
+
+
+def _is_unexpanded(text: str) -> bool:
+    return "$" in text or text != trim(text)
 
 
 def _sweep(document: Value) -> dict[str, list[Value]]:
@@ -117,7 +161,12 @@ def _sweep(document: Value) -> dict[str, list[Value]]:
 def _with_defaults(document: Value) -> Value:
     """Add the defaults that depend on the name or on the file's folder."""
     name = document.get("name")
-    defaults = {"run_dir": f"runs/{name and name.text}", "config_dir": ".", "code.root": ".", "store.url": "store"}
+    defaults = {
+        "run_dir": f"runs/{trim((name and name.text) or '')}",
+        "config_dir": ".",
+        "code.root": ".",
+        "store.url": "store",
+    }
     for key, default in defaults.items():
         *sections, last = keys = key.split(".")
         section = (document.get(sections[0]) if sections else document) or Value(None, document.place)

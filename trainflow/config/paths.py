@@ -86,10 +86,20 @@ def local_path(text: Typed, base: Path | None = None) -> Path:
     return Path(found)
 
 
+def existing_location(text: str) -> str:
+    """As `location`, of something that is to be read."""
+    return str(absolute(text)) if text and os.path.lexists(text) else location(text)
+
+
 def existing_path(text: Typed, base: Path | None = None) -> Path:
     """As `local_path`, of something that is to be read. What is there under this very name is what was meant."""
     is_there = os.fspath(text) and os.path.lexists(Path(base or "", text))
     return absolute(text, base) if is_there else local_path(text, base)
+
+
+def as_written(text: str, base: Path | None = None) -> str:
+    """What `location` gives if it trims nothing and expands no variable, as format 1 did."""
+    return text if "://" in text else os.path.normpath(Path(base or "", os.path.expanduser(text)))  # noqa: PTH111
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, field_validator
 
-from trainflow.config.fields import Duration, Location, Section
+from trainflow.config.fields import Duration, Location, Section, Trimmed
 from trainflow.config.resources import Resources
 from trainflow.errors import InputError
 
@@ -21,7 +21,7 @@ def _pattern(text: str) -> str:
     return text
 
 
-Pattern = Annotated[str, Field(min_length=1), AfterValidator(_pattern)]
+Pattern = Annotated[str, Field(min_length=1), Trimmed, AfterValidator(_pattern)]
 
 
 class LogSync(Section):
@@ -40,7 +40,7 @@ class Store(Section):
 
     url: Location | None = None
     """`s3://bucket/prefix`, a folder, or any fsspec URL. The default is `store` beside the experiment file."""
-    credentials: str | None = Field(default=None, pattern=r"^([a-z0-9-]+/)?[a-z0-9-]+$")
+    credentials: Annotated[str | None, Trimmed] = Field(default=None, pattern=r"^([a-z0-9-]+/)?[a-z0-9-]+$")
     """The name of an AWS Credentials or MinIO Credentials block. The default is the usual AWS environment."""
     retries: int = Field(default=5, ge=0, le=50)
     """How often an upload is tried again after an error that can pass."""

@@ -1,6 +1,6 @@
 """From a document to a model, with errors that give the place, the key and the way out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from trainflow.config.document import Value
+from trainflow.config.fields import PathContext
 from trainflow.errors import InputError
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -21,11 +22,13 @@ _WRONG_SHAPE = {
 }
 
 
-def validate(model: type[Model], document: Value, base: Path) -> Model:
-    """Relative paths start at `base`."""
+def validate(
+    model: type[Model], document: Value, base: Path | None, is_resolved: Callable[[str], bool] = lambda path: False
+) -> Model:
+    """`base` and `is_resolved` are those of a `PathContext`."""
     while True:
         try:
-            return model.model_validate(document.plain(), context={"base": base})
+            return model.model_validate(document.plain(), context=PathContext(base, is_resolved))
         except ValidationError as invalid:
             errors = invalid.errors()
         before = document
@@ -33,6 +36,15 @@ def validate(model: type[Model], document: Value, base: Path) -> Model:
             document = _reread(document, error)
         if document is before:
             raise InputError("\n".join(_explain(model, document, errors)))
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Each text among plain values, however deep."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(item)
 
 
 def _find(document: Value, location: Keys) -> tuple[Keys, Value]:

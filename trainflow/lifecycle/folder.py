@@ -9,13 +9,15 @@ from typing import Any, Literal, Self
 from pydantic import TypeAdapter, ValidationError
 
 from trainflow.checkpoints import Scanner
+from trainflow.checkpoints.unknown import UnknownWeights, unknown_weights
 from trainflow.config.checkpoints import Convert, CustomLayout
-from trainflow.config.fields import Name
+from trainflow.config.fields import RESOLVED, Name
+from trainflow.config.paths import existing_path, local_path, location, naming
 from trainflow.config.store import LogSync, Store
 from trainflow.errors import InputError
 from trainflow.jobs.interpreter import recorded_python
 from trainflow.runs.preparing import code_in_use
-from trainflow.runs.run import Run, is_run_folder
+from trainflow.runs.run import OWN_FOLDERS, Run, is_run_folder
 from trainflow.store.urls import open_backend
 
 
@@ -63,6 +65,13 @@ class CheckpointFolder:
         """A scanner that has seen nothing yet."""
         return Scanner(self.checkpoint_dir, self.layout)
 
+    def unknown_weights(self, scanner: Scanner, ended: bool = False) -> UnknownWeights | None:
+        """What its scanner passes over, other than what trainflow itself has put there."""
+        ours = [self.work_dir / name for name in (*OWN_FOLDERS, "evaluations")]
+        store = Path((self.store.url or "").removeprefix("file://"))
+        assets = [self.convert.assets] if self.convert and self.convert.assets else []
+        return unknown_weights(scanner, {*ours, *assets, store, store / self.name}, ended)
+
     def converter_options(self) -> dict[str, Any]:
         """Where a user's converter runs, the placeholders that it has, and the Python that an export is checked in."""
         if not self.run:
@@ -83,7 +92,8 @@ def folder_to_publish(
     work_dir: Path | None = None,
 ) -> CheckpointFolder:
     """Check what `publish` was given, and fill in what that leaves out. Nothing is written."""
-    directory = Path(os.path.normpath(directory.expanduser().absolute()))
+    with naming("directory"):
+        directory = existing_path(directory)
     if not directory.is_dir():
         raise InputError(f"{directory} is not a folder. Name the one that holds the checkpoints.")
     known = _launched(directory) or CheckpointFolder(
@@ -94,7 +104,9 @@ def folder_to_publish(
         name=directory.name,
         owner=str(directory.resolve()),
     )
-    given = {"url": to, "credentials": credentials, "logs": logs}
+    with naming("--to"):
+        url = None if to is None else location(to)
+    given = {"url": url, "credentials": credentials, "logs": logs}
     store = checked(Store, {**known.store.model_dump(), **{key: one for key, one in given.items() if one is not None}})
     if not store.url:
         raise InputError(f"Say where to publish {directory}: --to s3://bucket/prefix, or --to FOLDER.")
@@ -104,16 +116,17 @@ def folder_to_publish(
     if convert is not None:
         changes["convert"] = (known.convert or Convert()) if convert is True else convert
     if work_dir:
-        changes["work_dir"] = work_dir.expanduser().absolute()
+        with naming("--work-dir"):
+            changes["work_dir"] = local_path(work_dir)
     folder = replace(known, **changes)
     _require_sound(folder)
     return folder
 
 
 def checked(kind: Any, value: object, flag: str = "") -> Any:
-    """Validate a value, with an error that names its flag."""
+    """Validate a value whose paths are resolved, with an error that names its flag."""
     try:
-        return TypeAdapter(kind).validate_python(value)
+        return TypeAdapter(kind).validate_python(value, context=RESOLVED)
     except ValidationError as error:
         problem = error.errors()[0]
         flag = flag or "--" + str(problem["loc"][0]).replace("url", "to")

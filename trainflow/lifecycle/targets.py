@@ -8,6 +8,7 @@ from pathlib import Path
 
 from trainflow.checkpoints import Checkpoint, identify
 from trainflow.config import Experiment, load_experiments, vjepa
+from trainflow.config.paths import existing_location, existing_path, naming, trim
 from trainflow.errors import InputError
 from trainflow.evaluations.scores import CheckpointId
 from trainflow.jobs.submit import check_resources
@@ -33,7 +34,8 @@ class Target:
 
 def runs_to_evaluate(config: Path, overrides: Sequence[str], use_fname_as_folder: bool = False) -> list[Run]:
     """The config's runs, launched or not."""
-    config = Path(os.path.normpath(config.expanduser().absolute()))
+    with naming("config"):
+        config = existing_path(config)
     if config.is_dir():
         runs = [Run.open(config, overrides)]
     else:
@@ -49,10 +51,12 @@ def runs_to_evaluate(config: Path, overrides: Sequence[str], use_fname_as_folder
 
 def find_targets(run: Run, which: str | None, credentials: Credentials | None) -> list[Target]:
     """`which` is `latest`, `all`, a step, a path or a URL. Newest first."""
-    which = which or vjepa.named_checkpoint(run.experiment) or "latest"
+    which = trim(which or "") or vjepa.named_checkpoint(run.experiment) or "latest"
     if which not in {"latest", "all"} and not which.isdecimal():
-        is_stored = "://" in which or (Path(which).expanduser() / "manifests").is_dir()
-        return [_at_url(run, which, credentials) if is_stored else _at_path(run, Path(which).expanduser())]
+        with naming("--checkpoint"):
+            which = existing_location(which)
+        is_stored = "://" in which or Path(which, "manifests").is_dir()
+        return [_at_url(run, which, credentials) if is_stored else _at_path(run, Path(which))]
     own = _own(run, lambda: RunStore(run.store_url, credentials), int(which) if which.isdecimal() else None)
     if which.isdecimal():
         steps = ", ".join(map(str, sorted(target.id.step for target in own)[-10:])) or "none"

@@ -5,12 +5,10 @@ import secrets
 import shutil
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from trainflow.config.experiment import Experiment
-from trainflow.config.program import Program
 from trainflow.errors import InputError
 from trainflow.jobs.folder import read_if_there
 from trainflow.records import write_atomically, write_record
@@ -55,27 +53,6 @@ class Freezer:
 def last_copy(run_dir: Path) -> Path | None:
     copies = [path for path in (run_dir / "code").glob("[0-9]*") if path.name.isdigit()]
     return max(copies, key=lambda path: int(path.name), default=None)
-
-
-def left_behind(program: Program, sources: Sources) -> list[str]:
-    """A warning for each argument that names a path which exists in the source, and will not in the copy."""
-    words = {*_texts(program.params), *(word.rpartition("=")[2] for word in program.command or ())}
-    paths = {os.path.normpath(word) for word in words if word and "\0" not in word and not word.startswith("/")}
-    found = {path for path in paths if os.path.lexists(sources.root / path)} - {"."}
-    copied = {*sources.files, *(str(parent) for name in sources.files if found for parent in Path(name).parents)}
-    return [
-        f"{path} is not in the frozen copy of the code, where commands start. Write {{config_dir}}/{path} to reach it."
-        for path in sorted(found)
-        if path not in copied and sources.files.keys().isdisjoint(map(str, Path(path).parents))
-    ]
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
 
 
 def _outputs(experiment: Experiment) -> list[Path]:

@@ -10,13 +10,15 @@ from pathlib import Path
 from trainflow.config import load_experiments, vjepa
 from trainflow.config.experiment import Experiment
 from trainflow.config.loading import before_relocation, relocated
+from trainflow.config.paths import existing_path, naming
 from trainflow.config.signature import differences
 from trainflow.errors import InputError, TrainflowError
 from trainflow.jobs.folder import JobFolder, read_if_there
 from trainflow.jobs.submit import check_resources
 from trainflow.jobs.watch import Phase, Status, observe
-from trainflow.runs.code import Freezer, last_copy, left_behind
+from trainflow.runs.code import Freezer, last_copy
 from trainflow.runs.lineage import Successor, current_folder, last_successor, next_successor
+from trainflow.runs.named_paths import path_warnings
 from trainflow.runs.run import CONFIG, Identity, Origin, Run, read_identity
 
 
@@ -87,7 +89,8 @@ class Request:
 
     @property
     def paths(self) -> list[Path]:
-        return [Path(os.path.normpath(path.expanduser().absolute())) for path in self.configs]
+        with naming("config"):
+            return list(map(existing_path, self.configs))
 
 
 class Decision:
@@ -120,10 +123,7 @@ def decide(request: Request) -> Decision:
     for launch, one in zip(launches, wanted, strict=True):
         launch.sweep, experiment = one.sweep, launch.run.experiment
         if launch.takes_code:
-            sources = freezer.sources(experiment)
-            warnings += [
-                text for use in (experiment.trainer, *experiment.evaluations) for text in left_behind(use, sources)
-            ]
+            warnings += path_warnings(experiment, freezer.sources(experiment))
     _require_own_checkpoint_dirs([launch.run for launch in launches])
     submitted = [launch.run.experiment.resources for launch in launches if launch.action is not Action.ATTACH]
     for resources in {resources.model_dump_json(): resources for resources in submitted}.values():

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from trainflow.config import load_experiments
+from trainflow.config.paths import existing_path, trim
 from trainflow.errors import InputError, TrainflowError
 from trainflow.home import home
 from trainflow.jobs.folder import read_if_there
@@ -45,7 +46,10 @@ def no_longer_listed(files: Sequence[Path], runs: Sequence[Run]) -> list[Path]:
 
 def find_runs(text: str) -> list[Run]:
     """The runs of a config file, or the one with this folder, name, signature or job id. A sweep's name finds all."""
-    path = Path(os.path.normpath(Path(text).expanduser().absolute()))
+    try:
+        path = existing_path(text)
+    except ValueError as error:
+        raise InputError(f"{text} names no run: {error}") from None
     if read_identity(path):
         return [Run.open(path)]
     if path.is_file():
@@ -53,7 +57,7 @@ def find_runs(text: str) -> list[Run]:
         if runs := [Run.open(folder) for folder in folders if read_identity(folder)]:
             return runs
         raise InputError(f"{text} has not been launched: there is no run in {folders[0]}. See `trainflow status`.")
-    known = all_runs()
+    known, text = all_runs(), trim(text)
     runs = [run for run in known if text in (run.name, run.experiment.name, run.identity.signature)]
     runs = [run for run in runs if current_folder(Path(run.identity.base)) == run.folder] or runs
     if not (runs := runs or _with_job(known, text)):

@@ -19,12 +19,14 @@ from trainflow.config.document import apply_override, dump_document, parse_docum
 from trainflow.config.experiment import Experiment
 from trainflow.config.loading import moved_to
 from trainflow.config.signature import signature
-from trainflow.config.validation import validate
+from trainflow.config.validation import texts_in, validate
 from trainflow.errors import InputError
 from trainflow.jobs.folder import JobFolder, read_if_there
 from trainflow.records import create_record, write_atomically
 
 RECORD, CONFIG, PLAN = "run.json", "config.yaml", "plan.json"
+OWN_FOLDERS = "checks", "code", "exports", "jobs", "publishing", "restored", "results"
+"""Those that hold nothing of the trainer's."""
 
 
 @dataclass(frozen=True)
@@ -92,14 +94,16 @@ class Run:
             raise InputError(f"{folder} is not the folder of a run. Launch one with `trainflow pretrain CONFIG`.")
         config = folder / CONFIG
         document = read_document(config) if config.exists() else parse_document(identity.settings, str(folder / RECORD))
-        experiment = validate(Experiment, reduce(apply_override, overrides, document), Path.cwd())
+        stored = set(texts_in(document.plain()))
+        experiment = validate(Experiment, reduce(apply_override, overrides, document), None, stored.__contains__)
         if experiment.run_dir.resolve() != folder.resolve():
             experiment = moved_to(experiment, folder.absolute())
         return cls(experiment, identity)
 
     @property
     def first_experiment(self) -> Experiment:
-        return validate(Experiment, parse_document(self.identity.settings, str(self.folder / RECORD)), self.folder)
+        document = parse_document(self.identity.settings, str(self.folder / RECORD))
+        return validate(Experiment, document, self.folder, lambda path: True)
 
     @property
     def final_step(self) -> int | None:

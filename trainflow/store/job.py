@@ -54,13 +54,14 @@ def take_answer(folder: Path) -> dict[str, Any] | None:
 
 def _convert(request: Mapping[str, Any]) -> dict[str, Any]:
     from trainflow.config.checkpoints import Convert
+    from trainflow.config.fields import RESOLVED
     from trainflow.convert import Checker, make_export
 
     memory = request.get("checks") and Path(request["checks"])
     export = make_export(
         Checkpoint.from_json(request["checkpoint"]),
         Path(request["dest"]),
-        Convert.model_validate(request["settings"]),
+        Convert.model_validate(request["settings"], context=RESOLVED),
         cwd=request["cwd"] and Path(request["cwd"]),
         placeholders=request["placeholders"],
         checker=Checker(request.get("python") or [sys.executable], memory),
