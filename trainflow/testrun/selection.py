@@ -62,7 +62,13 @@ class Selection:
         if ignored:
             self._leave_out(set(ignored))
         if _VERSION >= 7:
-            self._narrow_folders(self.config.args)
+            self._ignore_other_batches()
+            self._reach_odd_names()
+
+    def pytest_collection_modifyitems(self, items: list[Any]) -> None:
+        # Before pytest 8, a file that is named and is also in a folder that is named would run twice.
+        if _VERSION < 8 and not all(map(self._file, self.config.args)):
+            items[:] = {item.nodeid: item for item in items}.values()
 
     def _add_search(self, folder: Path, files: list[Path]) -> None:
         """A glob that has nothing in `testpaths`, or nothing that `python_files` fits, means what it says."""
@@ -110,18 +116,20 @@ class Selection:
             )
             config.invocation_params = type(call)(args=arguments, plugins=call.plugins, dir=call.dir)
 
-    def _narrow_folders(self, arguments: list[str]) -> None:
-        register = self.config.pluginmanager.register
-        if not all(map(self._file, arguments)):
-            # The command or `addopts` names a folder as well, all of which every batch would run.
-            register(Ignoring(lambda path: path in self.of_other_batches or None))
-        files = [file for file in map(self._file, arguments) if file]
+    def _ignore_other_batches(self) -> None:
+        """The command or `addopts` may name a folder as well, all of which every batch would run."""
+        if not all(map(self._file, self.config.args)):
+            self.config.pluginmanager.register(Ignoring(lambda path: path in self.of_other_batches or None))
+
+    def _reach_odd_names(self) -> None:
+        """Pytest reads `[` and `::` in an argument as the name of a test, but finds such a file in a folder."""
+        arguments = self.config.args
+        files = filter(None, map(self._file, arguments))
         wanted = {os.path.realpath(path) for file in files for path in (file, *file.parents)}
-        # Pytest reads `[` and `::` in an argument as the name of a test, but finds such a file in a folder.
         for index, argument in enumerate(arguments):
             if _names_a_test(argument) and self._file(argument):
                 arguments[index] = next(str(each) for each in Path(argument).parents if not _names_a_test(str(each)))
-                register(Ignoring(lambda path: os.path.realpath(path) not in wanted))
+                self.config.pluginmanager.register(Ignoring(lambda path: os.path.realpath(path) not in wanted))
 
     def _file(self, argument: str) -> Path | None:
         return self.by_real_path.get(os.path.realpath(argument))
@@ -180,6 +188,8 @@ class Walk:
 
 
 class Ignoring:
+    """A plugin whose answer comes first: True ignores a path, False keeps it, and None leaves it to the others."""
+
     def __init__(self, answer: Callable[[Path], bool | None]) -> None:
         self.answer = answer
 
