@@ -6,7 +6,8 @@ here, and plain scalars get their meaning from the rules below.
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ _LARGEST = 4 * 2**20
 _MOST_VALUES = 200_000
 _DEEPEST = 100
 _TOO_DEEP = f"nested over {_DEEPEST} deep, or an alias holds itself. Nest less."
+_SHORTEN = "Put long lists into files that the trainer reads."
 _PLAIN = "plain"
 _STANDARD = "tag:yaml.org,2002:"
 _WORDS: dict[str, Any] = {"": None, "~": None, ".inf": float("inf"), "-.inf": -float("inf"), ".nan": float("nan")}
@@ -75,7 +77,7 @@ def read_document(path: Path) -> Value:
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
     if len(content) > _LARGEST and not is_stored:
-        raise InputError(f"{path} is over {_LARGEST // 2**20} MiB. Put long lists into files that the trainer reads.")
+        raise InputError(f"{path} is over {_LARGEST // 2**20} MiB. {_SHORTEN}")
     return _parse(content, str(path), numbered=True, limited=not is_stored)
 
 
@@ -110,17 +112,6 @@ def _scalar(text: str) -> Any:
 
 
 class _Parser(yaml.BaseLoader):
-    def __init__(self, source: bytes | str, count: Callable[[Any], None]) -> None:
-        super().__init__(source)
-        self._count = count
-
-    def get_event(self) -> Any:
-        """Count as it goes, so that a file with too many values is refused before all of it is parsed."""
-        event = super().get_event()  # type: ignore[no-untyped-call]
-        if isinstance(event, yaml.NodeEvent):
-            self._count(event.start_mark)
-        return event
-
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         return _PLAIN if kind is yaml.ScalarNode and implicit[0] else super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
 
@@ -141,7 +132,9 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 def _parse(source: bytes | str, name: str, numbered: bool, limited: bool = True) -> Value:
     builder = _Builder(name, numbered, limited)
     try:
-        parser = _Parser(source, builder.count_parsed)
+        if limited:
+            _refuse_too_many_values(source, builder)
+        parser = _Parser(source)
         node = parser.get_single_node()
         return builder.build(node, depth=0) if node else Value(None, name)
     except yaml.MarkedYAMLError as error:
@@ -155,26 +148,35 @@ def _parse(source: bytes | str, name: str, numbered: bool, limited: bool = True)
     except RecursionError:
         raise InputError(f"{builder.last_place}: {_TOO_DEEP}") from None
     except (ValueError, OverflowError) as error:  # PyYAML lets them through, as for the escape \UFFFFFFFF.
-        place = builder.place(parser.get_mark())  # type: ignore[no-untyped-call]
+        place = builder.place(parser.get_mark())
         raise InputError(f"{place}: not valid YAML: {error}. Put the text in single quotes.") from None
+
+
+def _refuse_too_many_values(source: bytes | str, builder: "_Builder") -> None:
+    """libyaml counts them thirty times faster than PyYAML parses them. Its errors say less, so those are left."""
+    count = depth = 0
+    with suppress(yaml.YAMLError, UnicodeError):
+        for event in yaml.parse(source, getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
+            if isinstance(event, yaml.CollectionEndEvent):
+                depth -= 1
+            elif isinstance(event, yaml.NodeEvent):
+                count += 1
+                if count > _MOST_VALUES:
+                    raise InputError(f"{builder.place(event.start_mark)}: over {_MOST_VALUES:,} values. {_SHORTEN}")
+                if depth > _DEEPEST:
+                    raise InputError(f"{builder.place(event.start_mark)}: {_TOO_DEEP}")
+                if isinstance(event, yaml.CollectionStartEvent):
+                    depth += 1
 
 
 class _Builder:
     def __init__(self, name: str, numbered: bool, limited: bool) -> None:
         self._name, self._numbered, self._limited = name, numbered, limited
-        self._parsed = self._built = self._characters = 0
+        self._built = self._characters = 0
         self.last_place = name
 
     def place(self, mark: Any) -> str:
         return f"{self._name}:{mark.line + 1}" if self._numbered and mark else self._name
-
-    def count_parsed(self, mark: Any) -> None:
-        self.last_place = place = self.place(mark)
-        self._parsed += 1
-        if self._limited and self._parsed > _MOST_VALUES:
-            raise InputError(
-                f"{place}: over {_MOST_VALUES:,} values. Put long lists into files that the trainer reads."
-            )
 
     def build(self, node: yaml.Node, depth: int, place: str | None = None) -> Value:
         self.last_place = place = place or self.place(node.start_mark)
