@@ -156,6 +156,11 @@ def test_json_that_is_too_deep_or_too_long_is_refused(tmp_path, key, piece, time
         read_manifest(str(tmp_path / "m"))
 
 
+def test_name_that_no_file_can_have_is_refused(tmp_path):
+    with pytest.raises(InputError, match="m:1: `shard` has over 10,000 characters"):
+        read_manifest(write_rows(tmp_path / "m", [{"shard": "a" * 10_001, "num_sequences": 1}]))
+
+
 def edited(content, edits):
     for place, removed, added in edits:
         place %= len(content) + 1

@@ -31,11 +31,13 @@ _GZIP_MAGIC = b"\x1f\x8b"
 _MAX_SAMPLES = 2**40  # keeps every sum far inside 64 bits
 _LARGEST = 256 * 2**20
 _MOST_VALUES = 10_000_000  # of one JSON text, each of which takes a hundred bytes or more once it is parsed
+_LONGEST_NAME = 10_000
 _DEEPEST = 200  # the limit of pydantic's parser
 _LINE = re.compile(r"\S[^\r\n]*")
 _SHARD_LIST = re.compile(r'"shardlist"\s*:\s*(?:\[\s*)?')
 # What a shell or WebDataset would expand, and a name that was typed with a space at its end.
 _NOT_ONE_FILE = re.compile(r"\{(?=[^{}]*(?:\.\.|,))[^{}]*\}|\*|\.tar::|^[~\s]|\$[{A-Za-z_]|\s(?:\.tar)?$")
+_MARK = re.compile(r"[{*:~$\s]")  # Each of those has one.
 # WebDataset runs a name that starts with `pipe:` in a shell.
 _NOT_A_NAME = re.compile(r"(?:^|/)pipe:|[\x00-\x1f\x7f\ud800-\udfff]")
 
@@ -216,7 +218,8 @@ def _collect(location: str, root: str, rows: Iterable[tuple[str, int]], line_of:
 
 
 def _doubt(location: str, root: str, names: list[str], line_of: Callable[[int], int]) -> str:
-    for name in filter(_NOT_ONE_FILE.search, names):
+    suspects = names if _MARK.search("".join(names)) else []  # Several times faster than a search of each name.
+    for name in filter(_NOT_ONE_FILE.search, suspects):
         if not _is_there(root, name):
             return (
                 f"{location}:{line_of(names.index(name))}: {json.dumps(name[:200])} is not the name of one shard, and "
@@ -237,6 +240,8 @@ def _name(row: dict[str, Any], key: str) -> str:
     name = row.get(key)
     if not isinstance(name, str) or not name or name.isspace():
         raise _BadRow(f"{_found(row, key)} Give the shard's name there, as text in quotes.")
+    if len(name) > _LONGEST_NAME:
+        raise _BadRow(f"`{key}` has over {_LONGEST_NAME:,} characters. Give one file's name there.")
     if _NOT_A_NAME.search(name):
         raise _BadRow(f"{_found(row, key)} Give a file's name, with no command or control character.")
     return name
