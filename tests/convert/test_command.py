@@ -71,3 +71,30 @@ def test_failed_validation_exits_with_1_and_its_output_stays_off_stdout(trainflo
     result = trainflow_cli("convert", CASE, tmp_path / "out", "--validate-command", "sh -c 'echo wrong; exit 1'")
     assert (result.returncode, result.stdout, list(tmp_path.iterdir())) == (1, "", [])
     assert "wrong" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("pointer", "text", "place"),
+    [
+        ("latest", "stage/best\n", "stage/best/model.pt"),
+        ("last_checkpoint", "/where/it/was/model_0009.pth", "model_0009.pth"),
+        ("latest_checkpointed_iteration.txt", "release", "release/mp_rank_00/model_optim_rng.pt"),
+    ],
+)
+def test_a_folder_stands_for_what_its_pointer_names(pointer, text, place, tmp_path, trainflow_cli):
+    for name, value in (place, 1.0), ("other/model.pt", 2.0):
+        (tmp_path / "run" / name).parent.mkdir(parents=True, exist_ok=True)
+        torch.save({"model": {"w": torch.tensor([value])}}, tmp_path / "run" / name)
+    (tmp_path / "run" / pointer).write_text(text)
+    assert trainflow_cli("convert", tmp_path / "run", tmp_path / "out").returncode == 0
+    assert load_export(tmp_path / "out")["w"] == 1
+    (tmp_path / "run" / pointer).write_text("gone")
+    assert "names gone, which is not there" in trainflow_cli("convert", tmp_path / "run", tmp_path / "none").stderr
+
+
+def test_a_folder_above_the_weights_names_them(tmp_path, trainflow_cli):
+    (tmp_path / "run/saves/step_5").mkdir(parents=True)
+    torch.save({"w": torch.ones(1)}, tmp_path / "run/saves/step_5/model.pt")
+    done = trainflow_cli("convert", tmp_path / "run", tmp_path / "out")
+    assert done.returncode == 2 and "saves/step_5/model.pt" in done.stderr
+    assert trainflow_cli("convert", tmp_path / "run/saves/step_5", tmp_path / "out").returncode == 0

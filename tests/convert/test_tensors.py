@@ -40,7 +40,9 @@ def test_casts_round_as_torch_does(source, target):
     assert torch.equal(actual[~actual.isnan()].view(torch.uint8), expected[~actual.isnan()].view(torch.uint8))
 
 
-@pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if dtype.nonfinite or dtype.nan], ids=lambda dtype: dtype.name)
+@pytest.mark.parametrize(
+    "dtype", [dtype for dtype in DTYPES if dtype.nonfinite or dtype.nan], ids=lambda dtype: dtype.name
+)
 def test_finite_check_agrees_with_torch(dtype):
     bits = hard_values(dtype)
     finite = as_torch(bits, dtype).double().isfinite().numpy()

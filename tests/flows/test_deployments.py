@@ -327,6 +327,18 @@ def test_bad_parameters_fail_with_the_command_lines_message(client, project, tra
     assert not project.run_dir.exists()
 
 
+def test_no_path_starts_at_the_workers_folder_and_a_forms_white_space_is_dropped(client, tmp_path):
+    make_checkpoint(tmp_path / "run", 1)
+    given = {"directory": f" {tmp_path}/run\n", "to": f"{tmp_path}/store ", "convert": False}
+    relative = {"to": "store"}, {"work_dir": "work"}, {"convert": {"assets": "tokenizer"}}
+    for flow_run in [start(client, "publish/trainflow", **given | change) for change in relative]:
+        assert "relative path" in ending(client, flow_run).message
+    assert not (tmp_path / "store").exists()
+    blank = {"name": " named ", "credentials": "", "work_dir": " "}
+    assert ending(client, start(client, "publish/trainflow", **given, **blank)).is_completed()
+    assert (tmp_path / "store/named/opt_step-1/finished-saving").exists()
+
+
 HOLDER = """
 import sys
 from flows.base import connected

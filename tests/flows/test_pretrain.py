@@ -199,3 +199,12 @@ def test_checkpoint_that_the_trainer_deletes_under_an_evaluation_fails_nothing(p
     rows = json.loads(done.stdout)["runs"][0]["checkpoints"]
     assert [row["evaluations"]["score"] for row in rows] == ["gone", "gone", "done"]
     assert "was deleted first" in done.stderr
+
+
+def test_a_run_that_saved_only_weights_of_an_unknown_layout_fails_and_the_layout_mends_it(project, launch):
+    save = 'mkdir -p "$0/step_7" && touch "$0/step_7/model.safetensors"'
+    project.configure(trainer={"command": ["sh", "-c", save, "{checkpoint_dir}"]})
+    layout = '{pattern: "step_{step}", complete: "model.safetensors"}'
+    assert f"Set checkpoints.layout to '{layout}'" in launch(status=1).stderr
+    launch("--set", f"checkpoints.layout={layout}")
+    assert project.published() == ["step_7"]

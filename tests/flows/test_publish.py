@@ -1,11 +1,14 @@
 import json
 
 import pytest
+import torch
 from prefect import get_client
 from prefect_aws import AwsClientParameters, AwsCredentials, S3Bucket
 
 from flows.publish import publish
 from tasks.policy.leases import Lease
+from tests.checkpoints.trainers import DATA, write
+from tests.convert.exports import assert_same_bits, converted, load_export
 from tests.store.proxy import proxy_to
 from tests.store.samples import make_checkpoint, tree
 from tests.support import services
@@ -144,3 +147,41 @@ def test_results_can_live_in_an_s3_block(run, tmp_path, minio, monkeypatch):
     assert "/upload/v1/" in result["Key"] and not (tmp_path / "m4-run" / ".trainflow" / "results").exists()
     run(tmp_path / "store", "--no-convert")
     assert minio.client().list_objects_v2(Bucket=bucket)["Contents"] == [result]
+
+
+def test_unknown_weights_fail_until_they_have_a_layout_and_an_empty_folder_does_not(tmp_path, trainflow_cli):
+    def publish(*flags):
+        return trainflow_cli("publish", tmp_path / "run", "--to", tmp_path / "run/store", "--no-convert", *flags)
+
+    write(tmp_path / "run", {"logs/out.txt": b"starting"})
+    assert publish().returncode == 0
+    write(tmp_path / "run", {"ckpt_5.pt": DATA})
+    done, layout = publish(), '{pattern: "ckpt_{step}.pt", complete: "{name}"}'
+    assert done.returncode == 1 and "ckpt_5.pt" in done.stderr and layout in done.stderr
+    assert publish("--layout", layout).returncode == 0
+    assert (tmp_path / "run/store/run/ckpt_5.pt/ckpt_5.pt").read_bytes() == DATA
+    write(tmp_path / "run", {"final.pt": DATA})
+    done = publish("--layout", layout, "--json")
+    assert done.returncode == 0 and json.loads(done.stdout)["unknown"] == ["final.pt"]
+    assert "final.pt. They are not published" in done.stderr
+
+
+def test_own_tags_and_names_with_a_slash_are_converted_stored_and_restored(tmp_path, trainflow_cli, minio):
+    weights, url = {"w": torch.ones(2)}, f"s3://{minio.new_bucket()}"
+    saves = {
+        "epoch=1-val/loss=0.5.ckpt": {"state_dict": weights, "global_step": 1},
+        "step_2/mp_rank_00_model_states.pt": {"module": weights, "global_steps": 2},
+        "final/mp_rank_00_model_states.pt": {"module": weights, "global_steps": 3},
+    }
+    for name, saved in saves.items():
+        (tmp_path / "run" / name).parent.mkdir(parents=True)
+        torch.save(saved, tmp_path / "run" / name)
+    for status in "published", "skipped":
+        done = trainflow_cli("publish", tmp_path / "run", "--to", url, "--json")
+        rows = {row["name"]: row["status"] for row in json.loads(done.stdout)["checkpoints"]}
+        assert rows == dict.fromkeys(["final@3", "step_2", "epoch=1-val%2Floss=0.5.ckpt"], status), done.stderr
+    for name in rows:
+        assert trainflow_cli("restore", f"{url}/run/exports/{name}", tmp_path / "exports" / name).returncode == 0
+        assert trainflow_cli("restore", f"{url}/run/{name}", tmp_path / name).returncode == 0
+        assert_same_bits(load_export(tmp_path / "exports" / name), weights)
+        assert_same_bits(converted(tmp_path / name, tmp_path / "again"), weights)
