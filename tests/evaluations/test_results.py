@@ -168,12 +168,13 @@ def nested(depth):
     ("make", "message"),
     [
         (lambda: dict.fromkeys(range(500_000), 1), "over 100,000 metrics"),
+        (lambda: "{" + '"a": "text",' * 1_000_001, "over 1,000,000 names"),
         (lambda: nested(101), "nested over 100 deep"),
         (lambda: nested(100_000), "nested over 100 deep"),
         (lambda: {"a" * 1001: 1}, "over 1,000 characters"),
         (lambda: " " * (64 * 2**20 + 1), "over 64 MiB"),
     ],
-    ids=["count", "deep", "deeper than Python", "name", "size"],
+    ids=["count", "names", "deep", "deeper than Python", "name", "size"],
 )
 def test_file_over_a_limit_is_refused_with_that_limit(tmp_path, make, message):
     with pytest.raises(BadMetrics, match=rf"metrics\.json .*{message}"):

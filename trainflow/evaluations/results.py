@@ -24,6 +24,7 @@ _Object = tuple[tuple[str, Any], ...]
 """A JSON object as its pairs, since a dict would hide a name that comes twice."""
 
 _LARGEST = 64 * 2**20
+_MOST_NAMES = 1_000_000
 _DEEPEST = 100
 _LONGEST_NAME = 1000
 _FEW_FILES = 100
@@ -75,7 +76,10 @@ class ResultsFile:
     def _values(self, limited: bool) -> Iterator[tuple[str, Any, int | None]]:
         if self.path.stat().st_size > _LARGEST:
             raise BadMetrics(f"{self.path} is over {_LARGEST // 2**20} MiB. Put predictions in another file.")
-        document = json.loads(self.path.read_bytes(), object_pairs_hook=tuple)
+        content = self.path.read_bytes()
+        if limited and content.count(b'":') > _MOST_NAMES:  # Parsing them would take gigabytes.
+            raise BadMetrics(f"{self.path} has over {_MOST_NAMES:,} names. Put predictions in another file.")
+        document = json.loads(content, object_pairs_hook=tuple)
         top = _as_dict(document)
         if _is_from_the_harness(top):
             shots_of_all, shots_by_task = _as_dict(top.get("config")).get("num_fewshot"), _as_dict(top.get("n-shot"))
