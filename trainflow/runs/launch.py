@@ -135,7 +135,9 @@ def require_same_run(run: Run) -> None:
     """Refuse settings under which the trainer would resume from checkpoints that other settings wrote."""
     first, experiment = run.first_experiment, run.experiment
     changes = differences(first, experiment)
-    if run.identity.steps and run.identity.world_size != experiment.resources.world_size:
+    # Format 1 counted no GPUs that `sbatch` asked for, so its number may be another than the same settings give now.
+    ranks = run.identity.world_size, first.resources.world_size
+    if run.identity.steps and experiment.resources.world_size not in ranks:
         changes.append(
             f"ranks, which its plan is made for: {run.identity.world_size} -> {experiment.resources.world_size}"
         )

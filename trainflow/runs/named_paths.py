@@ -15,7 +15,7 @@ from trainflow.runs.sources import Sources
 
 _MOST_WARNINGS = 20
 # No white space, and nothing that a placeholder, a format, a shell or a regular expression would fill in.
-_WHOLE_PATH = re.compile(r"(/[^\s{}*?\[\]%$|^\\,:;]+)")
+_WHOLE_PATH = re.compile(r"(\{config_dir\})?(/[^\s{}*?\[\]%$|^\\,:;]+)")
 _FOR_A_SHELL = re.compile(r"(~|\$\w+|\$\{\w+\})/\S*")
 
 
@@ -52,11 +52,11 @@ def _missing(words: Collection[str], experiment: Experiment) -> Iterator[str]:
     """Many trainers start from nothing, and do not say so, if the checkpoint to start from is not there."""
     to_be_made = experiment.run_dir, experiment.checkpoint_dir
     for word in words:
-        word = re.sub(r"^\{config_dir\}(?=/)", lambda _: str(experiment.config_dir), word)
-        if not _WHOLE_PATH.fullmatch(word) or os.path.exists(word):  # noqa: PTH110  It takes a name of any length.
+        if not (match := _WHOLE_PATH.fullmatch(word)):
             continue
-        if not any(map(Path(word).is_relative_to, to_be_made)):
-            yield f"{word} does not exist on this machine. If it is to be read, correct the path."
+        path = Path(f"{experiment.config_dir if match[1] else ''}{match[2]}")
+        if not os.path.exists(path) and not any(map(path.is_relative_to, to_be_made)):  # noqa: PTH110  Of any length.
+            yield f"{path} does not exist on this machine. If it is to be read, correct the path."
 
 
 def _unexpanded(words: Collection[str]) -> Iterator[str]:
