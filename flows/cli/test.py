@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar
 from cyclopts import App, Parameter
 from pydantic import BaseModel, ValidationError
 
-from flows.cli.output import JsonFlag, emit
+from flows.cli.output import JsonFlag, emit, err
 from trainflow.config.paths import existing_path, naming
 from trainflow.config.resources import Resources
 from trainflow.errors import FlowFailed, InputError
@@ -143,12 +143,18 @@ def _resources(pairs: Sequence[str]) -> Resources | None:
         if not equals:
             raise InputError(f"--resources: {pair!r} has no value. Write KEY=VALUE, such as gpus_per_node=8.")
         if key.startswith("sbatch."):
-            fields.setdefault("sbatch", {})[key.removeprefix("sbatch.")] = value == "true" or value
+            _set(fields.setdefault("sbatch", {}), key.removeprefix("sbatch."), value == "true" or value)
         elif (key := key.replace("-", "_")) in ("setup", "srun_args"):
             fields.setdefault(key, []).append(value)
         else:
-            fields[key] = value
+            _set(fields, key, value)
     return _validated(Resources, fields, "--resources ") if fields else None
+
+
+def _set(fields: dict[str, Any], key: str, value: object) -> None:
+    if fields.get(key, value) != value:
+        err.print(f"warning: --resources: {key}={value} replaces {key}={fields[key]}.", style="yellow")
+    fields[key] = value
 
 
 def _validated(model: type[Model], fields: Mapping[str, Any], prefix: str) -> Model:
