@@ -30,7 +30,7 @@ def sections(annotation) -> Iterator[type[BaseModel]]:
 def default_of(model, name, field):
     if field.is_required():
         return "" if model is Experiment and name not in {"name", "trainer"} else "required"
-    value = model.model_construct().model_dump(mode="json", include={name}, warnings=False)[name]
+    value = model.model_construct().model_dump(mode="json", include={name}, warnings=False).get(name, field.default)
     if value in (None, [], {}) or any(sections(field.annotation)):
         return ""
     return f"`{str(value).lower() if isinstance(value, bool) else value}`"

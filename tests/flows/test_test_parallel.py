@@ -80,3 +80,9 @@ def test_ctrl_c_leaves_no_process_and_no_job(tmp_path, slurm, where):
         wait_for((tmp_path / "hanging").exists)
         os.killpg(flow.pid, signal.SIGINT)
     assert flow.returncode == 130 and not slurm.queue() and not processes_in(tmp_path)
+
+
+def test_a_resource_that_is_given_twice_is_warned_of(tmp_path, trainflow_cli):
+    twice = "--resources", "exclude=a", "exclude=b"
+    done = trainflow_cli("test", "--working-dir", tmp_path, "--files", "none.py", *twice, "--", "true")
+    assert "exclude=b replaces exclude=a" in done.stderr

@@ -2,15 +2,18 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from trainflow import starter
+from trainflow.config import load_experiment
 from trainflow.errors import InputError
 from trainflow.jobs.watch import Phase
-from trainflow.runs.launch import Mode, Request, action_for, decide
+from trainflow.runs.launch import Mode, Request, action_for, decide, require_same_run
 from trainflow.runs.preparing import prepare
 from trainflow.runs.registry import find_run, find_runs
+from trainflow.runs.run import Identity, Run
 
 TABLE = """
               | launch | attach | retry    | replace | replace-done | fresh
@@ -101,3 +104,12 @@ def test_help_and_config_errors_need_no_heavy_import_even_beside_a_users_tasks_p
     done = subprocess.run(command, cwd=tmp_path, env={"TRAINFLOW_HOME": str(tmp_path)}, capture_output=True, text=True)
     assert done.returncode == (2 if "bad.yaml" in arguments else 0) and "Traceback" not in done.stderr
     assert not re.search(r"\| +(prefect|torch|matplotlib)$", done.stderr, re.MULTILINE)
+
+
+def test_a_plan_for_gpus_that_were_not_counted_goes_on_but_not_with_others(project):
+    project.configure(resources={"executor": "slurm", "sbatch": {"gres": "gpu:4"}})
+    first = load_experiment(project.config)
+    stored = replace(Identity.of(first), world_size=1, steps=[10])
+    require_same_run(Run(first, stored))
+    with pytest.raises(InputError, match="ranks, which its plan is made for: 1 -> 8"):
+        require_same_run(Run(load_experiment(project.config, ["resources.sbatch.gres=gpu:8"]), stored))

@@ -13,7 +13,7 @@ from trainflow.errors import InputError
 _MOST_SLASHES = 5
 
 
-class Listing:
+class FolderListing:
     """Keep it between polls: it reads a pointer again only after that has changed."""
 
     def __init__(self, directory: Path, layouts: Sequence[Layout]) -> None:

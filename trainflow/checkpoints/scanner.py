@@ -12,7 +12,7 @@ from typing import Any
 from trainflow.checkpoints.candidate import NOT_THERE, SLASH, Candidate, candidates_for
 from trainflow.checkpoints.checkpoint import Checkpoint
 from trainflow.checkpoints.layouts import Layout, is_weights, layouts_for, names_of
-from trainflow.checkpoints.listing import Listing
+from trainflow.checkpoints.listing import FolderListing
 from trainflow.errors import InputError, TrainflowError, TransientError
 from trainflow.placeholders import fill
 from trainflow.records import write_atomically
@@ -26,7 +26,7 @@ class Scanner:
     def __init__(self, directory: str | os.PathLike[str], layout: str | Mapping[str, Any] = "auto") -> None:
         self.directory = Path(directory).absolute()
         self._layouts = layouts_for(layout)
-        self._listing = Listing(self.directory, self._layouts)
+        self._listing = FolderListing(self.directory, self._layouts)
         self._known: dict[Path, tuple[object, Checkpoint]] = {}
 
     def complete(self, ended: bool = False) -> list[Checkpoint]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from trainflow.convert import torchzip
 from trainflow.convert.errors import Unconvertible
-from trainflow.convert.state_dict import Selection, select_weights
+from trainflow.convert.state_dict import SelectedTensors, select_weights
 from trainflow.convert.tensors import Piece, Shape, Tensor, View, row_major
 from trainflow.convert.unpickle import unpickle
 
@@ -19,7 +19,7 @@ def is_dcp(folder: Path) -> bool:
     return (folder / ".metadata").exists() or any(folder.glob("*.distcp"))
 
 
-def read_dcp(folder: Path, key: str | None, skip: Collection[str]) -> Selection:
+def read_dcp(folder: Path, key: str | None, skip: Collection[str]) -> SelectedTensors:
     described: dict[str, dict[str, Any]] = {}
     places: dict[str, tuple[Any, ...]] = {}
     chunks: defaultdict[str, dict[Shape, Shape]] = defaultdict(dict)

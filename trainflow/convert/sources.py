@@ -15,7 +15,7 @@ from trainflow.checkpoints.unknown import unknown_weights
 from trainflow.convert import safetensors, torchzip
 from trainflow.convert.dcp import is_dcp, read_dcp
 from trainflow.convert.errors import Unconvertible
-from trainflow.convert.state_dict import Selection, select_part, select_weights
+from trainflow.convert.state_dict import SelectedTensors, select_part, select_weights
 from trainflow.convert.tensors import Tensor
 from trainflow.convert.zero import is_deepspeed, read_deepspeed
 
@@ -54,7 +54,7 @@ class Weights:
         """The `key` that selects the tensors whose names have this prefix."""
         return f"{self.key}.{prefix}".strip(".")
 
-    def selected(self, selection: Selection) -> Self:
+    def selected(self, selection: SelectedTensors) -> Self:
         """With these tensors. Under other names, the files will no longer do."""
         is_same = selection.tensors.keys() == self.tensors.keys()
         return replace(self, tensors=selection.tensors, key=selection.key, ready=self.ready if is_same else ())
@@ -62,7 +62,7 @@ class Weights:
     def without(self, prefix: str) -> Self:
         """Less a wrapper's attribute."""
         tensors = {name.removeprefix(prefix): tensor for name, tensor in self.tensors.items()}
-        return self.selected(Selection(tensors, self.key_of(prefix)))
+        return self.selected(SelectedTensors(tensors, self.key_of(prefix)))
 
 
 def find_source(path: Path, key: str | None = None, skip: Collection[str] = ()) -> Weights:

@@ -23,13 +23,13 @@ _AVERAGED = re.compile(r"(?:^|[_-])(?:ema|swa|avg|averaged)(?:$|[_-])")
 _DEEPEST = 16
 
 
-class Selection(NamedTuple):
+class SelectedTensors(NamedTuple):
     tensors: dict[str, Tensor]
     key: str
     """Where they were. It is empty for the top."""
 
 
-def select_weights(saved: Any, key: str | None, path: Path) -> Selection:
+def select_weights(saved: Any, key: str | None, path: Path) -> SelectedTensors:
     """The tensors under `key`, or under the usual keys, with the names that the bare model gives them."""
     place, usual = _usual_place(saved)
     leaves = _under_key(key, dict(_leaves(saved)), path) if key else dict(_leaves(usual))
@@ -47,12 +47,12 @@ def select_weights(saved: Any, key: str | None, path: Path) -> Selection:
         log.warning("%s: left out of the export, as they are not tensors: %s", path, ", ".join(others[:5]))
     if place and not key and (averaged := _averaged_keys(saved)):
         log.warning("%s: exporting %s. For averaged weights, set convert.key (--key) to %s.", path, place, averaged[0])
-    return Selection(unwrap(tensors, path), key or place)
+    return SelectedTensors(unwrap(tensors, path), key or place)
 
 
-def select_part(model: Mapping[str, Tensor], key: str | None, path: Path) -> Selection:
+def select_part(model: Mapping[str, Tensor], key: str | None, path: Path) -> SelectedTensors:
     """Of tensors that are all the model's: those under `key`, or else every one."""
-    return select_weights(dict(model), key, path) if key else Selection(unwrap(model, path), "")
+    return select_weights(dict(model), key, path) if key else SelectedTensors(unwrap(model, path), "")
 
 
 def _averaged_keys(saved: Mapping[Any, Any]) -> list[str]:

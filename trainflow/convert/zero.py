@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from trainflow.convert import torchzip
 from trainflow.convert.dtypes import FP32
 from trainflow.convert.errors import Unconvertible
-from trainflow.convert.state_dict import Selection, select_part, select_weights
+from trainflow.convert.state_dict import SelectedTensors, select_part, select_weights
 from trainflow.convert.tensors import Shape, Tensor, View
 
 _OLDEST_VERSION = (0, 15)
@@ -32,7 +32,7 @@ def is_deepspeed(folder: Path) -> bool:
     return any(folder.glob("*mp_rank_*_states.pt"))
 
 
-def read_deepspeed(folder: Path, key: str | None, skip: Collection[str]) -> tuple[str, Selection]:
+def read_deepspeed(folder: Path, key: str | None, skip: Collection[str]) -> tuple[str, SelectedTensors]:
     """Say what kind of checkpoint it is, and give its weights."""
     for (pattern, kind), file in itertools.product(_UNSUPPORTED_FILES.items(), sorted(folder.iterdir())):
         if re.fullmatch(pattern, file.name):

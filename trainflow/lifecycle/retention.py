@@ -104,7 +104,7 @@ def _maybe_best(run: Run, inventory: Inventory, scores: Collection[Score]) -> di
     # A misspelt metric must not cost the best checkpoint.
     metric = wanted.metric
     ranked = [score for score in scores if score.state == "done" and score.evaluation == metric.partition("/")[0]]
-    if not ranked or any(metric in score.named_metrics for score in ranked):
+    if not ranked or any(score.metric(metric) is not None for score in ranked):
         return {}
     choices = ", ".join(ranked[0].named_metrics)
     inventory.warn_once(f"checkpoints.best.metric: there is no {metric}. Choose from {choices}.")

@@ -22,7 +22,7 @@ _VERSION = int(pytest.__version__.partition(".")[0])
 _TAKE_A_FILE = ("--ignore", "--ignore-glob", "--deselect")
 
 
-class Start(NamedTuple):
+class SearchStart(NamedTuple):
     """Where pytest would begin to look for a file. For one that was named, that is the file itself."""
 
     path: Path
@@ -34,7 +34,7 @@ class Selection:
         """`report` is told each of the batch's `files` that pytest ignores."""
         self.config, self.report = config, report
         self.working_dir = os.path.realpath(suite["working_dir"])
-        self.starts: dict[Path, list[Start]] = {self._path(file): [] for file in files}
+        self.starts: dict[Path, list[SearchStart]] = {self._path(file): [] for file in files}
         self.by_real_path = {os.path.realpath(file): file for file in self.starts}
         self.of_other_batches: set[Path] = set()
         for folder, matches in suite["searches"] or [(file, [file]) for file in files]:
@@ -80,9 +80,9 @@ class Selection:
             if file not in self.starts:
                 self.of_other_batches.add(file)
             elif folder in file.parents:
-                self.starts[file] += [Start(top, takes_any_name) for top in _starts(file, tops)]
+                self.starts[file] += [SearchStart(top, takes_any_name) for top in _starts(file, tops)]
             else:
-                self.starts[file].append(Start(file, takes_any_name=True))
+                self.starts[file].append(SearchStart(file, takes_any_name=True))
 
     def _testpaths(self, folder: Path) -> Iterable[Path]:
         root = getattr(self.config, "rootpath", None) or Path(self.config.rootdir)
@@ -146,7 +146,7 @@ class Walk:
         self.ignored: dict[Path, bool] = {}
         self.hooks: dict[Path, Any] = {}
 
-    def finds(self, file: Path, start: Start) -> bool:
+    def finds(self, file: Path, start: SearchStart) -> bool:
         if file == start.path:
             return True
         steps = [path for path in (*reversed(file.parents), file) if start.path in path.parents]
