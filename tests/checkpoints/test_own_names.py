@@ -42,6 +42,7 @@ NAMED = {
     "epoch_2%2Fstate@8": (tag("epoch_2/state", 8), 8),
     "release": ({"release/mp_rank_00/model_optim_rng.pt": DATA, "latest_checkpointed_iteration.txt": b"release"}, 0),
     "epoch=1-val%2Floss=0.25.ckpt": (lightning("epoch=1-val/loss=0.25.ckpt", 40), 40),
+    "epoch=3-val_0%2Floss=1.ckpt": (lightning("epoch=3-val_0/loss=1.ckpt", 42), 42),
     "val%2Floss=0.3-val%2Facc=0.9.ckpt": (lightning("val/loss=0.3-val/acc=0.9.ckpt", 41), 41),
 }
 
@@ -153,3 +154,73 @@ def test_a_checkpoint_that_will_never_be_complete_is_unknown(tmp_path):
     for path in tmp_path.rglob("*"):
         os.utime(path, (0, 0))
     assert unknown_weights(Scanner(tmp_path)).names == ["checkpoint-1"]
+
+
+def make_old(folder):
+    for path in folder.rglob("*"):
+        os.utime(path, (0, 0))
+
+
+@pytest.mark.parametrize(
+    ("stray", "own"),
+    [
+        (tag("global_step200.bad", 200), SAVES["deepspeed"](100)),
+        (tag("keep_global_step50", 50), SAVES["deepspeed"](100)),
+        (tag("pretrained", 50_000), SAVES["hf"](100) | {"latest": b""}),
+        (tag("pretrained", 50_000), tag("step_100", 100)),
+        (tag("step_200.bad", 200), tag("step_100", 100) | {"latest": b"step_200"}),
+        (NAMED["release"][0], SAVES["megatron"](100)),
+        (lightning("step50_keep/epoch=0-step=50.ckpt", 50), SAVES["lightning"](100)),
+        (lightning("bert_train/epoch=0-step=500.ckpt", 500), SAVES["lightning"](100)),
+    ],
+)
+def test_what_was_brought_in_or_set_aside_is_not_resumed_from_or_pruned(stray, own, tmp_path):
+    write(tmp_path, stray)
+    make_old(tmp_path)
+    write(tmp_path, own)
+    scanner = Scanner(tmp_path)
+    assert [step for _, step in found(scanner, ended=True)] == [100]
+    assert unknown_weights(scanner).names == [next(iter(stray)).partition("/")[0]]
+
+
+def test_other_tags_of_the_trainer_count_whichever_its_pointer_names(tmp_path):
+    write(tmp_path / "a", tag("best", 50) | tag("step_100", 100))
+    make_old(tmp_path)
+    write(tmp_path / "a", {name: one for name, one in tag("final", 120).items() if name != "latest"})
+    write(tmp_path / "b", SAVES["deepspeed"](100))
+    write(tmp_path / "b", tag("final", 120))
+    assert found(Scanner(tmp_path / "a"), ended=True) == [("best@50", 50), ("step_100", 100), ("final@120", 120)]
+    assert found(Scanner(tmp_path / "b")) == [("global_step100", 100), ("final@120", 120)]
+
+
+def test_with_no_pointer_a_tag_needs_all_its_files_of_one_save(tmp_path):
+    write(tmp_path, tag("best", 1) | {"step_2/mp_rank_00_model_states.pt": torch_file({"mp_world_size": 2})})
+    (tmp_path / "latest").unlink()
+    assert found(Scanner(tmp_path)) == [("best@1", 1)]
+    os.utime(tmp_path / "best/zero_pp_rank_0_mp_rank_00_optim_states.pt", (0, 0))
+    assert found(Scanner(tmp_path)) == []
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "step100/model_and_optim/__0_0.distcp",
+        "step_500/unet/diffusion_pytorch_model.safetensors",
+        "1000/default/manifest.ocdbt",
+        "checkpoint_1000",
+        "checkpoint_1000/checkpoint",
+        "network-snapshot-000200.pkl",
+        "best.h5",
+    ],
+)
+def test_one_save_of_another_trainer_is_unknown_at_once(name, tmp_path):
+    write(tmp_path, {name: DATA})
+    assert unknown_weights(Scanner(tmp_path)).files == [tmp_path / name]
+
+
+@pytest.mark.parametrize("name", ["step-100/__0_0.distcp", "tmp_run/model.pt"])
+def test_what_is_being_written_is_unknown_once_it_has_lain_still(name, tmp_path):
+    write(tmp_path, {name: DATA})
+    assert unknown_weights(Scanner(tmp_path)) is None
+    make_old(tmp_path)
+    assert unknown_weights(Scanner(tmp_path)).files == [tmp_path / name]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from trainflow.checkpoints.checkpoint import Checkpoint, walk
+from trainflow.checkpoints.checkpoint import SLASH, Checkpoint, walk
 from trainflow.checkpoints.layouts import Layout
 from trainflow.checkpoints.torchfile import is_whole
 from trainflow.errors import TrainflowError
@@ -15,8 +15,6 @@ from trainflow.placeholders import fill
 
 # How a checkpoint looks while it is being written or deleted. Any other error is no answer, and must not pass for one.
 NOT_THERE = (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
-# A checkpoint's name is one folder's in the store and in the run, wherever the trainer put it.
-SLASH = "%2F"
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ from typing import Any, Self
 
 from trainflow.errors import TrainflowError
 
+# A checkpoint's name is one folder's in the store and in the run, wherever the trainer put it.
+SLASH = "%2F"
 # M4's cron uploader left these inside checkpoints. They say nothing that can be trusted.
 _UPLOAD_MARKERS = {"started-upload-checkpoint", "finished-upload-checkpoint"}
 
@@ -38,6 +40,13 @@ class Checkpoint:
     """For a rolling checkpoint, which is overwritten in place: the modification time of this version."""
     file_count: int = field(default=0, compare=False)
     """How many files a folder had when it was found. A trainer's `rmtree` may reach the marker last."""
+
+    @property
+    def directory(self) -> Path:
+        """The folder that holds the checkpoints."""
+        # A restored copy is one folder, with the `%2F` in its own name.
+        subfolders = self.name.count(SLASH) - self.path.name.count(SLASH)
+        return self.path.parents[max(subfolders, 0)]
 
     def files(self) -> dict[str, Path]:
         """Each file by its name inside the checkpoint, sorted. Raises CheckpointGone rather than list a remnant."""

@@ -35,7 +35,8 @@ def deepspeed_finished(folder: Path) -> bool:
         return False
     names = [file.name for file in folder.glob("*zero_pp_rank_*")]
     if not names:
-        return not look_up(models[0], "param_shapes")  # Recorded only under ZeRO.
+        is_zero = look_up(models[0], "param_shapes")  # Recorded only there.
+        return not is_zero and len(models) >= (peek(models[0], "mp_world_size") or 1)
     ranks = (peek(models[0], "dp_world_size") or 1) * (peek(models[0], "mp_world_size") or 1)
     optimizers = sum(name.endswith("_optim_states.pt") for name in names)
     return optimizers >= ranks and len(names) - optimizers in (0, optimizers)
@@ -43,9 +44,12 @@ def deepspeed_finished(folder: Path) -> bool:
 
 def deepspeed_at_rest(folder: Path) -> bool:
     """While a tag is saved again, whole files of two steps lie side by side. `latest` is written after them all."""
-    newest = max(folder.glob("*_states.pt"), key=lambda file: file.stat().st_mtime_ns, default=folder)
-    latest = folder.with_name("latest")
-    return not latest.is_file() or latest.stat().st_mtime_ns >= newest.stat().st_mtime_ns or _is_settled(newest)
+    times = [file.stat().st_mtime for file in folder.glob("*_states.pt")] or [time.time()]
+    if time.time() - max(times) > STRAGGLER_SECONDS:
+        return True
+    if (latest := folder.with_name("latest")).is_file():
+        return latest.stat().st_mtime >= max(times)
+    return max(times) - min(times) < STRAGGLER_SECONDS
 
 
 def deepspeed_step(folder: Path) -> int | None:

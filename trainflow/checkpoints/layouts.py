@@ -85,7 +85,7 @@ LAYOUTS = (
     ),
     Layout(
         "deepspeed",  # A tag of the trainer's own. Many save those with `save_latest=False`.
-        r"(?!global_step\d+$|tmp[-_.]|.*\.(?:tmp|replaced-\w+)$)(?:.*?(\d+)|.*)",
+        r"(?!global_step\d+$|.*\.(?:tmp|replaced-\w+)$)(?:.*?(\d+)|.*)",
         finished=completion.deepspeed_finished,
         pointer=Pointer("latest", "{name}", commits=False, may_have_slash=True),
         rolling=r".*\D",
@@ -109,12 +109,13 @@ LAYOUTS = (
     ),
     Layout(
         "lightning",
-        r"(?:.*step[=_-]?(\d+))?.*\.ckpt",
+        # After a slash comes the rest of a metric. Any other name there is of another run, or a user's copy.
+        r"(?=[^/]*$|.*/(?!(?:epoch|step)[=\d]|last|best)[^/]*[=\d][^/]*$)(?:.*step[=_-]?(\d+))?.*\.ckpt",
         finished=completion.lightning_finished,
         rolling=r"\D*(-v\d+)?\.ckpt",
         recorded_step=completion.lightning_step,
         # The file name `{epoch}-{val/loss}` gives epoch=3-val/loss=0.25.ckpt.
-        subfolders=r"(?!.*\.ckpt$)(.*(epoch|step)=?\d+.*[A-Za-z]|(.*[-_])?(val|valid|validation|train|test|eval))",
+        subfolders=r"(?!.*\.ckpt$)(.*(epoch|step)=?\d+.*[A-Za-z].*|(.*[-_])?(val|train|test|eval)\w*)",
     ),
     Layout(
         "open_lm",
@@ -137,7 +138,8 @@ LAYOUTS = (
 
 _WEIGHTS = re.compile(
     r".*\.(pt|pth|pth\.tar|ckpt|safetensors|distcp|gguf|nemo|msgpack|keras|pdparams|ocdbt|data-\d+-of-\d+)"
-    r"|.*(model|weights|checkpoint|ckpt|epoch|step).*\.(bin|h5|hdf5|npz|pkl|tar)",
+    r"|.*(model|weights|checkpoint|ckpt|snapshot|epoch|step|iter|best|last).*\.(bin|h5|hdf5|npz|pkl|tar)"
+    r"|checkpoint(_\d+)?",  # Flax and T5X.
     re.IGNORECASE,
 )
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from trainflow.checkpoints.candidate import NOT_THERE, Candidate, candidates_for
 from trainflow.checkpoints.layouts import Layout
@@ -13,15 +14,27 @@ from trainflow.errors import InputError
 _MOST_SLASHES = 5
 
 
+class PointerState(NamedTuple):
+    """A trainer's pointer, as it was last read."""
+
+    text: str
+    written: float
+    stamp: object
+
+
 class FolderListing:
     """Keep it between polls: it reads a pointer again only after that has changed."""
 
     def __init__(self, directory: Path, layouts: Sequence[Layout]) -> None:
         self._directory, self._layouts = directory, layouts
-        self._pointers: dict[str, tuple[object, str]] = {}
+        self.pointers: dict[str, PointerState] = {}
+        """Those of the layouts that go by content, by file name."""
 
     def candidates(self) -> dict[str, list[Candidate]]:
         """By their path below the folder."""
+        for layout in self._layouts:
+            if layout.signs and layout.pointer:
+                self._read_pointer(layout.pointer.file)
         subfolders = {layout: pattern for layout in self._layouts if (pattern := self._subfolders(layout))}
         try:
             folders = list(self._walk("", self._layouts, subfolders))
@@ -46,7 +59,9 @@ class FolderListing:
         with os.scandir(self._directory / prefix) as listing:
             entries = [entry for entry in listing if not entry.name.startswith(".")]
         yield prefix, entries, layouts
-        for entry in entries if prefix.count("/") < _MOST_SLASHES else ():
+        if prefix.count("/") >= _MOST_SLASHES:
+            return
+        for entry in entries:
             place = prefix + entry.name
             inner = [layout for layout, pattern in subfolders.items() if re.fullmatch(pattern, place)]
             if inner and entry.is_dir(follow_symlinks=False):
@@ -55,19 +70,24 @@ class FolderListing:
 
     def _subfolders(self, layout: Layout) -> str | None:
         """A pointer that says `epoch_3/state` leads to `epoch_2/state` as well."""
-        if not (layout.pointer and layout.pointer.may_have_slash):
+        pointer = layout.pointer and layout.pointer.may_have_slash and self.pointers.get(layout.pointer.file)
+        if not pointer:
             return layout.subfolders
-        folders = Path(self._read(layout.pointer.file)).parents
-        return "|".join(re.sub(r"\d+", r"\\d+", re.escape(str(folder))) for folder in folders if folder.name)
+        return "|".join(like(str(folder)) for folder in Path(pointer.text).parents if folder.name)
 
-    def _read(self, pointer: str) -> str:
-        file = self._directory / pointer
+    def _read_pointer(self, name: str) -> None:
         try:
-            stat = file.stat()
+            stat = (self._directory / name).stat()
             stamp = stat.st_ino, stat.st_size, stat.st_mtime_ns
-            # It is empty while the trainer rewrites it. One of any size is no pointer.
-            if 0 < stat.st_size < 4096 and stamp != self._pointers.get(pointer, (None,))[0]:
-                self._pointers[pointer] = stamp, file.read_text(errors="replace").strip()
+            known = self.pointers.get(name)
+            # It is empty while the trainer rewrites it. A large file is no pointer.
+            if 0 < stat.st_size < 4096 and not (known and known.stamp == stamp):
+                text = (self._directory / name).read_text(errors="replace").strip()
+                self.pointers[name] = PointerState(text, stat.st_mtime, stamp)
         except NOT_THERE:
-            return ""
-        return self._pointers.get(pointer, (None, ""))[1]
+            self.pointers.pop(name, None)
+
+
+def like(name: str) -> str:
+    """A regular expression for a name with any other numbers in it."""
+    return re.sub(r"\d+", r"\\d+", re.escape(name))

@@ -9,10 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trainflow.checkpoints.candidate import NOT_THERE, SLASH, Candidate, candidates_for
-from trainflow.checkpoints.checkpoint import Checkpoint
+from trainflow.checkpoints.candidate import NOT_THERE, Candidate, candidates_for
+from trainflow.checkpoints.checkpoint import SLASH, Checkpoint
 from trainflow.checkpoints.layouts import Layout, is_weights, layouts_for, names_of
 from trainflow.checkpoints.listing import FolderListing
+from trainflow.checkpoints.strays import Found, strays
 from trainflow.errors import InputError, TrainflowError, TransientError
 from trainflow.placeholders import fill
 from trainflow.records import write_atomically
@@ -27,7 +28,7 @@ class Scanner:
         self.directory = Path(directory).absolute()
         self._layouts = layouts_for(layout)
         self._listing = FolderListing(self.directory, self._layouts)
-        self._known: dict[Path, tuple[object, Checkpoint]] = {}
+        self._known: dict[Path, tuple[object, Found]] = {}
 
     def complete(self, ended: bool = False) -> list[Checkpoint]:
         """The complete checkpoints, oldest first. Rolling files count only if `ended`: no trainer is running."""
@@ -50,8 +51,7 @@ class Scanner:
 
     def delete(self, checkpoint: Checkpoint) -> None:
         """Remove a checkpoint so that, wherever this is killed, what is left does not look complete."""
-        path = checkpoint.path
-        home = path.parents[checkpoint.name.count(SLASH) - path.name.count(SLASH)]
+        path, home = checkpoint.path, checkpoint.directory
         if home.resolve() != self.directory.resolve():
             raise TrainflowError(f"{path} is not in {self.directory}, so it was not deleted.")
         if checkpoint.written_ns is not None and path.exists():
@@ -84,7 +84,7 @@ class Scanner:
         if folder.absolute() == target and is_file:
             folder = folder.rename(self.directory / f".{secrets.token_hex(4)}")
         if folder.absolute() != target:
-            if self._scan(ended=True).get(place):
+            if self._first_complete(self._candidates(place)):
                 raise InputError(f"{target} exists and is complete, so it was not replaced.")
             if any(map(_examine, self._candidates(place))):
                 # Whole as far as its files show, and lacking only the pointer: it may be someone's only copy.
@@ -122,27 +122,31 @@ class Scanner:
 
     def _scan(self, ended: bool) -> dict[str, Checkpoint | None]:
         try:
-            return {
-                name: next(filter(None, map(self._judge, candidates)), None)
-                for name, candidates in self._listing.candidates().items()
-                if ended or not candidates[0].may_be_changing()
-            }
+            listed = self._listing.candidates()
+            places = [place for place, candidates in listed.items() if ended or not candidates[0].may_be_changing()]
+            complete = {place: found for place in places if (found := self._first_complete(listed[place]))}
         except OSError as error:
             # Calling them incomplete would resume the run from an older checkpoint, or from nothing.
             raise TransientError(f"Cannot read the checkpoints in {self.directory}: {error}") from error
+        left_out = strays(complete, self._listing.pointers)
+        return {place: complete[place][1] if place in complete else None for place in places if place not in left_out}
 
-    def _judge(self, candidate: Candidate) -> Checkpoint | None:
-        try:
-            stamp = candidate.stamp()
-            known_stamp, checkpoint = self._known.get(candidate.path, (None, None))
-            if stamp == known_stamp:
-                return checkpoint
-            checkpoint = candidate.examine() if candidate.is_committed() else None
-        except NOT_THERE:
+    def _first_complete(self, candidates: Iterable[Candidate]) -> Found | None:
+        for candidate in candidates:
+            with suppress(*NOT_THERE):
+                if found := self._judge(candidate):
+                    return found
+        return None
+
+    def _judge(self, candidate: Candidate) -> Found | None:
+        stamp = candidate.stamp()
+        known_stamp, known = self._known.get(candidate.path, (None, None))
+        if stamp == known_stamp:
+            return known
+        if not candidate.is_committed() or not (checkpoint := candidate.examine()):
             return None
-        if checkpoint:
-            self._known[candidate.path] = stamp, checkpoint
-        return checkpoint
+        self._known[candidate.path] = stamp, (candidate, checkpoint)
+        return candidate, checkpoint
 
 
 def identify(path: str | os.PathLike[str]) -> Checkpoint:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainflow.checkpoints.checkpoint import Checkpoint
 from trainflow.checkpoints.layouts import is_weights
 from trainflow.checkpoints.scanner import Scanner
 from trainflow.errors import TrainflowError
@@ -18,7 +19,7 @@ _MOST_ENTRIES = 50_000
 _MOST_OF_A_FOLDER = 5_000
 _DEEPEST = 6
 _LONGEST_SAVE_SECONDS = 3600
-_BEING_WRITTEN = re.compile(r"\.|tmp[-_.]|.*\.(tmp|part|partial|replaced-\w+)$")
+_TEMPORARY = re.compile(r"tmp[-_.]|.*\.(tmp|part|partial|orbax-checkpoint-tmp.*)$")
 
 
 @dataclass(frozen=True)
@@ -37,18 +38,20 @@ class UnknownWeights:
         firsts = {file.relative_to(self.directory).parts[0]: file for file in reversed(self.files)}
         shown = [str(firsts[name].relative_to(self.directory)) for name in self.names[:3]]
         more = f" and {len(firsts) - len(shown):,} more" if len(firsts) > len(shown) else ""
-        return f"{self.directory} holds weights that are no checkpoint of its layout: {', '.join(shown)}{more}."
+        return (
+            f"{self.directory} holds weights that are no complete checkpoint of its layout: {', '.join(shown)}{more}."
+        )
 
     def remedy(self, folder_setting: str, layout_setting: str) -> str:
         """The arguments are what the user gives the folder and the layout by."""
         if found := _checkpoints_in(self.directory):
-            return f"They follow the layout {found[-1][1]}. Set {layout_setting} to that."
-        if self.directory in dict(_checkpoints_in(self.directory.parent)):
+            return f"They follow the layout {found[-1].layout}. Set {layout_setting} to that."
+        if any(one.path == self.directory for one in _checkpoints_in(self.directory.parent)):
             return f"It is one checkpoint. Set {folder_setting} to the folder that holds it, {self.directory.parent}."
         below = {folder for file in self.files for folder in file.parents if self.directory in folder.parents}
         nearest_first = sorted(below, key=lambda folder: (len(folder.parts), folder))[:200]
-        meant = [folder for folder in nearest_first if _checkpoints_in(folder)]
-        if meant := [folder for folder in meant if not set(meant) & set(folder.parents)]:
+        holders = {folder for folder in nearest_first if _checkpoints_in(folder)}
+        if meant := sorted(folder for folder in holders if holders.isdisjoint(folder.parents)):
             return (
                 f"Set {folder_setting} to the subfolder that holds the checkpoints: {' or '.join(map(str, meant[:5]))}"
             )
@@ -74,7 +77,7 @@ class UnknownWeights:
 
 
 def unknown_weights(scanner: Scanner, skip: Collection[Path] = (), ended: bool = False) -> UnknownWeights | None:
-    """`ended` says that the trainer finished well, so that nothing is half-written."""
+    """`ended` says that no trainer is running, so that nothing will be completed."""
     complete = scanner.complete(ended=True)
     known = {one.path.with_name(name) for one in complete for name in (one.path.name, *one.companions)}
     unfinished = [scanner.directory / name for name in scanner.incomplete(ended=True)]
@@ -96,7 +99,7 @@ def _search(directory: Path, skip: Collection[Path]) -> Iterator[Path]:
         with suppress(OSError), os.scandir(folder) as listing:
             for entry in itertools.islice(listing, _MOST_OF_A_FOLDER if depth else None):
                 seen, path = seen + 1, Path(entry.path)
-                if _BEING_WRITTEN.match(entry.name) or path in skip:
+                if path in skip or _is_passing(entry):
                     continue
                 if entry.is_symlink() and Path(os.path.realpath(path)).is_relative_to(directory.resolve()):
                     continue
@@ -106,21 +109,33 @@ def _search(directory: Path, skip: Collection[Path]) -> Iterator[Path]:
                     yield path
 
 
+def _is_passing(entry: os.DirEntry[str]) -> bool:
+    """Hidden, replaced by a restore, or about to be renamed."""
+    if entry.name.startswith(".") or ".replaced-" in entry.name:
+        return True
+    return bool(_TEMPORARY.match(entry.name)) and _is_recent(Path(entry.path))
+
+
 def _may_be_completed(path: Path) -> bool:
     """Its name fits a layout, but it may be another trainer's, or long dead."""
-    with suppress(OSError):
-        files = list(path.iterdir()) if path.is_dir() else []
-        if (path / "random_states_0.pkl").exists():  # Accelerate writes that last.
-            return False
-        if re.fullmatch(r"(step[-_]?|ckpt[-_]?|checkpoint_?)?\d+", path.name) and files:
-            return any(file.suffix == ".distcp" for file in files) or not any(is_weights(file.name) for file in files)
-        return time.time() - max(file.stat().st_mtime for file in (path, *files)) < _LONGEST_SAVE_SECONDS
+    if (path / "random_states_0.pkl").exists():  # Accelerate writes that last.
+        return False
+    is_named_as_dcp = re.fullmatch(r"(step[-_]?|ckpt[-_]?|checkpoint_?)?\d+", path.name)
+    if is_named_as_dcp and not any(path.glob("*.distcp")) and (path.is_file() or any(_search(path, ()))):
+        return False
+    return _is_recent(path)
+
+
+def _is_recent(path: Path) -> bool:
+    with suppress(OSError):  # It is changing just now.
+        times = [file.stat().st_mtime for file in (path, *itertools.islice(path.rglob("*"), _MOST_OF_A_FOLDER))]
+        return time.time() - max(times) < _LONGEST_SAVE_SECONDS
     return True
 
 
-def _checkpoints_in(folder: Path) -> list[tuple[Path, str]]:
+def _checkpoints_in(folder: Path) -> list[Checkpoint]:
     with suppress(TrainflowError):
-        return [(checkpoint.path, checkpoint.layout) for checkpoint in Scanner(folder).complete(ended=True)]
+        return Scanner(folder).complete(ended=True)
     return []
 
 

@@ -25,7 +25,7 @@ class PublishSummary:
         self._inventory, self._rows = inventory, dict[str, tuple[Standing, str]]()
         scanner = inventory.scanner
         unfinished = scanner.incomplete(ended)
-        complete, self._unknown = scanner.complete(ended=True), inventory.folder.unknown_weights(scanner)
+        complete, self._unknown = scanner.complete(ended=True), inventory.folder.unknown_weights(scanner, ended)
         self._refusal = None
         if self._unknown and complete:
             log.warning("%s They are not published.", self._unknown)
