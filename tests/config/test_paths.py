@@ -41,6 +41,7 @@ def variables(monkeypatch, tmp_path):
         ("\u00a0/data\u200b", "/data"),
         ("cost$$HOME", "/base/cost$HOME"),
         ("2026-01-02T10:30", "/base/2026-01-02T10:30"),
+        ("file://localhost/a", "file:///a"),
         ("s3/runs", "/base/s3/runs"),
     ],
 )
@@ -59,6 +60,9 @@ def test_what_is_meant(typed, meant):
         ("$UNSET/runs", r"\$UNSET is not set"),
         ("$EMPTY/runs", r"\$EMPTY is not set"),
         ("${UNSET:-/tmp}", "needs a shell"),
+        ("/scratch/$(whoami)/runs", "needs a shell"),
+        ("/scratch/`whoami`", "needs a shell"),
+        ('"/a/b"', "quotes in its name"),
         ("~nobody-here/runs", "no user's home"),
         ("runs/{name}", "not here"),
         (" ", "empty"),

@@ -134,7 +134,8 @@ def _stored_unexpanded(document: Value, base: Path, is_sweep: bool) -> set[str]:
         unexpanded = {text for text in texts_in(places) if _is_unexpanded(text) and "/" in text}
         # The folders of a sweep's runs, and of those that --fresh makes, have a suffix.
         kept = {path for path in unexpanded if any(text == path or text.startswith(f"{path}-") for text in stored)}
-        kept |= {path for path in unexpanded if str(written.run_dir) in kept and path.startswith(f"{written.run_dir}/")}
+        if str(written.run_dir) in kept:  # So a path inside it was stored with that suffix in the middle.
+            kept |= {path for path in unexpanded if Path(path).is_relative_to(written.run_dir)}
         for path in sorted(kept):
             log.warning("%s was launched with the path %s as it stands, and keeps it.", folder.name, path)
         return kept

@@ -13,6 +13,7 @@ Typed = str | os.PathLike[str]
 
 _STRAY = re.compile(r"\A[\s\u200b\ufeff]+|[\s\u200b\ufeff]+\Z")
 _VARIABLE = re.compile(r"\$(?:(?P<dollar>\$)|(?P<bare>[A-Za-z_]\w*)|\{(?P<braced>[^}]*)\}?)", re.ASCII)
+_COMMAND = re.compile(r"\$\(.*\)|`.*`")
 _PLACEHOLDER = re.compile(r"\{(run_dir|config_dir|checkpoint_dir|name)\}")
 _URL = re.compile(r"[A-Za-z][\w+.:-]*://")
 _SCHEMES = "s3[an]?|gc?s|az|abfss?|wasbs?|r2|oss|hf|hdfs|https?|s?ftp|ssh|file|arn"
@@ -41,6 +42,8 @@ def trim(text: str) -> str:
 
 def expand(text: str) -> str:
     """Trim, and replace `~`, `$NAME` and `${NAME}`. `$$` is a dollar sign."""
+    if command := _COMMAND.search(text.replace("$$", "")):
+        raise ValueError(f"{command[0]} needs a shell, and none reads this. Write the path out, or use $NAME.")
     text = _VARIABLE.sub(_value_of, trim(text))
     if placeholder := _PLACEHOLDER.search(text):
         raise ValueError(f"{placeholder[0]} is filled in commands and params, and not here. Write the path out.")
@@ -70,9 +73,12 @@ def location(text: Typed, base: Path | None = None) -> str:
         raise ValueError("this is empty, or no name at all. Write a path or a URL.")
     if not _URL.match(text):
         _refuse_near_url(text, base)
+        if text[0] in "\"'" and text[0] == text[-1]:
+            raise ValueError(f"{text} would be a folder with quotes in its name. Leave them out.")
         return str(absolute(text, base))
     if re.match(r"[^/]*://[^/]*:[^/]*@", text):
         raise ValueError("this URL holds a password, which would reach logs. Use a credentials block instead.")
+    text = re.sub(r"^file://localhost/", "file:///", text)
     if (local := re.match(r"(?:file|local)://(?!/)", text)) and (rest := text[local.end() :]):
         return f"file://{absolute(Path(rest).expanduser(), base)}"
     return text
