@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.convert.exports import assert_same_bits, convert, load_export
-from trainflow.checkpoints import identify
+from trainflow.checkpoints import Scanner, identify
 from trainflow.config.checkpoints import Convert
 from trainflow.convert import Checker, ExportRejected, make_export
 from trainflow.export_check import Check
@@ -57,6 +57,7 @@ def test_a_lightning_modules_attribute_comes_off_and_the_export_loads(llama, tmp
     torch.save({"state_dict": under("model._orig_mod.", llama[1])}, tmp_path / "last.ckpt")
     made = export(tmp_path / "last.ckpt", tmp_path / "out", assets=llama[0])
     assert made.check == CHECKED
+    assert_same_bits(load_export(made.path), llama[1])
     assert_same_bits(AutoModelForCausalLM.from_pretrained(made.path).state_dict(), llama[1])
 
 
@@ -152,14 +153,17 @@ NOT_WHOLE = {
     "empty file": ({"model.safetensors": ""}, "truncated"),
     "empty torch file": ({"pytorch_model.bin": ""}, "truncated"),
     "wrapped": ({"model.safetensors": {"_orig_mod.a": ONE}}, "has a wrapper in its name"),
+    "no weights": ({"config.json": "{}"}, "holds no weights"),
+    "only a log": ({"config.json": '{"model_type": "x"}', "convert.log": ""}, "holds no weights"),
+    "subfolder": ({"config.json": '{"model_type": "x"}', "hf/model.safetensors": {"a": ONE}}, "not beside config"),
     "diverged": ({"model.safetensors": {"a": ONE / 0}}, "NaN or infinity"),
 }
 
 
 @pytest.mark.parametrize(("files", "message"), NOT_WHOLE.values(), ids=NOT_WHOLE)
 def test_a_converters_output_has_to_be_whole(files, message, tmp_path):
-    (tmp_path / "in").mkdir()
     for name, content in files.items():
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, str):
             (tmp_path / "in" / name).write_text(content)
         else:
@@ -190,3 +194,37 @@ def test_a_run_checks_in_its_trainers_python_and_shows_the_answer(
         assert [row["check"] for row in shown["runs"][0]["checkpoints"]] == [check.to_json()]
         assert str(check) in " ".join(trainflow_cli("verify", project.folder / "store" / name).stdout.split())
         assert ("unchecked" in trainflow_cli("status", project.config).stdout) == (check == unchecked)
+
+
+@pytest.mark.slow
+def test_a_second_head_and_old_constants_are_no_mismatch_but_a_flat_weight_of_a_subclass_is(llama, tmp_path, caplog):
+    more = {"value_head.0.weight": ONE, "model.layers.0.self_attn.masked_bias": ONE}
+    assert export(saved(tmp_path / "a", llama[1] | more, config_of(llama)), tmp_path / "out").check == CHECKED
+    assert "will not load" in caplog.text and "value_head.0.weight" in caplog.text
+    flat = llama[1] | {"lm_head.weight": llama[1]["lm_head.weight"].flatten()}
+    with pytest.raises(ExportRejected, match=r"lm_head\.weight has the shape \[88\]"):
+        export(saved(tmp_path / "b", flat, config_of(llama) | {"architectures": ["MyLlama"]}), tmp_path / "out")
+
+
+def test_other_weights_of_the_folder_are_named_and_an_adapters_config_stays_with_them(tmp_path, caplog):
+    others = dict.fromkeys(["adapter_model.bin", "model_1.safetensors", "second/adapter_model.safetensors"], "")
+    no_loss = dict.fromkeys(["optimizer.pt", "pytorch_model.bin", "adapter_config.json", "q_tokenizer/vocab.txt"], "")
+    made = convert(saved(tmp_path / "in", {"w": ONE}, {}, **others, **no_loss), tmp_path / "out")
+    assert f"not in the export: {', '.join(others)}\n" in caplog.text
+    assert {path.name for path in made.iterdir()} == {"config.json", "model.safetensors", "q_tokenizer"}
+
+
+@pytest.mark.parametrize("settings", [{}, {"dtype": "bf16"}])
+def test_a_diffusers_model_keeps_its_file_name(settings, tmp_path):
+    source = saved(tmp_path / "unet", {"w": ONE}, {"_class_name": "UNet2DModel"})
+    (source / "model.safetensors").rename(source / "diffusion_pytorch_model.safetensors")
+    made = convert(source, tmp_path / "out", **settings)
+    assert {path.name for path in made.iterdir()} == {"config.json", "diffusion_pytorch_model.safetensors"}
+
+
+def test_a_checkpoint_in_a_subfolder_gets_the_config_that_is_beside_the_others(tmp_path):
+    saved(tmp_path / "run", {}, {"model_type": "own", "auto_map": {"AutoModel": "a--b.C"}})
+    (tmp_path / "run/epoch=1-val").mkdir()
+    torch.save({"state_dict": {"w": ONE}}, tmp_path / "run/epoch=1-val/loss=1.ckpt")
+    [checkpoint] = Scanner(tmp_path / "run").complete()
+    assert (make_export(checkpoint, tmp_path / "out", Convert()).path / "config.json").exists()

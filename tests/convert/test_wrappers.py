@@ -107,3 +107,23 @@ def test_a_cast_leaves_quantised_weights_and_what_they_are_read_with(tmp_path):
     saved = save_as("model.safetensors", {name: one.clone() for name, one in (stay | cast).items()}, tmp_path)
     expected = stay | {name: one.bfloat16() for name, one in cast.items()}
     assert_same_bits(converted(saved, tmp_path / "out", dtype="bf16"), expected)
+
+
+@pytest.mark.parametrize(
+    ("names", "keys"),
+    [
+        (["model.a.weight"], "state_dict.model."),
+        (["net.a.weight", "criterion.weight"], "state_dict.net."),
+        (["ema_model.a.weight", "online_model.a.weight", "step"], "state_dict.ema_model or state_dict.online_model."),
+        (["model.layers.0.weight", "lm_head.weight"], None),
+        (["first.weight", "second.weight"], None),
+    ],
+)
+def test_where_nothing_can_be_checked_a_likely_wrappers_key_is_named(names, keys, tmp_path, caplog):
+    converted(save_as("torch", dict.fromkeys(names, ONE), tmp_path), tmp_path / "out")
+    assert caplog.text.partition("(--key) to ")[2].strip() == (keys or "")
+
+
+def test_a_cast_leaves_the_scales_of_quanto(tmp_path):
+    weights = {"l.weight._data": ONE.to(torch.int8), "l.weight._scale": ONE / 3, "l.input_scale": ONE / 7}
+    assert_same_bits(converted(save_as("torch", weights, tmp_path), tmp_path / "out", dtype="bf16"), weights)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from trainflow.checkpoints import Checkpoint
 from trainflow.convert.dtypes import Dtype
 
 log = logging.getLogger(__name__)
@@ -26,8 +27,10 @@ _ASSET = re.compile(
     """,
     re.VERBOSE,
 )
-_ASSET_FOLDERS = ("additional_chat_templates", "custom_generate")
-WEIGHTS_NAME = re.compile(r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+_ASSET_FOLDERS = ("additional_chat_templates", "custom_generate", "*_tokenizer")
+WEIGHTS_NAME = re.compile(
+    r"(pytorch_|diffusion_pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+)
 _TRAINERS_OWN = re.compile(r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|trainer_state).*|\..*")
 
 
@@ -35,12 +38,12 @@ def is_asset(name: str) -> bool:
     return bool(_ASSET.fullmatch(name))
 
 
-def find_assets(checkpoint: Path, weights: Path, extra: Path | None) -> dict[str, Path]:
+def find_assets(checkpoint: Checkpoint, weights: Path, extra: Path | None) -> dict[str, Path]:
     """Each file by its name in the export. The user's folder comes first, then whatever is nearest to the weights."""
     found = assets_in(extra) if extra else {}
     if extra and (passed_over := _passed_over(extra, found)):
         log.warning("%s: no config, tokenizer or code names these, so they are left out: %s", extra, passed_over)
-    for folder in _homes(checkpoint, weights):
+    for folder in _homes(checkpoint.path, checkpoint.directory, weights):
         found = assets_in(folder) | found
     return found
 
@@ -50,7 +53,7 @@ def assets_in(folder: Path) -> dict[str, Path]:
     if not folder.is_dir():
         return {}
     waiting = [path for path in folder.iterdir() if is_asset(path.name)]
-    waiting += [path for name in _ASSET_FOLDERS for path in (folder / name).glob("*")]
+    waiting += [path for name in _ASSET_FOLDERS for path in folder.glob(f"{name}/*")]
     found: dict[str, Path] = {}
     while waiting:
         file = waiting.pop()
@@ -88,15 +91,15 @@ def _read_json(file: Path) -> Any:
     return None
 
 
-def _homes(checkpoint: Path, weights: Path) -> Iterator[Path]:
+def _homes(checkpoint: Path, directory: Path, weights: Path) -> Iterator[Path]:
     top = next((above.parent for above in (checkpoint, checkpoint.parent) if above.name == "accelerator_state"), None)
     for folder in (weights, *weights.parents):
         if not folder.is_relative_to(top or checkpoint):
             break
         yield from (folder, folder / "unwrapped_model", folder / "tokenizer")
     # Some trainers save the config once, beside all their checkpoints. Many more keep their own settings there.
-    if "model_type" in (read_settings(checkpoint.parent / "config.json") or {}):
-        yield checkpoint.parent
+    if "model_type" in (read_settings(directory / "config.json") or {}):
+        yield directory
 
 
 def _passed_over(folder: Path, found: dict[str, Path]) -> str:

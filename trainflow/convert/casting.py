@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from trainflow.convert.dtypes import Dtype
 from trainflow.convert.tensors import Tensor
 
-_PACKED_WEIGHT = re.compile(r"q?weight(_packed)?|W_q|\w*_?blocks|codes")
+_PACKED_WEIGHT = re.compile(r"q?weight(_packed)?|W_q|_data|\w*qdata|\w*_?blocks|codes")
 _SCALE = re.compile(r"(.*[._])?scales?(_\w+)?")
 
 

@@ -35,7 +35,9 @@ def answer(shapes: dict[str, list[int]], prefixes: list[str]) -> dict[str, Any]:
         for model_class in classes or _classes_for(config.model_type, list(shapes)):
             found = _load(model_class, config, inner)
             tries.append({"prefix": prefix, "model": model_class.__name__, **found})
-            if not prefix and not any(found.values()):
+            # `from_pretrained` takes off a prefix such as `model.` by itself, which other readers do not.
+            may_be_wrapped = found["renamed"] and len({name.partition(".")[0] for name in shapes}) == 1
+            if not (prefix or may_be_wrapped or found["missing"] or found["extra"] or found["misshapen"]):
                 return {"tries": tries[-1:], "own_class": own_class}
     return {"tries": tries, "own_class": own_class}
 
@@ -57,7 +59,7 @@ def _classes_for(model_type: str, names: list[str]) -> list[Any]:
     return [one for one in classes if one.__name__ != bare] or classes
 
 
-def _load(model_class: Any, config: Any, shapes: dict[str, list[int]]) -> dict[str, list[Any]]:
+def _load(model_class: Any, config: Any, shapes: dict[str, list[int]]) -> dict[str, Any]:
     import torch
     from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -81,7 +83,8 @@ def _load(model_class: Any, config: Any, shapes: dict[str, list[int]]) -> dict[s
     except RuntimeError as error:
         if "automatic conversion of the weights" not in str(error):
             raise
-        return {"missing": ["a part of a weight that is joined from several, such as one expert's"]}
+        part = "a part of a weight that is joined from several, such as one expert's"
+        return {"missing": [part], "extra": [], "misshapen": [], "renamed": 0}
     wanted = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
     # Some versions of transformers give a name, and some a name with both shapes.
     misshapen = [
@@ -91,6 +94,7 @@ def _load(model_class: Any, config: Any, shapes: dict[str, list[int]]) -> dict[s
         "missing": sorted(info["missing_keys"]),
         "extra": sorted(info["unexpected_keys"]),
         "misshapen": sorted(misshapen),
+        "renamed": len(shapes.keys() - wanted.keys()),
     }
 
 

@@ -16,7 +16,7 @@ from trainflow.convert.commands import run_command
 from trainflow.convert.dtypes import TARGETS
 from trainflow.convert.model_check import Checker, Fit, check_model
 from trainflow.convert.own_converter import written_weights
-from trainflow.convert.sources import Weights, as_recorded, find_source, hugging_face_source
+from trainflow.convert.sources import Weights, as_recorded, find_source, hugging_face_source, left_behind
 from trainflow.convert.staging import staged
 from trainflow.convert.state_dict import select_part
 from trainflow.convert.weights import Progress, WeightStream
@@ -107,9 +107,13 @@ def write_export(
         weights = source.path if source else checkpoint.path
         if checkpoint.path.resolve().is_relative_to(dest) or weights.resolve().is_relative_to(dest):
             raise InputError(f"{dest} holds the checkpoint itself. Choose another folder for the export.")
-        assets, before = find_assets(checkpoint.path, weights, settings.assets), _versions(weights)
+        assets, before = find_assets(checkpoint, weights, settings.assets), _versions(weights)
         with staged(dest) as folder:
             if source:
+                if others := [str(file.relative_to(weights)) for file in left_behind(source)]:
+                    log.warning("%s: other weights, which are not in the export: %s", weights, ", ".join(others[:10]))
+                if any(name.startswith("adapter_model.") for name in others):
+                    assets.pop("adapter_config.json", None)  # With it, `from_pretrained` would look for them.
                 fit = _check(source, assets, settings, checker)
                 _write_weights(source.without(fit.prefix), folder, settings, progress)
                 copy_assets(assets, folder, TARGETS.get(settings.dtype or ""))
@@ -129,6 +133,8 @@ def _check(weights: Weights, assets: dict[str, Path], settings: Convert, checker
         log.warning(
             "%s: its config names %s, which is not there. Set convert.assets (--assets).", weights.path, lacking[0]
         )
+    if weights.is_adapter and "adapter_config.json" not in assets:
+        log.warning("%s has no adapter_config.json, which PEFT needs. Set convert.assets (--assets).", weights.path)
     if not settings.check_model:
         return Fit(Check(reason="convert.check_model is false"))
     config = assets.get("config.json")
@@ -154,11 +160,8 @@ def _write_weights(source: Weights, folder: Path, settings: Convert, progress: P
         for file in source.ready:
             shutil.copyfile(file, folder / file.name)  # A hard link would change if the trainer saved over it.
         return
-    name = "pytorch_model.bin" if settings.format == "bin" else "model.safetensors"
-    if source.is_adapter:
-        name = f"adapter_model.{settings.format}"
     with as_recorded(source.path):
-        stream.write(folder, name, settings.max_shard_size)
+        stream.write(folder, source.file_name(settings.format), settings.max_shard_size)
 
 
 def _fits(source: Weights, settings: Convert) -> bool:

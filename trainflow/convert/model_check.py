@@ -19,6 +19,7 @@ from typing import Any
 from trainflow.convert.assets import read_settings
 from trainflow.convert.errors import ExportRejected
 from trainflow.convert.sources import Weights
+from trainflow.convert.wrappers import likely_wrappers
 from trainflow.errors import TransientError
 from trainflow.export_check import Check
 from trainflow.records import read_record, write_record
@@ -35,6 +36,8 @@ _VARIABLES = {
     "HF_DEACTIVATE_ASYNC_LOAD": "1",
     "CUDA_VISIBLE_DEVICES": "",
 }
+# Earlier versions of transformers saved these constants.
+_OLD_BUFFER = re.compile(r"(attn|attention)\.(bias|masked_bias|causal_mask)$|\.(inv_freq|position_ids)$")
 _WAY_OUT = "If that is meant, set convert.check_model to false (--no-check-model)."
 
 
@@ -64,13 +67,22 @@ class Try:
     missing: Sequence[str] = ()
     extra: Sequence[str] = ()
     misshapen: Sequence[tuple[str, Sequence[int] | None, Sequence[int] | None]] = ()
+    renamed: int = 0
+    """How many of the names are not the model's own, letter for letter."""
+
+    @property
+    def has_flattened(self) -> bool:
+        """No subclass changes a weight's number of dimensions."""
+        return any(found and wanted and len(found) != len(wanted) for _, found, wanted in self.misshapen)
 
     def differences(self, names: Collection[str]) -> list[list[str]]:
         """By kind. A tensor that is no part of the model, such as a second head, is none."""
         extra = set(self.extra)
         taken = {name.removeprefix(self.prefix) for name in names if name.startswith(self.prefix)} - extra
         layers = {name.rpartition(".")[0] for name in taken} - {""}
-        dropped = [name for name in self.extra if re.search(r"\.\d+\.", name) or name.rpartition(".")[0] in layers]
+        lists = {_list_of(name) for name in taken} - {None}
+        inside = [name for name in self.extra if _list_of(name) in lists or name.rpartition(".")[0] in layers]
+        dropped = [name for name in inside if not _OLD_BUFFER.search(name)]
         kinds = (
             [f"{name} has the shape {found}, and the model's is {wanted}" for name, found, wanted in self.misshapen],
             [f"{name} is missing" for name in self.missing],
@@ -85,11 +97,16 @@ def check_model(weights: Weights, config: Path | None, checker: Checker, *, can_
     fit = (
         _build_and_compare(weights, config, checker, can_rename) if config and not reason else Fit(Check(reason=reason))
     )
-    outer = {name.partition(".")[0] + "." for name in weights.tensors}
-    if config and not fit.check.model and not weights.ready and not weights.is_adapter and len(outer) == 1:
-        doubt = "%s: every name starts with `%s`. If that is a wrapper's attribute, set convert.key (--key) to %s."
-        log.warning(doubt, weights.path, *outer, weights.key_of(*outer))
+    is_bare = bool(weights.ready)
+    if not fit.check.model and not weights.is_adapter and (prefixes := likely_wrappers(weights.tensors, is_bare)):
+        doubt = "%s: names start with `%s`. If that is a wrapper's attribute, set convert.key (--key) to %s."
+        log.warning(doubt, weights.path, "` or `".join(prefixes), " or ".join(map(weights.key_of, prefixes)))
     return fit
+
+
+def _list_of(name: str) -> str | None:
+    """`model.layers` for `model.layers.3.bias`."""
+    return match[1] if (match := re.match(r"(.*?)\.\d+\.", name)) else None
 
 
 def _build_and_compare(weights: Weights, config: Path, checker: Checker, can_rename: bool) -> Fit:
@@ -163,14 +180,14 @@ def _judge(answer: Mapping[str, Any], names: Collection[str], weights: Weights, 
     tries.sort(key=lambda one: (len(one.prefix), len(one.missing) + len(one.extra)))
     whole = [one for one in tries if not one.prefix or (can_rename and all(n.startswith(one.prefix) for n in names))]
     # Of a wrapper's prefixes, the one that explains the most names is judged. Shapes do not choose among them.
-    nearest = min(whole, key=lambda one: len(one.missing) + len(one.extra))
+    nearest = min(whole, key=lambda one: (len(one.missing) + len(one.extra), one.renamed))
     if not (differences := nearest.differences(names)):
         if nearest.extra:
             log.warning("%s: %s will not load %s.", weights.path, nearest.model, _first(nearest.extra))
         return Fit(Check(nearest.model), nearest.prefix)
     fitting = {one.prefix for one in tries if one not in whole and not one.differences(names)}
     places = [one for one in sorted(fitting) if not any(one != outer and one.startswith(outer) for outer in fitting)]
-    if answer["own_class"] and not places:
+    if answer["own_class"] and not places and not nearest.has_flattened:
         return Fit(Check(reason=f"its own class, {answer['own_class']}, would have to run"))
     what, described = (weights.path, config) if can_rename else ("The converter's output", "its config.json")
     shown = "".join(f"\n  {_first(kind, '; ')}" for kind in differences)

@@ -5,7 +5,7 @@ from pathlib import Path
 from trainflow.checkpoints.completion import index_parts
 from trainflow.checkpoints.torchfile import is_cut_short
 from trainflow.convert import safetensors
-from trainflow.convert.assets import WEIGHTS_NAME
+from trainflow.convert.assets import WEIGHTS_NAME, assets_in, read_settings
 from trainflow.convert.errors import ExportRejected, Unconvertible, Unreadable
 from trainflow.convert.sources import HUGGING_FACE_WEIGHTS, Weights, read_hugging_face
 from trainflow.convert.wrappers import unwrap
@@ -19,7 +19,9 @@ def written_weights(folder: Path) -> Weights | None:
         for path in sorted(folder.rglob("*")):
             _require_whole(path)
         weights = next(filter(None, (read_hugging_face(folder, name) for name in HUGGING_FACE_WEIGHTS)), None)
-        if weights and (wrapped := sorted(weights.tensors.keys() - unwrap(weights.tensors, folder).keys())):
+        if not weights:
+            _require_some_weights(folder)
+        elif wrapped := sorted(weights.tensors.keys() - unwrap(weights.tensors, folder).keys()):
             raise Unconvertible(f"{wrapped[0]} has a wrapper in its name, so from_pretrained would not load it.")
     except Unreadable:
         return None
@@ -27,6 +29,18 @@ def written_weights(folder: Path) -> Weights | None:
         cause = str(error).replace(str(folder), "{output_dir}").removesuffix(" Use another checkpoint.")
         raise ExportRejected(f"The converter's output is no export: {cause}") from None
     return weights
+
+
+def _require_some_weights(folder: Path) -> None:
+    """Another format may have any name, but not only those of a config and a tokenizer."""
+    assets = assets_in(folder).values()
+    others = [path for path in sorted(folder.rglob("*")) if path.is_file() and path not in assets]
+    if "model_type" in (read_settings(folder / "config.json") or {}):
+        others = [path for path in others if path.suffix not in (".json", ".log", ".md", ".txt")]
+        if others and all(WEIGHTS_NAME.fullmatch(path.name) for path in others):
+            raise Unconvertible(f"{others[0]} is not beside config.json, so from_pretrained would not find it.")
+    if not others:
+        raise Unconvertible(f"{folder} holds no weights.")
 
 
 def _require_whole(path: Path) -> None:

@@ -19,7 +19,13 @@ from trainflow.convert.state_dict import SelectedTensors, select_part, select_we
 from trainflow.convert.tensors import Tensor
 from trainflow.convert.zero import is_deepspeed, read_deepspeed
 
-HUGGING_FACE_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
+# Diffusers and PEFT each look for a name of their own.
+_OWN_STEMS = ("diffusion_pytorch_model", "adapter_model")
+HUGGING_FACE_WEIGHTS = (
+    "model.safetensors",
+    "pytorch_model.bin",
+    *(stem + suffix for stem in _OWN_STEMS for suffix in (".safetensors", ".bin")),
+)
 # Where M4, Accelerate, the Hugging Face Trainer, OLMo-core and Lightning put the weights inside a checkpoint.
 _INNER_FOLDERS = (
     "accelerator_state",
@@ -48,7 +54,17 @@ class Weights:
     """Where they are in it."""
     ready: tuple[Path, ...] = ()
     """For Hugging Face weights: the files, which can be used as they are."""
-    is_adapter: bool = False
+    stem: str = ""
+    """Of the name that they were saved under."""
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.stem == "adapter_model"
+
+    def file_name(self, format: str) -> str:
+        """What their library looks for."""
+        usual = "pytorch_model" if format == "bin" else "model"
+        return f"{self.stem if self.stem in _OWN_STEMS else usual}.{format}"
 
     def key_of(self, prefix: str) -> str:
         """The `key` that selects the tensors whose names have this prefix."""
@@ -98,7 +114,17 @@ def read_hugging_face(folder: Path, name: str) -> Weights | None:
     if not tensors:
         raise Unconvertible(f"{ready[-1]} holds no tensors. Use another checkpoint.")
     _require_data(tensors, folder)
-    return Weights("Hugging Face weights", folder, tensors, ready=tuple(ready), is_adapter=name.startswith("adapter_"))
+    return Weights("Hugging Face weights", folder, tensors, ready=tuple(ready), stem=file.stem)
+
+
+def left_behind(weights: Weights) -> list[Path]:
+    """Other weights in the folder of a Hugging Face model, such as a second model, a projector or an adapter."""
+    if not weights.stem or not (folder := weights.path).is_dir():
+        return []
+    files = [*folder.glob("*"), *folder.glob("*/adapter_model.*")]
+    others = [file for file in files if file.suffix in _WEIGHT_SUFFIXES and not _is_training_state(file)]
+    is_copy = re.compile(rf"({weights.stem}(-\d+-of-\d+)?\.\w+|pytorch_model(_fsdp|-\d+-of-\d+)?\.bin)").fullmatch
+    return sorted(file for file in others if file.parent != folder or not is_copy(file.name))
 
 
 @contextmanager
@@ -157,11 +183,7 @@ def _only_weights_file(folder: Path) -> Path:
     for name in HUGGING_FACE_WEIGHTS:
         if (folder / f"{name}.index.json").exists():
             read_hugging_face(folder, name)  # For its refusal.
-    files = [
-        file
-        for file in sorted(folder.iterdir())
-        if file.suffix in _WEIGHT_SUFFIXES and not any(fnmatch.fnmatch(file.name, name) for name in _NOT_WEIGHTS)
-    ]
+    files = [one for one in sorted(folder.iterdir()) if one.suffix in _WEIGHT_SUFFIXES and not _is_training_state(one)]
     if not files and (below := unknown_weights(Scanner(folder))):
         places = ", ".join(dict.fromkeys(str(file.relative_to(folder)) for file in below.files[:5]))
         raise Unconvertible(
@@ -178,19 +200,22 @@ def _only_weights_file(folder: Path) -> Path:
     return files[0]
 
 
+def _is_training_state(file: Path) -> bool:
+    return any(fnmatch.fnmatch(file.name, name) for name in _NOT_WEIGHTS)
+
+
 def _in_file(file: Path, key: str | None, skip: Collection[str]) -> Weights:
     if re.fullmatch(r".*mp_rank_\d+_(model|optim)_states\.pt|.*\.distcp|\.metadata|.*\.index\.json", file.name):
         return _in_folder(file.parent, key, skip)  # By itself it is one rank's part, or no weights at all.
     if re.search(r"-\d+-of-\d+\.", file.name):
         raise Unconvertible(f"{file} is one part of a model. Name its folder.")
-    is_adapter = file.stem == "adapter_model"
     if file.suffix == ".safetensors":
-        return Weights("safetensors", file, *select_weights(safetensors.load(file), key, file), is_adapter=is_adapter)
+        return Weights("safetensors", file, *select_weights(safetensors.load(file), key, file), stem=file.stem)
     saved = torchzip.load(file, skip)
     arguments = getattr(saved.get("args"), "state", None) if isinstance(saved, dict) else None
     if isinstance(arguments, dict) and any((arguments.get(degree) or 1) > 1 for degree in _MEGATRON_DEGREES):
         raise _model_parallel(file)
-    return Weights("torch file", file, *select_weights(saved, key, file), is_adapter=is_adapter)
+    return Weights("torch file", file, *select_weights(saved, key, file), stem=file.stem)
 
 
 def _read_part(file: Path) -> dict[str, Tensor]:
