@@ -7,6 +7,16 @@ import pytest
 
 from tests.release.freeze import HERE, ROOT, unpack_source
 
+UNCHECKED = {"model": None, "reason": "no check of it was recorded"}
+
+
+def with_checks(said):
+    """The one key that `status` has gained. The release checked no export, and none may be shown as checked."""
+    for run in said["status"]:
+        for row in run["checkpoints"]:
+            row["check"] = UNCHECKED if row["converted"] == "yes" else None
+    return said
+
 
 @pytest.fixture
 def released():
@@ -16,7 +26,7 @@ def released():
         shutil.rmtree(ROOT, ignore_errors=True)
         ROOT.mkdir()
         subprocess.run(["tar", "-xf", HERE / "format-1.tar.xz", "-C", ROOT, "--no-same-owner"], check=True)
-        yield json.loads((ROOT / "said.json").read_text())
+        yield with_checks(json.loads((ROOT / "said.json").read_text()))
         shutil.rmtree(ROOT)
 
 
