@@ -71,7 +71,7 @@ def client(prefect_server):
         yield client
 
 
-def start(client, name, **parameters):
+def start(client, name, /, **parameters):
     return client.create_flow_run_from_deployment(client.read_deployment_by_name(name).id, parameters=parameters).id
 
 

@@ -166,20 +166,25 @@ def test_unknown_weights_fail_until_they_have_a_layout_and_an_empty_folder_does_
     assert "final.pt. They are not published" in done.stderr
 
 
-def test_own_tags_and_names_with_a_slash_are_converted_stored_and_restored(tmp_path, trainflow_cli, minio):
+@pytest.mark.parametrize("trainer", ["lightning", "deepspeed"])
+def test_own_tags_and_names_with_a_slash_are_converted_stored_and_restored(tmp_path, trainflow_cli, minio, trainer):
     weights, url = {"w": torch.ones(2)}, f"s3://{minio.new_bucket()}"
-    saves = {
-        "epoch=1-val/loss=0.5.ckpt": {"state_dict": weights, "global_step": 1},
-        "step_2/mp_rank_00_model_states.pt": {"module": weights, "global_steps": 2},
-        "final/mp_rank_00_model_states.pt": {"module": weights, "global_steps": 3},
-    }
+    if trainer == "lightning":
+        names = ["epoch=1-val%2Floss=0.5.ckpt"]
+        saves = {"epoch=1-val/loss=0.5.ckpt": {"state_dict": weights, "global_step": 1}}
+    else:
+        names = ["step_2", "final@3"]
+        saves = {
+            "step_2/mp_rank_00_model_states.pt": {"module": weights, "global_steps": 2},
+            "final/mp_rank_00_model_states.pt": {"module": weights, "global_steps": 3},
+        }
     for name, saved in saves.items():
         (tmp_path / "run" / name).parent.mkdir(parents=True)
         torch.save(saved, tmp_path / "run" / name)
     for status in "published", "skipped":
         done = trainflow_cli("publish", tmp_path / "run", "--to", url, "--json")
         rows = {row["name"]: row["status"] for row in json.loads(done.stdout)["checkpoints"]}
-        assert rows == dict.fromkeys(["final@3", "step_2", "epoch=1-val%2Floss=0.5.ckpt"], status), done.stderr
+        assert rows == dict.fromkeys(names, status), done.stderr
     for name in rows:
         assert trainflow_cli("restore", f"{url}/run/exports/{name}", tmp_path / "exports" / name).returncode == 0
         assert trainflow_cli("restore", f"{url}/run/{name}", tmp_path / name).returncode == 0

@@ -108,7 +108,8 @@ def test_users_text_stays_text(anywhere):
     anywhere.run_dir = anywhere.folder / "runs" / "50%x $HOME it's"
     anywhere.jobs = type(anywhere.jobs)(anywhere.run_dir)
     command = ["{python}", "-c", code, "{config_dir}/arguments.json", *nasty]
-    anywhere.configure(run_dir=str(anywhere.run_dir), trainer={"command": command}, resources={"comment": nasty[1]})
+    written = str(anywhere.run_dir).replace("$", "$$")
+    anywhere.configure(run_dir=written, trainer={"command": command}, resources={"comment": nasty[1]})
     anywhere.submit()
     assert anywhere.await_end().phase is Phase.FINISHED
     assert json.loads((anywhere.folder / "arguments.json").read_text()) == nasty
