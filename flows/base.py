@@ -27,6 +27,7 @@ from pydantic_core import to_jsonable_python
 from flows import server
 from tasks.policy.settings import changed_settings
 from tasks.policy.slots import release_idle_slots
+from tasks.policy.stopping import signals_unmasked
 from tasks.supervision import on_a_worker
 from trainflow.config.paths import no_current_folder, trim
 from trainflow.errors import FlowCancelled
@@ -79,7 +80,8 @@ class ConnectedFlow(Flow[P, R]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if FlowRunContext.get():
             return super().__call__(*args, **kwargs)
-        with connected(), SyncClientContext.get_or_create():  # One client for all of it: each costs 50 ms.
+        # One client for all of it: each costs 50 ms.
+        with signals_unmasked(), connected(), SyncClientContext.get_or_create():
             if not (deployment := self._deployment()):
                 return super().__call__(*args, **kwargs)
             # The UI offers Cancel and Retry only for a deployment's runs. No worker takes one that is already pending.
@@ -146,7 +148,7 @@ def _body(function: Callable[P, R], around: Callable[[], AbstractContextManager[
         if not on_a_worker() and (ui := get_current_settings().ui_url):
             logging.getLogger("trainflow.output").info("In the Prefect UI: %s/runs/flow-run/%s", ui, flow_run.id)
         try:
-            with around():
+            with signals_unmasked(), around():
                 return function(*args, **kwargs)
         except FlowCancelled as cancel:
             return Cancelled(message=str(cancel), data=cancel)

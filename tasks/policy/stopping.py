@@ -1,11 +1,14 @@
 """How work that goes on beside the flow is told to stop."""
 
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
+
+from prefect.exceptions import TerminationSignal
 
 from trainflow.errors import TrainflowError
 from trainflow.progress import show_progress
@@ -22,6 +25,24 @@ class Stopped(TrainflowError):
 
 
 @contextmanager
+def signals_unmasked() -> Iterator[None]:
+    """Raise Ctrl-C or SIGTERM itself, in place of an error that came of cleaning up after it.
+
+    Prefect answers one that comes while it sets up a task with "Task run is not set", which would count as a failure.
+    """
+    callers_own = sys.exception()
+    try:
+        yield
+    except Exception as error:
+        earlier = error.__context__
+        while earlier is not None and earlier is not callers_own:
+            if isinstance(earlier, KeyboardInterrupt | TerminationSignal):
+                raise earlier from None
+            earlier = earlier.__context__
+        raise
+
+
+@contextmanager
 def interruptible() -> Iterator[threading.Event]:
     """An exception in this block stops the transfers and conversions that were submitted in it. So does the event.
 
@@ -30,7 +51,8 @@ def interruptible() -> Iterator[threading.Event]:
     stop = _stop.get() or threading.Event()
     token = _stop.set(stop)
     try:
-        yield stop
+        with signals_unmasked():
+            yield stop
     except BaseException:
         stop.set()
         raise

@@ -15,6 +15,7 @@ from safetensors import safe_open
 
 from tasks.await_checkpoint import await_checkpoint
 from tasks.credentials import Destination
+from tasks.policy.stopping import signals_unmasked
 from tasks.watch import Watch
 from tests.store.samples import tree
 from tests.support.project import evaluation
@@ -141,6 +142,43 @@ def test_task_that_outlives_an_interrupted_flow_does_not_hold_up_the_exit(projec
     assert done.returncode == 130 and "Detached" in done.stderr and "Traceback" not in done.stderr
     with get_client(sync_client=True) as client:
         assert client.read_flow_run(re.search(r"flow-run/(\S+)", done.stderr)[1]).state.is_final()
+
+
+INTERRUPT_IN_PREFECT = """
+import signal, sys
+from prefect import task_engine
+from flows.cli import main
+
+create, name = task_engine._create_task_run_locally, sys.argv.pop()
+
+def interrupted(task, **options):
+    if task.name == name:
+        signal.raise_signal(signal.SIGINT)
+    return create(task=task, **options)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+task_engine._create_task_run_locally = interrupted
+sys.exit(main())
+"""
+
+
+@pytest.mark.parametrize(("task", "has_a_job"), [("prepare_runs", False), ("await_checkpoint", True)])
+def test_ctrl_c_while_prefect_sets_a_task_up_is_still_ctrl_c(project, task, has_a_job):
+    project.script(hold=2)
+    command = [sys.executable, "-c", INTERRUPT_IN_PREFECT, "pretrain", project.config, task]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 130 and "Traceback" not in done.stderr, done.stderr
+    assert ("Detached" in done.stderr) == project.status().phase.is_live == has_a_job
+    with get_client(sync_client=True) as client:
+        assert client.read_flow_run(re.search(r"flow-run/(\S+)", done.stderr)[1]).state.is_crashed()
+
+
+def test_failure_is_not_taken_for_a_ctrl_c_that_the_caller_was_already_handling():
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        with pytest.raises(BaseException, match="its own"), signals_unmasked():
+            raise ValueError("its own") from None
 
 
 def test_ctrl_c_in_a_second_terminal_leaves_the_run_to_the_first_flow(project, trainflow_cli):
