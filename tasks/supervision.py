@@ -19,7 +19,7 @@ from prefect.client.schemas.objects import StateType
 from prefect.runtime import flow_run
 from prefect.states import Running
 
-from tasks.policy.stopping import interruptible, repeating
+from tasks.policy.stopping import interruptible, repeating, signals_unmasked
 from trainflow.errors import FlowCancelled, InputError
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.watch import observe
@@ -49,7 +49,7 @@ def supervised(runs: Sequence[Path] = (), jobs: Sequence[Path] = ()) -> Iterator
         replace(_less_forgiven(record), failures=in_a_row + 1, ended=time.time()).write()
 
     try:
-        with interruptible() as stop:
+        with signals_unmasked(), interruptible() as stop:
 
             def look_for_a_cancel() -> float:
                 # Nothing else tells a flow that no worker started.

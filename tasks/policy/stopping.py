@@ -51,8 +51,7 @@ def interruptible() -> Iterator[threading.Event]:
     stop = _stop.get() or threading.Event()
     token = _stop.set(stop)
     try:
-        with signals_unmasked():
-            yield stop
+        yield stop
     except BaseException:
         stop.set()
         raise

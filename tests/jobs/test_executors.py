@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.waiting import wait_for
+from trainflow.config.paths import escape
 from trainflow.jobs import control
 from trainflow.jobs.submit import submit
 from trainflow.jobs.watch import Phase
@@ -108,7 +109,7 @@ def test_users_text_stays_text(anywhere):
     anywhere.run_dir = anywhere.folder / "runs" / "50%x $HOME it's"
     anywhere.jobs = type(anywhere.jobs)(anywhere.run_dir)
     command = ["{python}", "-c", code, "{config_dir}/arguments.json", *nasty]
-    written = str(anywhere.run_dir).replace("$", "$$")
+    written = escape(anywhere.run_dir)
     anywhere.configure(run_dir=written, trainer={"command": command}, resources={"comment": nasty[1]})
     anywhere.submit()
     assert anywhere.await_end().phase is Phase.FINISHED
