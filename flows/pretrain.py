@@ -38,6 +38,7 @@ def pretrain(
     mode: Mode = Mode.LAUNCH,
     from_step: int | None = None,
     use_fname_as_folder: bool = False,
+    accept_changes: bool = False,
 ) -> dict[str, Any]:
     """Train each run of the config to its end, and upload, convert and evaluate its checkpoints as they appear.
 
@@ -51,9 +52,11 @@ def pretrain(
             `replace-done` makes a new run in place of a finished one, and `fresh` in place of any.
         from_step: Go back to the checkpoint of this step, as a new run. The later checkpoints stay.
         use_fname_as_folder: For V-JEPA 2's files: add each file's name to its `folder`.
+        accept_changes: Go on with a run although its trainer or data settings have changed, with the code as it is
+            now. The difference is recorded with the step.
     """
     configs = config if isinstance(config, list) else [config]
-    return train(Request(configs, overrides, mode, from_step, use_fname_as_folder))
+    return train(Request(configs, overrides, mode, from_step, use_fname_as_folder, accept_changes))
 
 
 def train(request: Request, after_export: Sequence[OwnTask] = ()) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from tasks.policy.results import Results
 from tasks.supervision import supervised
 from tasks.watch import Watch
 from tasks.watched_folder import WatchedFolder
-from trainflow.config.checkpoints import Convert, CustomLayout, LayoutName
+from trainflow.config.checkpoints import Convert, CustomLayout, LayoutName, RollingLayout
 from trainflow.config.store import LogSync
 from trainflow.disk import patiently
 from trainflow.lifecycle.folder import folder_to_publish
@@ -35,7 +35,7 @@ def publish(
     directory: Path,
     to: str | None = None,
     name: str | None = None,
-    layout: LayoutName | CustomLayout | None = None,
+    layout: LayoutName | CustomLayout | RollingLayout | None = None,
     convert: Convert | bool | None = None,
     require_converted: bool = False,
     force: bool = False,

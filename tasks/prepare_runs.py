@@ -11,18 +11,22 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from tasks.credentials import Destination
+from tasks.fetch_init import locate_init
 from tasks.notify import load_block
 from tasks.plan_shards import plan_shards, show_plan
 from tasks.policy.retries import with_backoff
 from trainflow import disk
 from trainflow.evaluations.pairs import define_all, define_new
-from trainflow.jobs.watch import Phase
+from trainflow.jobs.folder import JobFolder
+from trainflow.jobs.watch import Phase, observe
 from trainflow.records import read_record
+from trainflow.runs.changing import revised_plan
 from trainflow.runs.launch import Action, Decision, Launch, Mode
 from trainflow.runs.preparing import data_to_plan, inherited_plan, prepare
 from trainflow.runs.registry import no_longer_listed
 from trainflow.runs.run import Run
 from trainflow.runs.seeding import local_origin, stored_origin
+from trainflow.runs.stages import Init, Kind, why_wait
 
 log = logging.getLogger("trainflow")
 
@@ -54,6 +58,9 @@ def prepare_runs(decision: Decision, plans: Plans) -> list[Run]:
     with ThreadPoolExecutor(8) as pool:
         for check in [pool.submit(copy_context().run, _check_store, launch) for launch in launches]:
             check.result()
+    for init, launch in {launch.init: launch for launch in launches}.items():
+        if init and _is_due(init, launch, launches):
+            locate_init(launch.run, init)
     for warning in decision.warnings:
         log.warning("%s", warning)
     for launch in launches:
@@ -65,7 +72,7 @@ def prepare_runs(decision: Decision, plans: Plans) -> list[Run]:
         elif run.experiment.evaluations:
             define_all(run, decision.freezer, [one.name for one in run.scanner().complete(ended=True)])
     runs = [launch.run for launch in launches]
-    if not plans and len(runs) == 1 and runs[0].experiment.data:
+    if not plans and len(runs) == 1 and runs[0].steps and not launches[0].changes:
         show_plan(read_record(runs[0].plan_file))
     for folder in no_longer_listed(decision.request.paths, runs):
         log.warning(
@@ -81,5 +88,19 @@ def _check_store(launch: Launch) -> None:
         store = Destination.of(run).open()
         store.require_free_for(run.identity.owner)
         launch.has_uploads = bool(store.published())
+    if (changes := launch.changes) and (changes.extends or changes.replans):  # Before a live job is stopped for it.
+        step = max((one.step for one in run.scanner().complete(ended=True)), default=0)
+        revised_plan(run, step, replans=changes.replans)
     if launch.successor and (origin := run.identity.origin) and not local_origin(origin):
         stored_origin(origin, Destination.of(Run.open(Path(origin.folder))).open())
+
+
+def _is_due(init: Init, launch: Launch, beside: Sequence[Launch]) -> bool:
+    """Whether what a run begins with has to be there by now."""
+    if launch.run.jobs.has_saved() or init.path:
+        return False
+    if init.kind is not Kind.RUN:
+        return True
+    folder = Path(init.source)
+    is_to_train = any(other.run.folder == folder and other.action is not Action.ATTACH for other in beside)
+    return not is_to_train and not why_wait(init, observe([JobFolder(folder)])[0])

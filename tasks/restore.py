@@ -25,7 +25,8 @@ log = logging.getLogger("trainflow")
 def restore_start(run: Run) -> Checkpoint | None:
     """Give a run that has no checkpoint here its newest whole one from the store, or else the one it was made from."""
     store, scanner = Destination.of(run).open(), run.scanner()
-    manifests = store.manifests(exports=False)
+    set_aside = scanner.aside.set_aside()
+    manifests = [manifest for manifest in store.manifests(exports=False) if manifest.name not in set_aside]
     for manifest in reversed(manifests):
         log.info("%s has no complete checkpoint. Restoring %s", scanner.directory, store.url_of(manifest.name))
         try:

@@ -101,6 +101,8 @@ class WatchedFolder:
         """All that is not done, whether or not it is under way."""
         for need in [need for need in self.failures if need.task is TaskName.CONVERT and self._has_changed(need)]:
             del self.failures[need]  # What it lacked may have come.
+        for need in [need for need in self.failures if need.checkpoint in self.inventory.scanner.set_aside]:
+            del self.failures[need]  # The run has gone on without it.
         job, needs = self.job, list(self._work())
         self._succeeded = {need.checkpoint: self._succeeded.get(need.checkpoint, {}) for need in needs}
         if job and (not_before := job.relaunch_time(now)) is not None:
@@ -219,7 +221,7 @@ class WatchedFolder:
     def _add_notices(self, notices: Sequence[Notice]) -> None:
         assert self.job and self.inventory.recall
         for notice in notices:
-            if notice.kind in {"uploads-behind", "disk-full"}:
+            if notice.kind in {"uploads-behind", "disk-full", "unknown-weights"}:
                 log.warning("%s", notice.text)
             for block in None, *self.job.run.experiment.notify:
                 if not self.inventory.recall(key := keys.notify_key(notice.kind, notice.occasion, block)):

@@ -145,6 +145,11 @@ def lead(folder: Path) -> float:
     return 0
 
 
+def now(folder: Path) -> float:
+    """The time that a file written there would get."""
+    return time.time() + lead(folder)
+
+
 def _measure_lead(folder: Path) -> float:
     with tempfile.TemporaryFile(dir=folder, prefix=".trainflow-") as probe:
         ahead = os.fstat(probe.fileno()).st_mtime - time.time()

@@ -8,6 +8,7 @@ from trainflow.config.document import dump_document
 from trainflow.jobs.submit import preview
 from trainflow.jobs.work import executor_of
 from trainflow.records import FORMAT, is_on_record, read_record
+from trainflow.runs.changing import revised_plan
 from trainflow.runs.code import last_copy
 from trainflow.runs.launch import Action, Decision, Launch
 from trainflow.runs.preparing import inherited_plan
@@ -43,6 +44,10 @@ def print_dry_run(decision: Decision, as_json: bool) -> None:
             print_plan(run["plan"])
         places = "".join(f"{name:<12} {value}\n" for name, value in run["destinations"].items())
         verdict = f"It is {launch.status}, and {_WOULD[launch.action]}. The executor is {run['executor']}."
+        if run["changes"]:
+            _section(f"What would change in {run['name']}", "\n".join(run["changes"]))
+        if run["init_from"]:
+            verdict += f" It begins with {run['init_from']}."
         _section(f"The destinations of {run['name']}", f"{places}\n{verdict}")
     for script in scripts:
         _section("The batch script (its token is random)", script)
@@ -53,12 +58,20 @@ def print_dry_run(decision: Decision, as_json: bool) -> None:
 def _describe(launch: Launch, plans: dict[object, Any]) -> dict[str, Any]:
     run, experiment = launch.run, launch.run.experiment
     plan = {"format": FORMAT, **read_record(run.plan_file)} if is_on_record(run.plan_file) else inherited_plan(run)
+    if (changes := launch.changes) and (changes.extends or changes.replans):
+        step = max((one.step for one in run.scanner().complete(ended=True)), default=0)
+        plan = revised_plan(run, step, replans=changes.replans)
     if not plan and experiment.data:
-        key = experiment.data, run.identity.world_size
+        key = experiment.data, run.world_size
         plan = plans[key] = plans.get(key) or make_plan(*key).to_json()
     places = {"folder": run.folder, "checkpoints": experiment.checkpoint_dir, "store": run.store_url}
     places |= {"exports": run.folder / "exports"} if experiment.checkpoints.convert else {}
-    about = {"state": launch.status.phase, "action": launch.action, "executor": executor_of(experiment.resources)}
+    about: dict[str, Any] = {
+        "state": launch.status.phase,
+        "action": launch.action,
+        "executor": executor_of(experiment.resources),
+    }
+    about |= {"changes": changes.lines if changes else [], "init_from": launch.init and str(launch.init)}
     return {"name": run.name, **about, "config": experiment.resolved(), "plan": plan, "destinations": places}
 
 

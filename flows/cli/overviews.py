@@ -15,7 +15,7 @@ def print_runs(runs: Sequence[tables.Overview]) -> None:
     job = f" ({run['executor']} job {run['job_id']})" if run["job_id"] else ""
     state = run["state"] + ", detached" * run["detached"] + job + (f": {run['detail']}" if run["detail"] else "")
     out.print(f"{run['name']}: {state}", style="bold", soft_wrap=True)
-    for table in tables.attempts_table(runs), tables.checkpoints_table(runs):
+    for table in tables.history_table(runs), tables.attempts_table(runs), tables.checkpoints_table(runs):
         if table:
             out.print()
             print_table(table)

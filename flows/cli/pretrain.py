@@ -24,6 +24,7 @@ def pretrain(
     replace_done: bool = False,
     fresh: bool = False,
     from_step: Annotated[int | None, Parameter(name="--from")] = None,
+    accept_changes: bool = False,
     json: JsonFlag = False,
     fname: Annotated[Path | None, Parameter(group=VJEPA)] = None,
     batch_launch: Annotated[bool, Parameter(group=VJEPA)] = False,
@@ -55,6 +56,8 @@ def pretrain(
         Start from nothing, in a new folder.
     from_step
         Go back to the checkpoint of this step, in a new folder. The later checkpoints stay.
+    accept_changes
+        Go on with changed trainer or data settings, and the code as it is now. The difference is recorded.
     fname
         A config, as CONFIG is.
     batch_launch
@@ -77,7 +80,7 @@ def pretrain(
     resources = {"account": account, "partition": partition, "qos": qos, "time": time, "exclude": exclude}
     changes = [*launcher_overrides("resources", folder, use_fname_as_folder, **resources), *overrides]
     mode = modes[0] if modes else Mode.LAUNCH
-    request = Request(paths, changes, mode, from_step, use_fname_as_folder)
+    request = Request(paths, changes, mode, from_step, use_fname_as_folder, accept_changes)
     decision = patiently(decide, request)  # Before Prefect's slow import.
     if dry_run:
         from flows.cli.dry_run import print_dry_run
@@ -90,7 +93,9 @@ def pretrain(
 
     config: Any = decision.request.paths if len(paths) > 1 else decision.request.paths[0]
     run_flow(
-        lambda: flow(config, changes, mode, from_step, use_fname_as_folder), lambda done: print_runs(done["runs"]), json
+        lambda: flow(config, changes, mode, from_step, use_fname_as_folder, accept_changes),
+        lambda done: print_runs(done["runs"]),
+        json,
     )
 
 

@@ -10,7 +10,7 @@ from flows.cli.output import JsonFlag, run_flow
 from trainflow.errors import InputError
 
 if TYPE_CHECKING:
-    from trainflow.config.checkpoints import CustomLayout
+    from trainflow.config.checkpoints import CustomLayout, RollingLayout
 
 
 def publish(
@@ -95,12 +95,15 @@ def publish(
         run_flow(lambda: flow(folder.path, **request, **choices), lambda _: None, json)
 
 
-def _layout(text: str | None) -> "str | CustomLayout | None":
-    from trainflow.config.checkpoints import CustomLayout
+def _layout(text: str | None) -> "str | CustomLayout | RollingLayout | None":
+    from trainflow.config.checkpoints import CustomLayout, RollingLayout
     from trainflow.config.document import parse_document
     from trainflow.config.paths import trim
     from trainflow.config.validation import validate
 
     if text is None or "{" not in text:
         return text and trim(text)
-    return validate(CustomLayout, parse_document(text, "--layout"), None)
+    document = parse_document(text, "--layout")
+    if document.get("rolling"):
+        return validate(RollingLayout, document, None)
+    return validate(CustomLayout, document, None)

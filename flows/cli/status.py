@@ -1,7 +1,7 @@
 """`trainflow status`."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -48,7 +48,8 @@ def status(
         found.append(overview(one, state, inventory) | ({"store_error": error} if error else {}))
         original = None if state.error else original_of(one)
         copied = original and f"it is a copy of {original}, and shows that run's job"
-        for warning in filter(None, [error, copied, *(_score_warnings(inventory) if in_full or csv else [])]):
+        unseen = _unseen(inventory, state) if in_full or not inventory.checkpoints else None
+        for warning in filter(None, [error, copied, unseen, *(_score_warnings(inventory) if in_full or csv else [])]):
             err.print(f"warning: {one.name}: {warning}", style="yellow")
     if csv:
         write_csv(csv, [score for inventory in inventories for score in inventory.all_scores()])
@@ -63,6 +64,14 @@ def status(
         print_table(runs_table(found))
     else:
         out.print("No runs yet. For a first one: trainflow pretrain --demo")
+
+
+def _unseen(inventory: "Inventory", state: "Status") -> str | None:
+    from trainflow.lifecycle.unseen import unseen_saves
+
+    with suppress(TrainflowError, OSError):
+        return unseen_saves(inventory, state) if state.phase.is_live and state.attempts else None
+    return None
 
 
 def _score_warnings(inventory: "Inventory") -> list[str]:

@@ -8,7 +8,9 @@ from functools import cached_property
 from pathlib import Path
 
 from trainflow import disk
+from trainflow.checkpoints.aside import Aside
 from trainflow.checkpoints.checkpoint import SLASH, Checkpoint, walk
+from trainflow.checkpoints.completion import Unsettled
 from trainflow.checkpoints.layouts import Layout
 from trainflow.checkpoints.torchfile import is_whole
 from trainflow.errors import TrainflowError
@@ -31,6 +33,9 @@ class Candidate:
     rolling: bool
     marker: str | None
     companions: tuple[str, ...]
+    earlier: Path | None = None
+    later: Path | None = None
+    """Its neighbours by number, for a layout that goes by them."""
 
     @cached_property
     def path(self) -> Path:
@@ -50,9 +55,17 @@ class Candidate:
         return self.companions, [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]
 
     def is_committed(self) -> bool:
-        """Whether the trainer's pointer, if it keeps one, has reached this checkpoint."""
+        """Whether what lies around it shows it complete: its trainer's pointer, or its neighbours."""
+        if among_others := self.layout.among_others:
+            is_vouched_for = Aside(self.directory).complete_up_to() == int(self.number or 0)
+            return is_vouched_for or among_others(self.path, self.earlier, self.later)
         pointer = self.layout.pointer
         return not (pointer and pointer.commits) or self.is_behind_pointer()
+
+    def lacks_only_its_pointer(self) -> bool:
+        with suppress(*NOT_THERE, Unsettled):
+            return bool(self.layout.pointer and self.examine())
+        return False
 
     def is_behind_pointer(self) -> bool:
         assert self.layout.pointer
@@ -79,7 +92,7 @@ class Candidate:
             return None
         step = layout.recorded_step(self.path) if layout.recorded_step else None
         if step is None:
-            step = int(self.number or 0)
+            step = int(self.number or 0)  # The scanner numbers a rolling file that holds no step.
         count = 0
         with suppress(NotADirectoryError, TrainflowError):  # A broken link is reported to whoever asks for the files.
             count = sum(not name.endswith(".tmp") for name, _ in walk(self.path))

@@ -14,6 +14,8 @@ from trainflow.errors import TrainflowError
 
 # A checkpoint's name is one folder's in the store and in the run, wherever the trainer put it.
 SLASH = "%2F"
+VERSIONS = Path(".trainflow", "versions")
+"""Where, in the checkpoint folder, the versions of a rolling file are kept."""
 # M4's cron uploader left these inside checkpoints. They say nothing that can be trusted.
 _UPLOAD_MARKERS = {"started-upload-checkpoint", "finished-upload-checkpoint"}
 
@@ -28,10 +30,10 @@ class Checkpoint:
 
     name: str
     """Its folder's or file's name, and its key in the store. A rolling one has `@STEP` added, as in `latest.pt@7`.
-    One in a subfolder has `%2F` for each slash."""
+    One in a subfolder has `%2F` for each slash. One whose name another has had before it gets `~2`, and so on."""
     step: int
     path: Path
-    """What the trainer resumes from."""
+    """The folder or file. For a kept version of a rolling file, that is the copy."""
     layout: str
     marker: str | None = None
     """The file that shows it complete, relative to the folder that `path` is in."""
@@ -45,9 +47,22 @@ class Checkpoint:
     @property
     def directory(self) -> Path:
         """The folder that holds the checkpoints."""
+        if self.is_kept_version:
+            return self.path.parents[3]
         # A restored copy is one folder, with the `%2F` in its own name.
         subfolders = self.name.count(SLASH) - self.path.name.count(SLASH)
         return self.path.parents[max(subfolders, 0)]
+
+    @property
+    def is_kept_version(self) -> bool:
+        return self.path.parts[-4:-1] == (*VERSIONS.parts, self.name)
+
+    @property
+    def trainers_path(self) -> Path:
+        """Where the trainer wrote it, and resumes from."""
+        if self.is_kept_version:
+            return self.directory / self.name.rpartition("@")[0].replace(SLASH, "/")
+        return self.path
 
     def files(self) -> dict[str, Path]:
         """Each file by its name inside the checkpoint, sorted. Raises CheckpointGone rather than list a remnant."""

@@ -2,9 +2,9 @@
 
 import json
 import re
-import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from trainflow import disk
 from trainflow.checkpoints.torchfile import is_cut_short, is_whole, look_up, peek
@@ -12,6 +12,7 @@ from trainflow.checkpoints.torchfile import is_cut_short, is_whole, look_up, pee
 # How long to wait for ranks that write without a barrier, where nothing shows that the last one is through.
 STRAGGLER_SECONDS = 60
 _LONGEST_HEADER = 32 * 2**20
+_LAST_OF_ACCELERATE = re.compile(r"(random_states|custom_checkpoint)_\d+\.pkl")
 
 
 class Unsettled(Exception):
@@ -50,7 +51,7 @@ def deepspeed_finished(folder: Path) -> bool:
 
 def deepspeed_at_rest(folder: Path) -> bool:
     """While a tag is saved again, whole files of two steps lie side by side. `latest` is written after them all."""
-    now = time.time() + disk.lead(folder.parent)
+    now = disk.now(folder.parent)
     times = [disk.current_stat(file).st_mtime for file in disk.glob(folder, "*_states.pt")] or [now]
     if now - max(times) > STRAGGLER_SECONDS:
         return True
@@ -69,7 +70,7 @@ def file_finished(path: Path) -> bool:
     if not disk.is_file(path) or is_cut_short(path):
         return False
     if path.suffix == ".safetensors":
-        return _safetensors_size(path) == path.stat().st_size
+        return safetensors_header(path) is not None
     return is_whole(path) or _once_settled([path], path.parent)
 
 
@@ -81,6 +82,42 @@ def dcp_finished(folder: Path) -> bool:
     # Saved without collectives: each rank commits its own part, and none records how many ranks there are.
     ranks = {match[1] for file in folder.iterdir() if (match := re.fullmatch(r"__(\d+)_\d+\.distcp", file.name))}
     return bool(ranks) and _once_settled([folder / f"__{rank}.metadata" for rank in range(len(ranks))], folder.parent)
+
+
+def accelerate_finished(folder: Path) -> bool:
+    """`save_state` writes in place, and the main process's random states come after the model and the optimizer."""
+    if not disk.exists(folder / "random_states_0.pkl") or disk.exists(folder / "training_args.bin"):
+        return False
+    for file in disk.glob(folder, "**/*"):
+        if file.suffix in (".bin", ".pkl", ".pt") and disk.is_file(file) and is_cut_short(file):
+            return False
+        if file.suffix == ".safetensors" and safetensors_header(file) is None:
+            return False
+        if file.suffix == ".distcp" and not disk.exists(file.with_name(".metadata")):
+            return False
+    return True
+
+
+def accelerate_has_all(folder: Path, earlier: Path | None, later: Path | None) -> bool:
+    """Registered objects and other ranks' random states may be still to come. The save before it tells which."""
+    files = {entry.name for entry in disk.entries(folder)}
+    before = {entry.name for entry in disk.entries(earlier)} if earlier else set()
+    missing = set(filter(_LAST_OF_ACCELERATE.fullmatch, before)) - files
+    if any(name.startswith("custom") for name in missing) or not accelerate_finished(folder):
+        return False
+    if later or ("random_states_0.pkl" in before and not missing):
+        return True
+    return _once_settled([folder / name for name in files], folder.parent)  # It is the first, or has fewer ranks.
+
+
+def orbax_finished(folder: Path) -> bool:
+    """Orbax renames a finished folder into place. Where it cannot, it writes a file last."""
+    if disk.exists(folder / "commit_success.txt"):
+        return True
+    try:
+        return bool(json.loads((folder / "_CHECKPOINT_METADATA").read_bytes())["commit_timestamp_nsecs"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return False
 
 
 def megatron_finished(folder: Path) -> bool:
@@ -125,15 +162,16 @@ def weight_map(index: Path) -> dict[str, str]:
     return dict(json.loads(index.read_bytes())["weight_map"])
 
 
-def _safetensors_size(path: Path) -> int | None:
+def safetensors_header(path: Path) -> dict[str, Any] | None:
+    """None unless the file is as long as its header says."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         try:
-            header = json.loads(file.read(min(length, _LONGEST_HEADER)))
+            header = dict(json.loads(file.read(min(length, _LONGEST_HEADER))))
             ends = [int(entry["data_offsets"][1]) for name, entry in header.items() if name != "__metadata__"]
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
             return None
-    return 8 + length + max(ends, default=0)
+    return header if 8 + length + max(ends, default=0) == path.stat().st_size else None
 
 
 def _once_settled(files: Sequence[Path], directory: Path) -> bool:
@@ -144,4 +182,4 @@ def _once_settled(files: Sequence[Path], directory: Path) -> bool:
 
 def _is_settled(file: Path, directory: Path) -> bool:
     """By the file server's clock, which is read in `directory`, since nothing is written inside a checkpoint."""
-    return time.time() + disk.lead(directory) - disk.current_stat(file).st_mtime > STRAGGLER_SECONDS
+    return disk.now(directory) - disk.current_stat(file).st_mtime > STRAGGLER_SECONDS

@@ -4,12 +4,14 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trainflow import disk
 from trainflow.checkpoints import completion
-from trainflow.checkpoints.torchfile import is_whole, peek
+from trainflow.checkpoints.rolling import is_whole_file, may_be_whole, saved_step
+from trainflow.checkpoints.torchfile import is_whole, look_up, peek
 from trainflow.errors import InputError
 from trainflow.placeholders import fill
 
@@ -46,11 +48,16 @@ class Layout:
     recorded_step: Callable[[Path], int | None] | None = None
     """Reads the step from the contents, for a trainer whose names hold another number, or none."""
     at_rest: Callable[[Path], bool] | None = None
-    """Tells that a rolling checkpoint is not being overwritten. Without it, one counts only while no trainer runs."""
+    """Tells that a rolling folder is not being overwritten. A rolling file is copied, and the copy counts."""
     signs: tuple[str, ...] = ()
     """Where the name says too little: the folder has to hold one of these."""
     subfolders: str | None = None
     """A regular expression for the folders that a slash in a checkpoint's name makes."""
+    among_others: Callable[[Path, Path | None, Path | None], bool] | None = None
+    """Where nothing is written last: tells from the checkpoints before and after one that it is complete. So is the
+    last that a trainer saved before it exited with 0."""
+    parts: str | None = None
+    """Where all kinds of trainers use the name: a regular expression for the files of weights that belong in it."""
 
     def is_shown_by(self, folder: Path) -> bool:
         with suppress(PermissionError):
@@ -59,6 +66,9 @@ class Layout:
 
     def is_rolling(self, name: str) -> bool:
         return bool(self.rolling and re.fullmatch(self.rolling, name))
+
+    def rolls_as_a_file(self, name: str) -> bool:
+        return self.is_rolling(name) and not self.signs
 
     def marker_of(self, path: Path, number: str) -> str | None:
         return self.marker and fill(self.marker, {"name": path.name, "step": number})
@@ -72,6 +82,21 @@ class _CustomLayout(Layout):
         return fill(marker if beside else "{name}/" + marker, {"name": path.name, "step": number})
 
 
+def _epoch_or_step(path: Path) -> int | None:
+    """V-JEPA's e4.pt holds epoch 5. Many other trainers write a latest.pt too, and mostly with a step."""
+    is_vjepas = path.name != "latest.pt" or look_up(path, "encoder") is not None
+    return peek(path, "epoch") if is_vjepas else saved_step(path)
+
+
+_USUALLY_ROLLING = (
+    r"(?:(?:ckpt|checkpoint|snapshot|last|latest)|(?:ckpt|checkpoint|model)[-_](?:last|latest)"
+    r"|(?:last|latest)[-_](?:ckpt|checkpoint|model))\.(?:pt|pth|pth\.tar|pkl)"
+)
+_TRANSFORMERS_PARTS = (
+    r"(adapter_|pytorch_)?model.*\.(safetensors|bin)|(optimizer|scheduler|scaler|rng_state|training_args).*"
+    r"|.*(_states\.pt|\.distcp)"
+)
+
 LAYOUTS = (
     Layout(
         "m4",
@@ -79,7 +104,13 @@ LAYOUTS = (
         marker="{name}/finished-saving",
         pointer=Pointer("latest_opt_step_dir", "{path}", commits=False),
     ),
-    Layout("hf", r"checkpoint-(\d+)", marker="{name}/trainer_state.json", finished=completion.hf_finished),
+    Layout(
+        "hf",
+        r"checkpoint-(\d+)",
+        marker="{name}/trainer_state.json",
+        finished=completion.hf_finished,
+        parts=_TRANSFORMERS_PARTS,
+    ),
     Layout(
         "deepspeed",
         r"global_step(\d+)",
@@ -96,7 +127,26 @@ LAYOUTS = (
         at_rest=completion.deepspeed_at_rest,
         signs=("mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt"),
     ),
-    Layout("dcp", r"(?:(?:step|checkpoint|ckpt)[-_]?)?(\d+)", finished=completion.dcp_finished),
+    Layout(
+        "dcp",
+        r"(?:(?:step|checkpoint|ckpt)[-_]?)?(\d+)",
+        finished=completion.dcp_finished,
+        parts=r".*\.distcp|.*-of-\d+\.safetensors",
+    ),
+    Layout("olmo", r"step(\d+)", marker="{name}/.metadata.json", parts=r".*\.distcp|rank\d+\.pt"),
+    Layout(
+        "accelerate",
+        r"(?:checkpoint|step|epoch|ckpt)[-_](\d+)",
+        finished=completion.accelerate_finished,
+        among_others=completion.accelerate_has_all,
+        parts=rf"{_TRANSFORMERS_PARTS}|(random_states|custom_checkpoint)_\d+\.pkl|dl_state_dict.*",
+    ),
+    Layout(
+        "orbax",
+        r"(?:.+_)?(\d+)",
+        finished=completion.orbax_finished,
+        signs=("_CHECKPOINT_METADATA",),
+    ),
     Layout(
         "megatron",
         r"iter_(\d+)",
@@ -134,14 +184,22 @@ LAYOUTS = (
         r"(?:e(\d+)|latest)\.pt",
         finished=is_whole,
         rolling=r"latest\.pt",
-        recorded_step=lambda path: peek(path, "epoch"),  # e4.pt holds epoch 5.
+        recorded_step=_epoch_or_step,
+    ),
+    Layout(
+        "rolling",
+        _USUALLY_ROLLING,
+        finished=is_whole_file,
+        rolling=_USUALLY_ROLLING,
+        recorded_step=saved_step,
     ),
 )
 
 
 _WEIGHTS = re.compile(
     r".*\.(pt|pth|pth\.tar|ckpt|safetensors|distcp|gguf|nemo|msgpack|keras|pdparams|ocdbt|data-\d+-of-\d+)"
-    r"|.*(model|weights|checkpoint|ckpt|snapshot|epoch|step|iter|best|last).*\.(bin|h5|hdf5|npz|pkl|tar)"
+    r"|.*(model|weights|params|state|checkpoint|ckpt|snapshot|epoch|step|iter|best|last|latest).*"
+    r"\.(bin|h5|hdf5|np[yz]|pkl|pickle|tar|joblib|dat)"
     r"|checkpoint(_\d+)?",  # Flax and T5X.
     re.IGNORECASE,
 )
@@ -155,7 +213,13 @@ def is_weights(name: str) -> bool:
 def layouts_for(spec: str | Mapping[str, Any]) -> tuple[Layout, ...]:
     """The layouts to try on each name, in order."""
     if not isinstance(spec, str):
+        if name := spec.get("rolling"):
+            step = partial(saved_step, key=spec.get("step"))
+            pattern = re.escape(name)
+            return (Layout("rolling", pattern, finished=may_be_whole, rolling=pattern, recorded_step=step),)
         pattern = re.escape(spec["pattern"]).replace(r"\{step\}", r"(\d+)").replace(r"\*", ".*?")
+        if not spec.get("complete"):
+            return (_CustomLayout("custom", pattern, among_others=lambda path, earlier, later: bool(later)),)
         if spec["complete"] == "{name}":
             return (_CustomLayout("custom", pattern, finished=completion.file_finished),)
         return (_CustomLayout("custom", pattern, marker=spec["complete"]),)

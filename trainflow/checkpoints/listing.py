@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,7 +55,11 @@ class FolderListing:
             ]
             found |= {prefix + name: candidates_for(self._directory, prefix + name, layouts, names) for name in names}
         markers = {candidate.marker for candidates in found.values() for candidate in candidates}
-        return {place: candidates for place, candidates in found.items() if candidates and place not in markers}
+        holders = {place.rpartition("/")[0] for place, candidates in found.items() if candidates}
+        others = markers | holders
+        found = {place: candidates for place, candidates in found.items() if candidates and place not in others}
+        _note_neighbours(found)
+        return found
 
     def _walk(
         self, prefix: str, layouts: Sequence[Layout], subfolders: dict[Layout, str]
@@ -88,6 +93,23 @@ class FolderListing:
                 self.pointers[name] = PointerState(text, stat.st_mtime, stamp)
         except NOT_THERE:
             self.pointers.pop(name, None)
+
+
+def _note_neighbours(found: dict[str, list[Candidate]]) -> None:
+    """Each candidate whose layout goes by its neighbours is replaced by one that knows them."""
+    series: dict[str, list[Candidate]] = {}
+    for candidate in (one for candidates in found.values() for one in candidates if one.layout.among_others):
+        # A layout of the user's own may have other text that changes, such as a loss.
+        kind = "" if candidate.layout.name == "custom" else like(candidate.place)
+        series.setdefault(kind, []).append(candidate)
+    for candidates in series.values():
+        numbers = sorted({int(one.number or 0): one.path for one in candidates}.items())
+        paths = [None, *(path for _, path in numbers), None]
+        neighbours = {number: (paths[index], paths[index + 2]) for index, (number, _) in enumerate(numbers)}
+        for candidate in candidates:
+            earlier, later = neighbours[int(candidate.number or 0)]
+            own = found[candidate.place]
+            own[own.index(candidate)] = replace(candidate, earlier=earlier, later=later)
 
 
 def like(name: str) -> str:

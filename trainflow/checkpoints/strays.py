@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from trainflow.checkpoints.candidate import Candidate
 from trainflow.checkpoints.checkpoint import Checkpoint
+from trainflow.checkpoints.layouts import Layout
 from trainflow.checkpoints.listing import PointerState, like
 
 Found = tuple[Candidate, Checkpoint]
@@ -16,7 +17,7 @@ Found = tuple[Candidate, Checkpoint]
 
 def strays(complete: Mapping[str, Found], pointers: Mapping[str, PointerState]) -> set[str]:
     """`complete` is by place, and `pointers` by file name."""
-    by_content = {place: found for place, found in complete.items() if found[0].layout.signs}
+    by_content = {place: found for place, found in complete.items() if _goes_by_content(found[0].layout)}
     has_others = len(by_content) < len(complete)
 
     def is_stray(place: str, candidate: Candidate, checkpoint: Checkpoint) -> bool:
@@ -33,3 +34,7 @@ def strays(complete: Mapping[str, Found], pointers: Mapping[str, PointerState]) 
         return is_ahead and (checkpoint.saved_at() or 0) < pointer.written
 
     return {place for place, found in by_content.items() if is_stray(place, *found)}
+
+
+def _goes_by_content(layout: Layout) -> bool:
+    return bool(layout.signs and layout.pointer)

@@ -3,6 +3,7 @@
 import io
 import pickle
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -63,14 +64,28 @@ def peek(path: Path, *keys: str) -> int | None:
 
 
 def look_up(path: Path, *keys: str) -> object:
+    """What is under these keys in a torch file, or in a bare pickle."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            member = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
-            value = _Peeker(io.BytesIO(archive.read(member))).load()
-        for key in keys:
-            value = (value.state if isinstance(value, Inert) else value)[key]
+        value = _load(path)
     except OSError:
         raise
     except Exception:  # A damaged pickle can raise almost anything.
         return None
+    for key in keys:
+        value = fields_of(value).get(key)
     return value
+
+
+def fields_of(value: object) -> Mapping[object, object]:
+    """The items of a saved dict, or the attributes of a saved object."""
+    value = value.state if isinstance(value, Inert) else value
+    return value if isinstance(value, dict) else {}
+
+
+def _load(path: Path) -> object:
+    if not is_whole(path):
+        with path.open("rb") as file:
+            return _Peeker(file).load()
+    with zipfile.ZipFile(path) as archive:
+        member = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+        return _Peeker(io.BytesIO(archive.read(member))).load()

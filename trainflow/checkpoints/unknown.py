@@ -1,15 +1,18 @@
 """Weights that a scanner passes over, and what their owner can do about that."""
 
 import itertools
+import json
 import os
 import re
 import time
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainflow import disk
+from trainflow.checkpoints.candidate import Candidate
 from trainflow.checkpoints.checkpoint import Checkpoint
 from trainflow.checkpoints.layouts import is_weights
 from trainflow.checkpoints.scanner import Scanner
@@ -19,7 +22,9 @@ _MOST_ENTRIES = 50_000
 _MOST_OF_A_FOLDER = 5_000
 _DEEPEST = 6
 _LONGEST_SAVE_SECONDS = 3600
-_TEMPORARY = re.compile(r"tmp[-_.]|.*\.(tmp|part|partial|orbax-checkpoint-tmp.*)$")
+_TEMPORARY = re.compile(r"tmp[-_.]|.*[-.](tmp|part|partial|orbax-checkpoint-tmp.*)$")
+_A_SAVE = re.compile(r"(checkpoint|ckpt|snapshot|save|state|step|epoch|iter(ation)?|it)[-_=]?\d+", re.IGNORECASE)
+_NO_STATE = re.compile(r".*\.(log|out|err|txt|md|csv|tsv|jsonl|ya?ml|html|png|jpe?g|gif|svg|pdf|mp4|wav)|.*tfevents.*")
 
 
 @dataclass(frozen=True)
@@ -56,13 +61,16 @@ class UnknownWeights:
                 f"Set {folder_setting} to the subfolder that holds the checkpoints: {' or '.join(map(str, meant[:5]))}"
             )
         if not (path := self._numbered()):
+            newest = max(self.files, key=last_write)
+            where = "" if newest.parent == self.directory else f"{folder_setting} to {newest.parent} and "
             return (
-                "A layout needs the step in each name, as in ckpt_100. Have the trainer name them so, "
-                "or export one by hand with `trainflow convert`."
+                f"If the trainer overwrites that file at each save, set {where}{layout_setting} to "
+                f"'{{rolling: {json.dumps(newest.name)}}}'. "
+                "Any other layout needs the step in each name, as in ckpt_100."
             )
         where = "" if path.parent == self.directory else f"{folder_setting} to {path.parent} and "
         layout = f'{{pattern: "{_pattern(path.name)}", complete: "{_written_last(path)}"}}'
-        advice = ", where `complete` is the file that the trainer writes last" if path.is_dir() else ""
+        advice = ", where `complete` is the file that the trainer writes last, if any" if path.is_dir() else ""
         return f"Set {where}{layout_setting} to '{layout}'{advice}."
 
     def _numbered(self) -> Path | None:
@@ -76,61 +84,80 @@ class UnknownWeights:
         return None
 
 
-def unknown_weights(scanner: Scanner, skip: Collection[Path] = (), ended: bool = False) -> UnknownWeights | None:
-    """`ended` says that no trainer is running, so that nothing will be completed."""
-    complete = scanner.complete(ended=True)
-    known = {one.path.with_name(name) for one in complete for name in (one.path.name, *one.companions)}
-    unfinished = [scanner.directory / name for name in scanner.incomplete(ended=True)]
+def unknown_weights(
+    scanner: Scanner, skip: Collection[Path] = (), ended: bool = False, patience: float = _LONGEST_SAVE_SECONDS
+) -> UnknownWeights | None:
+    """`ended` says that no trainer is running, so that nothing will be completed.
+
+    A first checkpoint or a temporary name passes for a save in progress until it has lain still for `patience` seconds.
+    """
+    complete, candidates = scanner.complete(ended=True), scanner.candidates()
+    known = {one.trainers_path.with_name(name) for one in complete for name in (one.path.name, *one.companions)}
+    places = [place for place in scanner.incomplete(ended=True) if place in candidates]
+    unfinished = [scanner.directory / place for place in places]
     # Beside a complete checkpoint, these are of its kind. Alone, two of them are not both the first.
-    if complete or (len(unfinished) == 1 and not ended and _may_be_completed(unfinished[0])):
+    if complete or (len(places) == 1 and not ended and _may_be_completed(candidates[places[0]], patience)):
         known.update(unfinished)
-    files = sorted(_search(scanner.directory, {*known, *skip}))
-    if unfinished and unfinished[-1] in known:  # Its companions are written before the file that completes it.
+    files = sorted(search(scanner.directory, {*known, *skip}, patience))
+    if unfinished and unfinished[-1] in {*known, *skip}:  # Its companions come before the file that completes it.
         number = _number(unfinished[-1].name)
         files = [file for file in files if file.parent != scanner.directory or _number(file.name) != number]
     return UnknownWeights(scanner.directory, files) if files else None
 
 
-def _search(directory: Path, skip: Collection[Path]) -> Iterator[Path]:
-    """Breadth first and with limits, since a data set may lie here."""
+def search(directory: Path, skip: Collection[Path] = (), patience: float = _LONGEST_SAVE_SECONDS) -> Iterator[Path]:
+    """The files that look like a trainer's state. Breadth first and with limits, since a data set may lie here."""
     folders, seen = deque([(directory, 0)]), 0
     while folders and seen < _MOST_ENTRIES:
         folder, depth = folders.popleft()
         with suppress(OSError), os.scandir(folder) as listing:
             for entry in itertools.islice(listing, _MOST_OF_A_FOLDER if depth else None):
                 seen, path = seen + 1, Path(entry.path)
-                if path in skip or _is_passing(entry):
+                if path in skip or _is_passing(entry, patience):
                     continue
                 if entry.is_symlink() and Path(os.path.realpath(path)).is_relative_to(directory.resolve()):
                     continue
                 if entry.is_dir() and depth < _DEEPEST:
                     folders.append((path, depth + 1))
-                elif is_weights(entry.name):
+                elif is_weights(entry.name) or _is_part_of_a_save(path.relative_to(directory)):
                     yield path
 
 
-def _is_passing(entry: os.DirEntry[str]) -> bool:
+def fits_its_layout(candidate: Candidate) -> bool:
+    """Its name does, but it may be another trainer's."""
+    if not (parts := candidate.layout.parts):
+        return True
+    weights = (file.name for file in search(candidate.path) if is_weights(file.name))
+    return disk.is_dir(candidate.path) and all(re.fullmatch(parts, name) for name in weights)
+
+
+def last_write(path: Path) -> float:
+    """To a file, or to anything in a folder."""
+    with suppress(OSError):  # It is changing just now.
+        return max(file.stat().st_mtime for file in (path, *itertools.islice(path.rglob("*"), _MOST_OF_A_FOLDER)))
+    return time.time()
+
+
+def _is_part_of_a_save(path: Path) -> bool:
+    """Whatever its format, if it or a folder that it is in is named for a step."""
+    return not _NO_STATE.fullmatch(path.name) and any(_A_SAVE.fullmatch(one.partition(".")[0]) for one in path.parts)
+
+
+def _is_passing(entry: os.DirEntry[str], patience: float) -> bool:
     """Hidden, replaced by a restore, or about to be renamed."""
     if entry.name.startswith(".") or ".replaced-" in entry.name:
         return True
-    return bool(_TEMPORARY.match(entry.name)) and _is_recent(Path(entry.path))
+    return bool(_TEMPORARY.match(entry.name)) and _is_recent(Path(entry.path), patience)
 
 
-def _may_be_completed(path: Path) -> bool:
-    """Its name fits a layout, but it may be another trainer's, or long dead."""
-    if (path / "random_states_0.pkl").exists():  # Accelerate writes that last.
-        return False
-    is_named_as_dcp = re.fullmatch(r"(step[-_]?|ckpt[-_]?|checkpoint_?)?\d+", path.name)
-    if is_named_as_dcp and not any(path.glob("*.distcp")) and (path.is_file() or any(_search(path, ()))):
-        return False
-    return _is_recent(path)
+def _may_be_completed(candidates: Sequence[Candidate], patience: float) -> bool:
+    if candidates[0].layout.among_others and not candidates[0].layout.finished:
+        return True  # It counts once the next appears.
+    return any(map(fits_its_layout, candidates)) and _is_recent(candidates[0].path, patience)
 
 
-def _is_recent(path: Path) -> bool:
-    with suppress(OSError):  # It is changing just now.
-        times = [file.stat().st_mtime for file in (path, *itertools.islice(path.rglob("*"), _MOST_OF_A_FOLDER))]
-        return time.time() - max(times) < _LONGEST_SAVE_SECONDS
-    return True
+def _is_recent(path: Path, seconds: float) -> bool:
+    return disk.now(path.parent) - last_write(path) < seconds
 
 
 def _checkpoints_in(folder: Path) -> list[Checkpoint]:

@@ -3,14 +3,28 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Discriminator, Field, PositiveInt, Tag, field_validator
 
 from trainflow.config.convert import Convert, DtypeName
 from trainflow.config.fields import LocalPath, Section, Trimmed
 
-__all__ = ["Best", "Checkpoints", "Convert", "CustomLayout", "DtypeName", "LayoutName"]
+__all__ = ["Best", "Checkpoints", "Convert", "CustomLayout", "DtypeName", "LayoutName", "RollingLayout"]
 
-LayoutName = Literal["auto", "m4", "hf", "deepspeed", "dcp", "megatron", "lightning", "open_lm", "vjepa"]
+LayoutName = Literal[
+    "auto",
+    "m4",
+    "hf",
+    "deepspeed",
+    "dcp",
+    "olmo",
+    "accelerate",
+    "orbax",
+    "megatron",
+    "lightning",
+    "open_lm",
+    "vjepa",
+    "rolling",
+]
 
 
 class CustomLayout(Section):
@@ -18,9 +32,9 @@ class CustomLayout(Section):
 
     pattern: Annotated[str, Trimmed]
     """A checkpoint's file or folder name, such as `ckpt_{step}`. `{step}` is its number and `*` is any text."""
-    complete: Annotated[str, Trimmed] = Field(min_length=1)
+    complete: Annotated[str | None, Trimmed] = Field(default=None, min_length=1)
     """The file that the trainer writes last: inside a folder (`DONE`), or beside a file (`{name}.done`).
-    `{name}` is the file itself."""
+    `{name}` is the file itself. Without it, one is complete once the next appears, or the trainer exits with 0."""
 
     @field_validator("pattern")
     @classmethod
@@ -33,10 +47,45 @@ class CustomLayout(Section):
 
     @field_validator("complete")
     @classmethod
-    def _inside(cls, complete: str) -> str:
-        if re.search(r"^/|\0|(^|/)\.{0,2}(/|$)", complete):
+    def _inside(cls, complete: str | None) -> str | None:
+        if complete and re.search(r"^/|\0|(^|/)\.{0,2}(/|$)", complete):
             raise ValueError("name a file inside the checkpoint (DONE) or beside it ({name}.done).")
         return complete
+
+
+class RollingLayout(Section):
+    """One file that the trainer overwrites at each save. Each whole version of it is kept as `NAME@STEP`."""
+
+    rolling: Annotated[str, Trimmed] = Field(min_length=1)
+    """The file's name, such as `ckpt.pt`."""
+    step: Annotated[str | None, Trimmed] = Field(default=None, min_length=1)
+    """The key that holds its step, such as `progress.updates`. By default the usual keys. Without one, versions are
+    numbered from 1."""
+
+    @field_validator("rolling")
+    @classmethod
+    def _one_name(cls, name: str) -> str:
+        if "/" in name:
+            raise ValueError("this is one name, with no slash. Put the folder in checkpoints.dir.")
+        if "{step}" in name or "*" in name:
+            raise ValueError("this is the file's very name. For names that change, write {pattern: ...}.")
+        if name.startswith(".") or "\0" in name:
+            raise ValueError("a hidden file is never taken for a checkpoint. Have the trainer name it otherwise.")
+        return name
+
+
+def _kind_of(layout: object) -> str:
+    if isinstance(layout, RollingLayout) or (isinstance(layout, dict) and "rolling" in layout):
+        return "one file"
+    return "numbered" if isinstance(layout, CustomLayout | dict) else "known"
+
+
+AnyLayout = Annotated[
+    Annotated[LayoutName, Tag("known")]
+    | Annotated[CustomLayout, Tag("numbered")]
+    | Annotated[RollingLayout, Tag("one file")],
+    Discriminator(_kind_of),
+]
 
 
 class Best(Section):
@@ -53,8 +102,8 @@ class Checkpoints(Section):
 
     dir: LocalPath | None = None
     """The folder that holds them. The default is `checkpoints` in the run's folder."""
-    layout: LayoutName | CustomLayout = "auto"
-    """Which trainer's naming they follow, or `{pattern: ..., complete: ...}` for another."""
+    layout: AnyLayout = "auto"
+    """Which trainer's naming they follow, `{pattern: ..., complete: ...}` for another, or `{rolling: FILE}`."""
     convert: Convert | Literal[False] = Convert()
     """How to export each one. `false` turns conversion off."""
     keep_last: PositiveInt | None = None

@@ -1,15 +1,17 @@
 """The experiment file."""
 
+import re
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from trainflow.config.checkpoints import Checkpoints
 from trainflow.config.data import Data
 from trainflow.config.evaluation import Evaluation
-from trainflow.config.fields import LocalPath, Name, Section
-from trainflow.config.program import Code, Program
+from trainflow.config.fields import LocalPath, Name, Section, Trimmed
+from trainflow.config.paths import location
+from trainflow.config.program import Code, Trainer
 from trainflow.config.recovery import Recovery
 from trainflow.config.resources import Resources
 from trainflow.config.store import Store
@@ -24,8 +26,10 @@ class Experiment(Section):
     """The run's folder, on a file system that the nodes share. The default is `runs/NAME`."""
     config_dir: LocalPath
     """What `{config_dir}` stands for. The default is this file's folder."""
-    trainer: Program
+    trainer: Trainer
     """What trains."""
+    init_from: Annotated[str | None, Trimmed] = Field(default=None, min_length=1)
+    """The checkpoint that `{init_from}` stands for: `RUN`, `RUN@STEP`, a path or a store's URL."""
     code: Code
     """The code that is frozen at launch."""
     resources: Resources = Field(default_factory=Resources)
@@ -52,6 +56,13 @@ class Experiment(Section):
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"two evaluations are named {twice}. Rename one.")
         return evaluations
+
+    @field_validator("init_from")
+    @classmethod
+    def _holds_no_password(cls, text: str | None) -> str | None:
+        if text and "://" in text:
+            location(re.sub(r"@\d+$", "", text).replace("$", "$$"))
+        return text
 
     @model_validator(mode="after")
     def _best_is_measured(self) -> Self:

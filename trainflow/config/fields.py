@@ -101,6 +101,12 @@ def _arguments(value: Any) -> Any:
     return value
 
 
+def _more_arguments(value: Any) -> Any:
+    if isinstance(value, str):
+        raise ValueError('this is a list of arguments, since no shell splits it. Write [--resume, "{resume_from}"].')
+    return value
+
+
 def _no_nul(arguments: tuple[str, ...]) -> tuple[str, ...]:
     if any("\0" in argument for argument in arguments):
         raise ValueError("an argument cannot hold a NUL character.")
@@ -130,6 +136,9 @@ Location = Annotated[str, Field(min_length=1), AfterValidator(_location)]
 
 Name = Annotated[str, Trimmed, AfterValidator(_name)]
 """Safe as a folder name, in a store key and in a Slurm job name."""
+
+Arguments = Annotated[tuple[str, ...], BeforeValidator(_more_arguments), AfterValidator(_no_nul)]
+"""Arguments that are added to a command."""
 
 Command = Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_arguments), AfterValidator(_no_nul)]
 """A program and its arguments."""

@@ -6,9 +6,10 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from trainflow.config.fields import Command, LocalPath, Section, Size
+from trainflow.config.fields import Arguments, Command, LocalPath, Section, Size
 
 _SECRET = re.compile(r"SECRET|PASSWORD|API_?KEY|ACCESS_KEY|(HF|HUB|SESSION|ACCESS|AUTH|API|GH)_TOKEN$", re.IGNORECASE)
+_SHELLS = {"sh", "bash", "dash", "zsh"}
 
 
 class Program(Section):
@@ -51,6 +52,36 @@ class Program(Section):
             raise ValueError("give either a command or an entrypoint.")
         if self.arguments and not self.entrypoint:
             raise ValueError("arguments are for an entrypoint. Put a command's arguments in the command.")
+        return self
+
+
+class Trainer(Program):
+    """The program that trains."""
+
+    start_args: Arguments = ()
+    """Added to the command only when there is no checkpoint, such as `[--init_from=scratch]`."""
+    resume_args: Arguments = ()
+    """Added to the command only when there is a checkpoint, such as `[--resume, "{resume_from}"]`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _of_a_program(cls, value: Any) -> Any:
+        return dict(value) if isinstance(value, Program) else value
+
+    @model_validator(mode="after")
+    def _takes_more_arguments(self) -> Self:
+        if not self.start_args and not self.resume_args:
+            return self
+        if not self.command:
+            raise ValueError("start_args and resume_args are for a command. An entrypoint can name `resume_from`.")
+        for shell, flag, script in zip(self.command, self.command[1:], self.command[2:], strict=False):
+            is_script = Path(shell).name in _SHELLS and re.fullmatch(r"-[a-z]*c", flag)
+            # The word after the script is its $0.
+            if is_script and (not re.search(r"\$\{?[@*1]", script) or script == self.command[-1]):
+                raise ValueError(
+                    f"{shell} {flag} would drop start_args and resume_args. "
+                    f"""Pass them on, as in [{shell}, {flag}, 'python train.py "$@"', {shell}]."""
+                )
         return self
 
 

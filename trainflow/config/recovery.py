@@ -30,6 +30,8 @@ class Recovery(Section):
 
     max_failures: PositiveInt = 3
     """Give up once this many failed attempts in a row have brought no new checkpoint."""
+    fall_back: NonNegativeInt = 0
+    """When all of those resumed from one checkpoint, set it aside and try the one before. At most this many times."""
     max_requeues: NonNegativeInt = 20
     """How often the job may go on after a time limit, a preemption or a lost node. `--retry` starts the count anew."""
     signal: Signal = "SIGTERM"

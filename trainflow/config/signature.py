@@ -1,4 +1,4 @@
-"""What makes a run this run and no other: its trainer and data settings."""
+"""What makes a run this run and no other: its trainer, its data and what it begins with."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ def identity(experiment: Experiment, exclude: Iterable[str] | None = None) -> di
 
     Defaults are left out, so that spelling one out, or a release that adds a key, changes no signature.
     """
-    settings = experiment.model_dump(mode="json", include={"trainer", "data"}, exclude_defaults=True)
+    settings = experiment.model_dump(mode="json", include={"trainer", "data", "init_from"}, exclude_defaults=True)
     if experiment.trainer.params:
         settings["trainer"]["params"] = experiment.trainer.params
     patterns = list(experiment.signature_exclude if exclude is None else exclude)

@@ -20,10 +20,15 @@ class Outcome(StrEnum):
     TIMED_OUT = "timed out"
     UNHEALTHY = "unhealthy"
     NOT_STARTED = "failed to start"
+    REFUSED = "refused"
+    """It was not started, and no other would be."""
+    STARTED_OVER = "started over"
+    """Its trainer did not resume from the checkpoint that it was given."""
 
 
 INTERRUPTIONS = {Outcome.INTERRUPTED, Outcome.LOST}
 FAILURES = {Outcome.CRASHED, Outcome.HUNG, Outcome.TIMED_OUT, Outcome.UNHEALTHY, Outcome.NOT_STARTED}
+NEEDS_A_PERSON = {Outcome.REFUSED, Outcome.STARTED_OVER}
 FULL_DISK = "the disk or the quota was full"
 DAMAGED = "its record is damaged"
 
@@ -76,10 +81,25 @@ def fruitless_failures(attempts: Sequence[Attempt]) -> list[Attempt]:
 
 def reason_to_give_up(attempts: Sequence[Attempt], limits: Limits) -> str | None:
     """Why no attempt may follow these, which are those of one series."""
-    failures = fruitless_failures(attempts)
+    if attempts and attempts[-1].outcome in NEEDS_A_PERSON:
+        return str(attempts[-1])
+    failures = [attempt for attempt in fruitless_failures(attempts) if attempt.number >= limits.counts_from]
     if len(failures) >= limits.max_failures:
         return str(failures[-1]) if len(failures) == 1 else f"failed {len(failures)} times in a row; {failures[-1]}"
     interruptions = sum(attempt.outcome in INTERRUPTIONS and attempt.detail != DAMAGED for attempt in attempts)
     if interruptions > limits.max_requeues:
         return f"interrupted {interruptions} times, and recovery.max_requeues is {limits.max_requeues}"
     return None
+
+
+def unloadable_step(attempts: Sequence[Attempt], limits: Limits) -> int | None:
+    """The step of the checkpoint to fall back from, where these attempts of one series call for that."""
+    failures = fruitless_failures(attempts)
+    latest = [attempt for attempt in failures if attempt.number >= limits.counts_from]
+    if len(latest) < limits.max_failures or attempts[-1].outcome in NEEDS_A_PERSON:
+        return None
+    if any(one.outcome not in {Outcome.CRASHED, Outcome.HUNG} or one.resume_step is None for one in latest):
+        return None  # A trainer that never ran, or had no checkpoint, says nothing of one.
+    tried = {(attempt.resume_from, attempt.resume_step) for attempt in failures if attempt.resume_step is not None}
+    is_one = len({attempt.resume_step for attempt in latest}) == 1
+    return latest[-1].resume_step if is_one and len(tried) <= limits.fall_back else None

@@ -17,15 +17,6 @@ def complete_checkpoints(training: Training | None) -> list[Checkpoint]:
     return Scanner(training.checkpoint_dir, training.layout).complete(ended=True) if training else []
 
 
-def is_settling(training: Training | None) -> bool:
-    """Whether a checkpoint will count as complete once it has lain still for long enough."""
-    if not training:
-        return False
-    scanner = Scanner(training.checkpoint_dir, training.layout)
-    scanner.complete(ended=True)
-    return scanner.is_settling
-
-
 def closed(attempt: Attempt, training: Training | None, ended: float | None = None) -> Attempt:
     checkpoints = complete_checkpoints(training)
     saved = []

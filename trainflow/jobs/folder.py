@@ -7,6 +7,7 @@ jobs/claim-N.json        the job that may run the command
 jobs/attempt-N.json      one start of the command; jobs/attempt-N/ is where its tasks report
 jobs/TOKEN/              a submission's batch script, node runner and input files, and a mark if the disk was full
 jobs/wish.json           what the user last asked for
+jobs/saved.json          there once the trainer has had a checkpoint, after which no attempt starts from nothing
 logs/job.log, logs/attempt-N/rank-R.log
 
 What a job writes never makes `jobs/`, so that it cannot bring back a folder that has just been deleted.
@@ -38,6 +39,8 @@ from trainflow.records import (
 )
 
 Executor = Literal["local", "slurm"]
+OWN_FOLDERS = "changes", "checks", "code", "exports", "init", "jobs", "publishing", "restored", "results"
+"""Those of a run that hold nothing of the trainer's."""
 
 
 class Wish(StrEnum):
@@ -87,6 +90,8 @@ class End:
 REFUSED, NOT_SUBMITTED, VANISHED = "REFUSED", "NOT_SUBMITTED", "VANISHED"
 DEFERRED = "DEFERRED"
 """Slurm has no room for it just now."""
+HELD = "HELD"
+"""It was not given to Slurm, since its input is not there yet."""
 _FULL = "disk-was-full"
 
 
@@ -170,13 +175,13 @@ class JobFolder:
     def add_end(self, number: int, end: End) -> None:
         ensure_record(self._record("end", number), asdict(end))
 
-    def defer(self, number: int, reason: str) -> None:
+    def defer(self, number: int, reason: str, state: str = DEFERRED) -> None:
         """Record that a submission got no job for now, or why it still has none."""
-        write_record(self._record("end", number), asdict(End(DEFERRED, reason=reason)))
+        write_record(self._record("end", number), asdict(End(state, reason=reason)))
 
     def is_deferred(self) -> bool:
-        """Whether Slurm had no room for the last submission."""
-        return bool((end := self.end(self.last("submission"))) and end.state == DEFERRED)
+        """Whether the last submission has yet to get a job."""
+        return bool((end := self.end(self.last("submission"))) and end.state in {DEFERRED, HELD})
 
     def end(self, number: int) -> End | None:
         return End(**fields) if (fields := read_if_there(self._record("end", number))) else None
@@ -228,6 +233,15 @@ class JobFolder:
             last = [attempt.outcome for attempt in self.attempts(series)][-1:]
             return Wish.STOP if Outcome.STOPPED in last else Wish.CANCEL if Outcome.CANCELLED in last else Wish.RUN
         return Wish(fields["wish"]) if fields["series"] == series else Wish.RUN
+
+    def note_saved(self) -> None:
+        ensure_record(self.records / "saved.json", {}, make_folder=False)
+
+    def has_saved(self) -> bool:
+        return disk.exists(self.records / "saved.json")
+
+    def forget_saved(self) -> None:
+        disk.patiently((self.records / "saved.json").unlink, missing_ok=True)
 
     def request_save(self) -> None:
         write_record(self.records / "save.json", {"request": secrets.token_hex(8)})

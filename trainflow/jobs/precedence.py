@@ -10,7 +10,7 @@ from dataclasses import replace
 from trainflow.config.resources import Resources
 from trainflow.errors import TrainflowError
 from trainflow.jobs.attempts import Outcome
-from trainflow.jobs.folder import JobFolder
+from trainflow.jobs.folder import HELD, JobFolder
 from trainflow.jobs.slurm_queue import SlurmUnavailable, queue_listing
 from trainflow.jobs.slurm_room import Room, largest_array, measure_room
 from trainflow.jobs.watch import Status, observe
@@ -62,7 +62,8 @@ def _lacking_a_place(runs: Sequence[JobFolder], cluster: str | None, *, only_sta
             if submission.number != run.last("submission"):  # It has been refused for good.
                 continue
             if end := run.end(submission.number):
-                lacking += [run] if end.reason != THROTTLED and observe([run])[0].phase.needs_job else []
+                wants_room = end.reason != THROTTLED and end.state != HELD
+                lacking += [run] if wants_room and observe([run])[0].phase.needs_job else []
             elif not last or run.attempt(last).outcome is not Outcome.FINISHED:
                 submitted.append((run, submission))
     queue = queue_listing([submission for _, submission in submitted])

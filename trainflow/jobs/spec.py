@@ -20,6 +20,9 @@ class Limits:
     health_check: list[str] | None = None
     timeout: float | None = None
     """An attempt that takes longer has failed, where one that meets Slurm's time limit goes on."""
+    fall_back: int = 0
+    counts_from: int = 0
+    """The first attempt whose failure counts. Those before it resumed from a checkpoint that has been set aside."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,10 @@ class Training:
     checkpoint_dir: str
     layout: str | dict[str, Any]
     final_step: int | None = None
+    start_args: list[str] = field(default_factory=list)
+    resume_args: list[str] = field(default_factory=list)
+    others: list[str] = field(default_factory=list)
+    """Folders that may lie among the checkpoints, and whose weights are not the trainer's."""
 
 
 @dataclass(frozen=True)

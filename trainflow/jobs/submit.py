@@ -24,7 +24,7 @@ from trainflow.config.resources import Resources
 from trainflow.errors import InputError
 from trainflow.jobs.batch import RUNNER, SCRIPT, Batch, node_runner
 from trainflow.jobs.conflicts import check_consistent
-from trainflow.jobs.folder import NOT_SUBMITTED, REFUSED, End, Executor, JobFolder, Receipt, Submission
+from trainflow.jobs.folder import DEFERRED, HELD, NOT_SUBMITTED, REFUSED, End, Executor, JobFolder, Receipt, Submission
 from trainflow.jobs.local_submit import LocalSubmitter
 from trainflow.jobs.precedence import ahead_of, room_for
 from trainflow.jobs.slurm_room import Room, limits_are_enforced, placed
@@ -79,6 +79,11 @@ def submit(requests: Sequence[tuple[Work, Status]], runs: Sequence[JobFolder] = 
     return refusals
 
 
+def hold(work: Work, status: Status, reason: str) -> None:
+    """Record that work is launched, and is to get its job once what it waits for is there."""
+    _defer(work, status, reason, HELD)
+
+
 def preview(requests: Sequence[tuple[Work, Status]]) -> list[str]:
     """The batch scripts that `submit` would use, but for their random tokens."""
     scripts = []
@@ -124,10 +129,14 @@ def _submit_what_fits(group: Sequence[tuple[Work, Status]], throttle: int, runs:
         _submit_group(group[: room.jobs], throttle)
     for work, status in group[room.jobs :]:
         waits_with = status.submission.spec.work_dir if status.submission and status.phase is Phase.WAITING else None
-        if waits_with != work.spec.work_dir:  # Its record says which code the job is to have.
-            submission = _submission(work, status, _new_token(), "", index=0)
-            if work.folder.add_submission(submission):
-                work.folder.defer(submission.number, room.reason)
+        if waits_with != work.spec.work_dir or status.is_held:  # Its record says which code the job is to have.
+            _defer(work, status, room.reason, DEFERRED)
+
+
+def _defer(work: Work, status: Status, reason: str, state: str) -> None:
+    submission = _submission(work, status, _new_token(), "", index=0)
+    if work.folder.add_submission(submission):
+        work.folder.defer(submission.number, reason, state)
 
 
 def _new_token() -> str:

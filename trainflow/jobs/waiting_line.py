@@ -29,7 +29,7 @@ class WaitingLine:
 
     def admit(self, works: Sequence[Waiter]) -> list[Status]:
         """Those of the waiting works that are to be submitted now. Give the others too, since they count."""
-        waiting = [(resources, status) for resources, status in works if status.phase is Phase.WAITING]
+        waiting = [(resources, one) for resources, one in works if one.phase is Phase.WAITING and not one.is_held]
         live = [resources for resources, status in works if status.phase.is_live]
         if len(waiting) > self._counts[0] or len(live) < self._counts[1]:
             self._pause = 1

@@ -8,9 +8,28 @@ from enum import StrEnum
 
 from trainflow import disk
 from trainflow.errors import TrainflowError
-from trainflow.jobs.attempts import FAILURES, FULL_DISK, INTERRUPTIONS, Attempt, Outcome, reason_to_give_up
+from trainflow.jobs.attempts import (
+    FAILURES,
+    FULL_DISK,
+    INTERRUPTIONS,
+    Attempt,
+    Outcome,
+    reason_to_give_up,
+    unloadable_step,
+)
 from trainflow.jobs.closing import close_abandoned
-from trainflow.jobs.folder import DEFERRED, NOT_SUBMITTED, VANISHED, End, Executor, JobFolder, Submission, Wish, tail
+from trainflow.jobs.folder import (
+    DEFERRED,
+    HELD,
+    NOT_SUBMITTED,
+    VANISHED,
+    End,
+    Executor,
+    JobFolder,
+    Submission,
+    Wish,
+    tail,
+)
 from trainflow.jobs.local_queue import LocalQueue
 from trainflow.jobs.queue import Job, JobState, Presence, Queue
 from trainflow.jobs.slurm_queue import SlurmQueue
@@ -35,7 +54,7 @@ class Phase(StrEnum):
     RETRYING = "retrying"
     """Its job has ended, and it may have another."""
     WAITING = "waiting"
-    """It is to have a job, and Slurm has no room for one just now."""
+    """It is to have a job, and Slurm has no room for one just now, or what it begins with is not there yet."""
     FINISHED = "finished"
     STOPPED_EARLY = "stopped early"
     STOPPED = "stopped"
@@ -76,6 +95,8 @@ class Status:
     """Those of every series, oldest first."""
     error: Exception | None = None
     """What kept its records from being read or written. Its phase is then unknown."""
+    is_held: bool = False
+    """It is waiting for something other than room."""
 
     def __str__(self) -> str:
         job = f" (job {self.job_id})" if self.job_id else ""
@@ -99,6 +120,11 @@ class Status:
     def had_checkpoints(self) -> bool:
         """Whether any attempt ended with a checkpoint on the disk."""
         return any(attempt.last_step is not None for attempt in self.attempts)
+
+    @property
+    def series(self) -> list[Attempt]:
+        """The attempts since the user last launched it."""
+        return [one for one in self.attempts if self.submission and one.series == self.submission.series]
 
     def log_tail(self, lines: int = 20, attempt: Attempt | None = None) -> str:
         """The end of the log that best explains an attempt, by default the last: the failing rank's, or the job's."""
@@ -154,10 +180,14 @@ def phase_after(end: End, attempts: Sequence[Attempt], wish: Wish, limits: Limit
         return Phase.CANCELLED, ""
     if wish is Wish.STOP:
         return Phase.STOPPED, ""
+    if end.state == HELD and not (last and last.outcome is Outcome.REFUSED):
+        return Phase.WAITING, end.reason
     if end.state == DEFERRED:
         return Phase.WAITING, f"Slurm cannot take its job yet: {end.reason}"
     if last and last.outcome in {Outcome.STOPPED_EARLY, Outcome.CANCELLED}:
         return Phase(last.outcome), last.detail
+    if not end.state.startswith("CANCELLED") and (step := unloadable_step(attempts, limits)) is not None:
+        return Phase.RETRYING, f"every attempt from step {step} failed, so the next starts from an earlier checkpoint"
     if reason := reason_to_give_up(attempts, limits):
         return Phase.FAILED, reason
     if end.state.startswith("CANCELLED"):
@@ -217,7 +247,8 @@ def _status(folder: JobFolder, count: int, submission: Submission, state: JobSta
     if end:
         phase, detail = phase_after(end, series, wish, submission.spec.limits)
         ran_last = series[-1].job_id if series and series[-1].submission == submission.number else None
-        return Status(folder, phase, count, submission, ran_last or end.job_id, detail, attempts)
+        is_held = phase is Phase.WAITING and end.state == HELD
+        return Status(folder, phase, count, submission, ran_last or end.job_id, detail, attempts, is_held=is_held)
     state = state or JobState(Presence.UNKNOWN)  # Its end was there a moment ago.
     phase = {Presence.QUEUED: Phase.QUEUED, Presence.RUNNING: Phase.RUNNING}.get(state.presence, Phase.UNKNOWN)
     if phase is Phase.UNKNOWN and series and series[-1].outcome is Outcome.FINISHED:

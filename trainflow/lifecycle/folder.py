@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from trainflow import disk
 from trainflow.checkpoints import Scanner
 from trainflow.checkpoints.unknown import UnknownWeights, unknown_weights
-from trainflow.config.checkpoints import Convert, CustomLayout
+from trainflow.config.checkpoints import Convert, CustomLayout, RollingLayout
 from trainflow.config.fields import RESOLVED, Name
 from trainflow.config.paths import existing_path, local_path, location, naming
 from trainflow.config.store import LogSync, Store
@@ -20,6 +20,7 @@ from trainflow.jobs.interpreter import recorded_python
 from trainflow.runs.ownership import require_original, require_own_checkpoint_dir
 from trainflow.runs.preparing import code_in_use
 from trainflow.runs.run import OWN_FOLDERS, Run, is_run_folder
+from trainflow.runs.stages import read_init
 from trainflow.store.urls import open_backend
 
 
@@ -69,10 +70,15 @@ class CheckpointFolder:
 
     def unknown_weights(self, scanner: Scanner, ended: bool = False) -> UnknownWeights | None:
         """What its scanner passes over, other than what trainflow itself has put there."""
+        return unknown_weights(scanner, self.not_the_trainers(), ended)
+
+    def not_the_trainers(self) -> set[Path]:
+        """The places that hold weights which are no checkpoints."""
         ours = [self.work_dir / name for name in (*OWN_FOLDERS, "evaluations")]
         store = Path((self.store.url or "").removeprefix("file://"))
         assets = [self.convert.assets] if self.convert and self.convert.assets else []
-        return unknown_weights(scanner, {*ours, *assets, store, store / self.name}, ended)
+        given = [Path(init.path)] if self.run and (init := read_init(self.run)) and init.path else []
+        return {*ours, *assets, *given, store, store / self.name}
 
     def converter_options(self) -> dict[str, Any]:
         """Where a user's converter runs, the placeholders that it has, and the Python that an export is checked in."""
@@ -87,7 +93,7 @@ def folder_to_publish(
     directory: Path,
     to: str | None = None,
     name: str | None = None,
-    layout: str | CustomLayout | None = None,
+    layout: str | CustomLayout | RollingLayout | None = None,
     convert: Convert | bool | None = None,
     credentials: str | None = None,
     logs: LogSync | None = None,

@@ -122,6 +122,10 @@ class Inventory:
         """Those on the disk, in the store, or seen before they were deleted. Oldest first."""
         return _oldest_first(self.checkpoints.copy().values())
 
+    def in_use(self) -> list[CheckpointState]:
+        """As `all`, less those that are set aside."""
+        return [state for state in self.all() if state.name not in self.scanner.set_aside]
+
     def local(self) -> list[CheckpointState]:
         """Those on the disk, oldest first."""
         return _oldest_first(self._local.copy().values())
@@ -169,7 +173,7 @@ class Inventory:
             state.local = state.export = None
             if escape(name) in self.tags:
                 self._note_only_stored(state)  # Even if a scan took its deletion, half done, for a change.
-            elif self.folder.run and disk.exists(self.folder.path):
+            elif self.folder.run and disk.exists(self.folder.path) and name not in self.scanner.set_aside:
                 log.warning("%s/%s: not uploaded, since it was deleted first", self.folder.name, name)
                 # Nothing else is left of it, and a later flow has to count it as this one did.
                 write_record(self.folder.work_dir / "lost" / f"{name}.json", {"step": state.id.step})

@@ -37,7 +37,7 @@ class Goal:
 def checkpoint_needs(inventory: Inventory, goal: Goal, *, is_last_try: bool = False) -> Iterator[Need]:
     """Each upload, conversion, evaluation and task of the user's that the goal asks for, and that is not done."""
     local = inventory.local()
-    last = inventory.all()[-1:] if local and goal.scoring is Scoring.BY_SCHEDULE_AND_LAST else []
+    last = inventory.in_use()[-1:] if local and goal.scoring is Scoring.BY_SCHEDULE_AND_LAST else []
     for state in inventory.all() if goal.own_tasks else local:
         if state.passed_over:
             continue

@@ -13,10 +13,12 @@ from trainflow.jobs.watch import Phase
 from trainflow.lifecycle.due import Failure, Need, TaskName
 from trainflow.lifecycle.inventory import InStore, Inventory
 from trainflow.lifecycle.training_jobs import TrainingJob
+from trainflow.lifecycle.unseen import unseen_saves
 from trainflow.runs.training import remedy
 
 _BEHIND = 3
 """Checkpoints that wait for their upload."""
+_FIRST_SEARCH_SECONDS, _SEARCH_SECONDS = 5, 120
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,17 @@ class Notices:
         self._behind_since: str | None = None
         self._newest: str | None = None
         self._backlog: set[str] = set()
+        self._next_search = 0.0
 
     def new(self, failures: Mapping[Need, Failure], waiting: Sequence[str] = ()) -> list[Notice]:
         """Those that have come up since the last call. `waiting` says why Slurm has no room for its other jobs."""
-        found = [*self._of_job(), *self._of_delays(waiting), *self._of_uploads(failures), *self._of_disk()]
+        found = [
+            *self._of_job(),
+            *self._of_delays(waiting),
+            *self._of_uploads(failures),
+            *self._of_disk(),
+            *self._of_weights(),
+        ]
         return self._not_given(found)
 
     def last(self, problems: Sequence[str]) -> list[Notice]:
@@ -67,6 +76,9 @@ class Notices:
         if len(attempts) > 1 and attempts[-2].series == attempts[-1].series:
             before, start = attempts[-2], f"attempt {attempts[-1].number}"
             yield Notice("restarted", start, f"{run.name} restarted, as {start}. The one before: {before}.")
+        for record in self._inventory.scanner.set_aside.values():
+            if record.attempt:
+                yield Notice("fell-back", f"attempt {record.attempt}", f"{run.name} fell back: {record.reason}.")
         if job.problem or status.phase in {Phase.FAILED, Phase.STOPPED_EARLY}:
             advice = remedy(run, status, [state.id.step for state in self._inventory.all()])
             yield Notice("gave-up", self._series(), f"{run.name} cannot go on: {job.problem or status}\n{advice}")
@@ -92,6 +104,17 @@ class Notices:
             self._behind_since = self._behind_since or waiting[0]
             text = f"Uploads of {run.name} are falling behind. Not in the store: {', '.join(waiting[:10])}."
             yield Notice("uploads-behind", self._behind_since, text)
+
+    def _of_weights(self) -> Iterator[Notice]:
+        """Searching costs more than a scan, so it is done less and less often, up to every two minutes."""
+        job, now = self._job, time.monotonic()
+        if job.status.phase is not Phase.RUNNING or not job.status.attempts or now < self._next_search:
+            return
+        age = time.time() - job.status.attempts[-1].started
+        self._next_search = now + min(max(_FIRST_SEARCH_SECONDS, age / 4), _SEARCH_SECONDS)
+        with suppress(TrainflowError, OSError):
+            if text := unseen_saves(self._inventory, job.status):
+                yield Notice("unknown-weights", self._series(), f"{job.run.name}: {text}")
 
     def _of_disk(self) -> Iterator[Notice]:
         local, job = self._inventory.local(), self._job

@@ -13,6 +13,7 @@ from trainflow.jobs.watch import Status
 from trainflow.lifecycle.due import Need, TaskName
 from trainflow.lifecycle.inventory import CheckpointState, InStore, Inventory
 from trainflow.runs.run import Run
+from trainflow.runs.stages import ancestors
 from trainflow.store.manifest import export_name
 
 
@@ -27,7 +28,8 @@ def overview(
     for row in rows:
         row["evaluations"] = {score.evaluation: score.state for score in scored[row["name"]]}
         row["metrics"] = _metrics(scored[row["name"]])
-    uploaded = [row for row in rows if row["uploaded"] == "yes"]
+    in_use = [row for row in rows if not row["set_aside"]]
+    uploaded = [row for row in in_use if row["uploaded"] == "yes"]
     latest = {one.evaluation: one for one in scores if one.state == "done" and not one.checkpoint.origin}
     best = best_of(scores, run.experiment.checkpoints.best)
     return {
@@ -39,12 +41,14 @@ def overview(
         "detached": status.phase.is_live and status.wish is Wish.DETACH,
         "executor": status.submission and status.submission.executor,
         "job_id": status.job_id,
-        "step": rows[-1]["step"] if rows else None,
+        "step": in_use[-1]["step"] if in_use else None,
         "final_step": run.final_step,
         "store": run.store_url,
         "last_upload": {"checkpoint": uploaded[-1]["name"], "step": uploaded[-1]["step"]} if uploaded else None,
         "metrics": _metrics(list(latest.values())),
         "best": best and best.name,
+        "lineage": list(ancestors(run)),
+        "changes": [{"time": one.time, "step": one.step, "differences": one.differences} for one in run.changes],
         "attempts": [_attempt(attempt) for attempt in status.attempts],
         "checkpoints": rows,
     }
@@ -53,6 +57,7 @@ def overview(
 def _row(inventory: Inventory, state: CheckpointState, activity: Mapping[Need, str]) -> dict[str, Any]:
     """`converted` and `uploaded` are `yes`, `no`, `running`, `failed`, `changed` (since the upload) or `unknown`."""
     folder, name = inventory.folder, state.name
+    set_aside = inventory.scanner.set_aside.get(name)
     converted, uploaded = state.export_uploaded, str(state.uploaded)
     if state.export or (converted is InStore.NO and state.local and disk.is_dir(state.work_dir / "exports" / name)):
         converted = InStore.YES
@@ -67,7 +72,8 @@ def _row(inventory: Inventory, state: CheckpointState, activity: Mapping[Need, s
         "uploaded": activity.get(Need(TaskName.UPLOAD, folder.path, name), uploaded),
         "url": None if state.uploaded is InStore.NO else inventory.url_of(name),
         "export_url": inventory.url_of(export_name(name)) if inventory.export_tag(name) else None,
-        "pruned": not state.local,
+        "pruned": not state.local and not set_aside,
+        "set_aside": set_aside and set_aside.reason,
     }
 
 

@@ -7,11 +7,12 @@ from typing import Any
 
 from trainflow.errors import FlowCancelled, FlowFailed
 from trainflow.evaluations.scores import best_of
-from trainflow.jobs.watch import Phase
+from trainflow.jobs.watch import Phase, Status
 from trainflow.lifecycle.due import Failure, Need, TaskName
 from trainflow.lifecycle.inventory import Inventory
 from trainflow.lifecycle.overview import overview
 from trainflow.lifecycle.training_jobs import TrainingJob
+from trainflow.lifecycle.unseen import saved_astray
 from trainflow.runs.training import remedy
 
 log = logging.getLogger(__name__)
@@ -63,7 +64,7 @@ def summarize_training(
         elif phase is not Phase.FINISHED:
             problems.append(_ending(job, inventory))
         else:
-            problems += _passed_over(inventory)
+            problems += _passed_over(inventory, job.status)
         if inventory.knows_store and job.last_step > inventory.newest_step:
             where = f"neither in {inventory.scanner.directory} nor in its store"
             problems.append(f"{run.name}: its job saved step {job.last_step}, which is {where}.")
@@ -97,7 +98,7 @@ def summarize_evaluations(inventories: Sequence[Inventory], failures: Mapping[Ne
     return summary
 
 
-def _passed_over(inventory: Inventory) -> list[str]:
+def _passed_over(inventory: Inventory, status: Status) -> list[str]:
     """Of a run that has finished. It is a problem if it saved weights, and none were taken for a checkpoint."""
     name, scanner = inventory.folder.name, inventory.scanner
     unknown = inventory.folder.unknown_weights(scanner, ended=True)
@@ -106,6 +107,8 @@ def _passed_over(inventory: Inventory) -> list[str]:
     elif unknown:
         way_out = unknown.remedy("checkpoints.dir", "checkpoints.layout")
         return [f"{name} finished, and nothing of it is uploaded. {unknown} {way_out}"]
+    elif not inventory.checkpoints and (astray := saved_astray(inventory, status)):
+        return [f"{name} finished, and nothing of it is uploaded. {astray}"]
     elif not inventory.checkpoints:
         where = f"{scanner.directory} has {scanner.describe()}"
         log.warning("%s finished, but %s. See checkpoints.dir and checkpoints.layout.", name, where)
@@ -118,5 +121,5 @@ def _shortened(problems: Sequence[str]) -> str:
 
 
 def _ending(job: TrainingJob, inventory: Inventory) -> str:
-    steps = [state.id.step for state in inventory.all()]
+    steps = [state.id.step for state in inventory.in_use()]
     return f"{job.run.name} {job.status}\n{remedy(job.run, job.status, steps)}"

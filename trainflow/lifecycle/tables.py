@@ -11,6 +11,8 @@ from trainflow.evaluations.scores import Score
 Overview = Mapping[str, Any]
 Table = list[dict[str, str]]
 
+_CAME = {"from": "went on from", "init_from": "began with"}
+
 
 def runs_table(runs: Sequence[Overview]) -> Table:
     """A row for each run."""
@@ -36,7 +38,9 @@ def checkpoints_table(runs: Sequence[Overview]) -> Table:
     return [
         {
             **_run_column(run, runs),
-            "checkpoint": row["name"] + " (best)" * (row["name"] == run["best"]),
+            "checkpoint": row["name"]
+            + " (best)" * (row["name"] == run["best"])
+            + " (set aside)" * bool(row["set_aside"]),
             "step": str(row["step"]),
             "saved": clock(row["saved"]),
             "converted": row["converted"],
@@ -68,6 +72,20 @@ def attempts_table(runs: Sequence[Overview]) -> Table:
         for run in runs
         for attempt in run["attempts"]
     ]
+
+
+def history_table(runs: Sequence[Overview]) -> Table:
+    """A row for each run or checkpoint that a run came from, oldest first, and then for each setting that changed."""
+    rows = []
+    for run in runs:
+        for one in reversed(run["lineage"]):
+            step = "" if one["step"] is None else f"@{one['step']}"
+            what = f"{one['run']} {_CAME[one['how']]} {one['source']}{step}"
+            rows.append({**_run_column(run, runs), "when": "", "at step": "", "history": what})
+        for change in run["changes"]:
+            moment = {**_run_column(run, runs), "when": clock(change["time"]), "at step": str(change["step"])}
+            rows += [{**moment, "history": difference} for difference in change["differences"]]
+    return rows
 
 
 def scores_table(scores: Sequence[Score]) -> Table:

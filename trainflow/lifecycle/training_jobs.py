@@ -8,9 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainflow import disk
+from trainflow.errors import InputError
 from trainflow.jobs.attempts import FAILURES, fruitless_failures
 from trainflow.jobs.control import enforce_wishes
-from trainflow.jobs.folder import Wish, readable
+from trainflow.jobs.folder import HELD, JobFolder, Wish, readable
 from trainflow.jobs.waiting_line import WaitingLine
 from trainflow.jobs.watch import Phase, Status
 from trainflow.jobs.watcher import Watcher
@@ -18,6 +19,7 @@ from trainflow.runs.flow_records import watched_runs
 from trainflow.runs.launch import Action, Launch
 from trainflow.runs.output import Follower
 from trainflow.runs.run import Run
+from trainflow.runs.stages import Init, read_init, why_wait
 
 log, output = logging.getLogger(__name__), logging.getLogger("trainflow.output")
 
@@ -26,6 +28,7 @@ LONGEST_BACKOFF = 60
 SILENT_SECONDS = 600
 """How long a run may be unknown before someone is told."""
 _MOST_LINES = 20
+_STAGE_SECONDS = 2
 
 
 def backoff(failures: int) -> float:
@@ -43,7 +46,7 @@ class TrainingJob:
         self.full_disk = ""
         """The last error that came of a full disk or quota."""
         self.is_admitted = False
-        """It is waiting, and Slurm now has room for it."""
+        """It is waiting, and Slurm now has room for it, or what it begins with is there."""
         self.delay = ""
         """What someone is to be told of the flow's runs that Slurm holds up. One run tells of them all."""
         self._unknown_since: float | None = None
@@ -72,7 +75,8 @@ class TrainingJob:
     def is_held_up(self) -> bool:
         """Whether Slurm has turned it away, or has long said nothing of it."""
         is_silent = self._unknown_since is not None and time.monotonic() - self._unknown_since > SILENT_SECONDS
-        return not self.is_over and (self.status.phase is Phase.WAITING or is_silent)
+        lacks_room = self.status.phase is Phase.WAITING and not self.status.is_held
+        return not self.is_over and (lacks_room or is_silent)
 
     def update(self, status: Status) -> None:
         """Take in a new observation."""
@@ -97,8 +101,7 @@ class TrainingJob:
             return None
         if self._failed_at is None:
             self._failed_at = now
-        series = [one for one in status.attempts if status.submission and one.series == status.submission.series]
-        return self._failed_at + backoff(len(fruitless_failures(series)) + self._failed_submissions)
+        return self._failed_at + backoff(len(fruitless_failures(status.series)) + self._failed_submissions)
 
     def relaunch(self) -> Launch:
         """What `submit_job` takes to give it a new job, with the same code."""
@@ -136,6 +139,7 @@ class TrainingJobs:
         self.of = {run.folder: TrainingJob(run, status) for run, status in zip(runs, statuses, strict=True)}
         """By the run's folder."""
         self._line, self._is_delayed = WaitingLine(watched_runs, is_training=True), False
+        self._next_look_at_stages = 0.0
         self._output = Follower(runs[0].jobs, attempt=len(statuses[0].attempts) or 1) if len(runs) == 1 else None
 
     def give_up(self, refusals: Mapping[Path, str]) -> None:
@@ -158,6 +162,25 @@ class TrainingJobs:
         self._tell_news()
         for status in self._line.admit([(job.run.experiment.resources, job.status) for job in live]):
             self.of[status.folder.path].is_admitted = True
+        self._admit_held([job for job in live if job.status.is_held and not job.is_admitted])
+
+    def _admit_held(self, held: Sequence[TrainingJob]) -> None:
+        """Those whose `init_from` is there, or never will be. `submit_job` finds out which."""
+        if not held or time.monotonic() < self._next_look_at_stages:
+            return
+        self._next_look_at_stages = time.monotonic() + _STAGE_SECONDS
+        waiting: dict[Init | None, list[TrainingJob]] = {}
+        for job in held:
+            waiting.setdefault(read_init(job.run), []).append(job)
+        for init, jobs in waiting.items():
+            try:
+                reason = init and why_wait(init, self._watcher.poll([JobFolder(Path(init.source))])[0])
+            except InputError:
+                reason = None
+            for job in jobs:
+                job.is_admitted = not reason
+                if reason and reason != job.status.detail and job.status.submission:
+                    job.run.jobs.defer(job.status.submission.number, reason, HELD)
 
     def _note_delay(self, held_up: Sequence[TrainingJob]) -> None:
         """The last in line tells, since a later flow that finds the sweep still waiting finds that one too."""

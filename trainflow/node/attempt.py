@@ -12,17 +12,20 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from trainflow import disk
-from trainflow.checkpoints.completion import STRAGGLER_SECONDS
+from trainflow.checkpoints import Checkpoint
+from trainflow.checkpoints.keeper import Trainer
 from trainflow.errors import TransientError
 from trainflow.jobs.attempts import FULL_DISK, Attempt, Outcome, reason_to_give_up
-from trainflow.jobs.closing import closed, complete_checkpoints, is_settling
+from trainflow.jobs.closing import closed
 from trainflow.jobs.folder import JobFolder, Submission, Wish
 from trainflow.node import family
 from trainflow.node.hang import HangDetector, Stopwatch
 from trainflow.node.hosts import Child, Host
 from trainflow.node.insisting import insist
-from trainflow.node.judging import all_done, judge_attempt
+from trainflow.node.judging import judge_attempt
 from trainflow.node.reports import Ending, Reports, Start, stamp
+from trainflow.node.saves import SaveWatcher
+from trainflow.node.starting import CannotStart, checkpoints_to_start_from
 from trainflow.processes import free_port
 
 log = logging.getLogger(__name__)
@@ -64,6 +67,7 @@ class AttemptRunner:
         self._stopwatch = Stopwatch()
         self._next_look = 0.0
         self._hang: HangDetector | None = None
+        self._saves: SaveWatcher | None = None
         self._is_on_record = True
 
     def run(self) -> Attempt:
@@ -77,19 +81,28 @@ class AttemptRunner:
     def _run(self) -> Attempt:
         if not self._insist(lambda: self.folder.add_attempt(self.attempt)):
             raise FileExistsError(f"another job has started attempt {self.attempt.number}")
-        self._insist(self._prepare)
+        try:
+            checkpoints = self._insist(self._prepare)
+        except CannotStart as refusal:
+            checkpoints = []
+            self._update(outcome=refusal.outcome, detail=str(refusal))
         self.folder.unmark_full_disk(self.submission.token)
-        if self.limits.health_check:
+        if self.limits.health_check and not self.attempt.outcome:
             self._run_tasks("health")
             if unhealthy := self._insist(self.reports.unhealthy):
                 evidence = "; ".join(f"on {node}, {evidence}" for node, evidence in unhealthy.items())
                 self._update(outcome=Outcome.UNHEALTHY, detail=evidence, bad_nodes=unhealthy)
         if not self.attempt.outcome:
             self._hang = self._hang_detector()
+            if self.spec.training:
+                self._saves = SaveWatcher(self.folder, self.spec.training, checkpoints, self._is_trainer_running)
+                self._saves.start()
             self._run_tasks("task")
         if not family.kill_all(family.mark(self.folder.path, self.attempt.number)):
             here = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
             self._update(bad_nodes=self.attempt.bad_nodes | {here: family.UNKILLABLE})
+        if self._saves:
+            self._take_last_save(self._saves)
         self._insist(self._close)
         self.folder.unmark_full_disk(self.submission.token)
         log.info("Attempt %s: %s", self.attempt.number, self.attempt)
@@ -98,8 +111,6 @@ class AttemptRunner:
     def _close(self) -> None:
         self._look_at_output()
         exits = self.reports.exits()
-        if all_done(exits, self.submission):
-            self._let_checkpoints_settle()
         attempt = closed(self.attempt, self.spec.training)
         attempt = replace(attempt, bad_nodes=self.reports.unhealthy() | attempt.bad_nodes)
         attempt = replace(attempt, **judge_attempt(attempt, exits, self.submission))
@@ -109,28 +120,43 @@ class AttemptRunner:
         self.folder.write_attempt(attempt)
         self.attempt = attempt
 
-    def _let_checkpoints_settle(self) -> None:
-        """The last may have no marker, and it decides whether the plan was met."""
-        deadline = time.monotonic() + STRAGGLER_SECONDS + 5
-        while is_settling(self.spec.training) and not self.signals.terminated and time.monotonic() < deadline:
-            time.sleep(1)
+    def _is_trainer_running(self) -> bool:
+        return not self.attempt.outcome and self._deadline == float("inf")
+
+    def _take_last_save(self, saves: SaveWatcher) -> None:
+        """It decides whether the plan was met, and a flow can upload it while the job is queued again."""
+        exited_well = self._insist(lambda: self.reports.exited_well(self.submission.tasks))
+        saves.finish(Trainer.EXITED_WELL if exited_well else Trainer.FAILED, self._must_end)
+        if saves.lower and self.attempt.outcome is not Outcome.CANCELLED:
+            self._update(outcome=Outcome.STARTED_OVER, detail=saves.explain())
+            if not self._insist(lambda: self.folder.has_attempt(self.attempt.number + 1)):
+                self._insist(lambda: saves.undo(self.attempt.number))
+        if self.signals.terminated and self.attempt.outcome is Outcome.INTERRUPTED:  # It came during a long copy.
+            self._insist(self._look)
 
     def _insist(self, work: Callable[[], R]) -> R:
-        return insist(work, self.folder, self.submission.token, lambda: self.signals.terminated)
+        return insist(work, self.folder, self.submission.token, self._must_end)
 
-    def _prepare(self) -> None:
+    def _must_end(self) -> bool:
+        return self.signals.terminated
+
+    def _prepare(self) -> list[Checkpoint]:
         """Wait out what is left of earlier attempts, whose tasks end as they see ours, then pick the checkpoint."""
         self.folder.mend_submission(self.submission)
         for earlier in self.folder.attempts()[-4:-1]:
             family.kill_all(family.mark(self.folder.path, earlier.number))
             if earlier.number == self.attempt.number - 1 or not earlier.first_output:
                 Reports(self.folder, earlier.number).await_silence()
-        if checkpoints := complete_checkpoints(self.spec.training):
-            self._update(resume_from=str(checkpoints[-1].path), resume_step=checkpoints[-1].step)
-        number, resume_from = self.attempt.number, self.attempt.resume_from
+        number, training = self.attempt.number, self.spec.training
+        checkpoints = checkpoints_to_start_from(self.folder, training, number, self._must_end) if training else []
+        if checkpoints:
+            self._update(resume_from=str(checkpoints[-1].trainers_path), resume_step=checkpoints[-1].step)
+            self.folder.note_saved()
+        resume_from = self.attempt.resume_from
         values = self.spec.values | {
             "attempt": str(number),
             "resume_from": resume_from,
+            "resume_step": str(checkpoints[-1].step) if checkpoints else "",
             "resuming": "1" if resume_from or number > 1 else "",
             "heartbeat": str(self.reports.heartbeat),
             "signal": self.limits.signal,
@@ -143,6 +169,7 @@ class AttemptRunner:
             disk.make_folder(logs, parents=False)  # One by one, so that a run that was just deleted stays so.
         self.reports.write_start(Start(self.spec.work_dir, values))
         log.info("Attempt %s, in job %s, starts from %s", number, self.host.job_id, resume_from or "the beginning")
+        return checkpoints
 
     def _hang_detector(self) -> HangDetector | None:
         if not self.limits.hang_timeout:
@@ -203,6 +230,8 @@ class AttemptRunner:
             self._end(Outcome.CANCELLED, "", Ending(min(self.limits.grace, _SHORT_GRACE)))
         elif wish is Wish.STOP:
             self._end(Outcome.STOPPED, "", Ending(self.limits.grace))
+        elif self._saves and self._saves.lower:  # With no time to save, which would write over more.
+            self._end(Outcome.STARTED_OVER, self._saves.explain(), Ending(0))
         elif is_superseded(self.folder, self.submission):
             self._end(Outcome.STOPPED, "a later job took over", Ending(self.limits.grace))
         elif self.limits.timeout and seconds > self.limits.timeout:

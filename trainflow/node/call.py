@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 _NUMBERS = {"attempt", "local_rank", "master_port", "node_count", "node_rank", "rank", "step", "world_size"}
-_NUMBERS |= {"local_world_size"}
+_NUMBERS |= {"local_world_size", "resume_step"}
 
 
 class _Floats(ast.NodeTransformer):

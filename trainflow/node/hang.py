@@ -7,9 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainflow import disk
+from trainflow.jobs.folder import OWN_FOLDERS
 from trainflow.node.reports import stamp
 
-_OURS = {"code", "evaluations", "exports", "jobs", "publishing", "reports", "restored", "results"}
+_OURS = {*OWN_FOLDERS, ".trainflow", "evaluations", "reports"}
 _CACHED_NS = 120 * 10**9
 
 

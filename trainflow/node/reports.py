@@ -49,6 +49,9 @@ class Reports:
     def start(self) -> Start:
         return Start(**read_record(self.path / "start.json"))
 
+    def has_start(self) -> bool:
+        return disk.exists(self.path / "start.json")
+
     def write_ending(self, ending: Ending) -> None:
         self._write("ending.json", asdict(ending))
 
@@ -63,6 +66,11 @@ class Reports:
     def exits(self) -> list[Exit]:
         """The earliest first."""
         return sorted((Exit(**fields) for fields in self._all("exit")), key=lambda one: one.time)
+
+    def exited_well(self, tasks: int) -> bool:
+        """Whether every task's command has exited with 0, of its own accord or when it was told to."""
+        exits = self.exits()
+        return len(exits) == tasks and not any(report.status for report in exits)
 
     def write_unhealthy(self, rank: int, node: str, evidence: str) -> None:
         self._write(f"unhealthy-{rank}.json", {"node": node, "evidence": evidence})

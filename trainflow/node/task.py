@@ -56,6 +56,11 @@ class Task:
         self.rank, self.node = self.place.rank, os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         self.start = self._insist(self.reports.start)
         self.values = self.start.values | {name: str(number) for name, number in asdict(self.place).items()}
+        self._command = self.spec.command
+        if training := self.spec.training:
+            self._command = self._command + (
+                training.resume_args if self.values["resume_from"] else training.start_args
+            )
         self.mark = family.mark(folder.path, attempt, self.rank)
         self.log_path = folder.rank_log(attempt, self.rank)
         self._beat_due = 0.0
@@ -72,7 +77,7 @@ class Task:
             try:
                 with self._work_dir() as work_dir:
                     if not self.signalled:
-                        status = self._supervise(self._spawn(self.spec.command, work_dir, log))
+                        status = self._supervise(self._spawn(self._command, work_dir, log))
             except OSError as error:
                 status = _CANNOT_START
                 with suppress(OSError):
@@ -143,7 +148,7 @@ class Task:
         environment["TORCHELASTIC_ERROR_FILE"] = str(self.log_path.with_name(f"error-{self.rank}.json"))
         environment |= {name: fill(value, values) for name, value in self.spec.env.items()}
         arguments = [fill(argument, values) for argument in command]
-        if self.rank == 0 and self.spec.training and command is self.spec.command:
+        if self.rank == 0 and self.spec.training and command is self._command:
             record_python(self.folder, arguments, environment, self.start.work_dir)
         return disk.patiently(
             lambda: subprocess.Popen(

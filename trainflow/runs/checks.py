@@ -123,7 +123,7 @@ def check_store(run: Run, credentials: Credentials | None) -> str:
 def check_data(run: Run) -> str:
     if not (data := run.experiment.data):
         return "the trainer finds its own"
-    plan = read_if_there(run.plan_file) or make_plan(data, run.identity.world_size).to_json()
+    plan = read_if_there(run.plan_file) or make_plan(data, run.world_size).to_json()
     shards = {source["shards"][0] for segment in plan["segments"] for source in segment["sources"] if source["shards"]}
     if missing := sorted(shard for shard in shards if shard.startswith("/") and not disk.exists(Path(shard))):
         raise InputError(f"{missing[0]} is in a manifest, and not on the disk. Rebuild it with `trainflow manifest`.")

@@ -12,18 +12,19 @@ from trainflow.config import load_experiments, vjepa
 from trainflow.config.experiment import Experiment
 from trainflow.config.loading import before_relocation, relocated
 from trainflow.config.paths import existing_path, naming
-from trainflow.config.signature import differences
 from trainflow.errors import InputError, TrainflowError
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.submit import check_resources
 from trainflow.jobs.watch import Phase, Status, observe
 from trainflow.jobs.watcher import poll_seconds
 from trainflow.records import is_on_record
+from trainflow.runs.changing import Changes, changes_of, listed, refusal
 from trainflow.runs.code import Freezer, last_copy
 from trainflow.runs.lineage import Successor, current_folder, last_successor, next_successor
 from trainflow.runs.named_paths import path_warnings
 from trainflow.runs.ownership import original_of, require_original, require_own_checkpoint_dirs
 from trainflow.runs.run import CONFIG, SUCCESSOR, Identity, Origin, Run, read_identity
+from trainflow.runs.stages import Init, find_inits
 
 
 class Mode(StrEnum):
@@ -71,6 +72,9 @@ class Launch:
         self.has_its_number = False
         """Whether its successor is on record, so that a retry does not take that for another launch's."""
         self.sweep: Path | None = None
+        self.changes: Changes | None = None
+        """What its next job is to do otherwise, until that is on record."""
+        self.init: Init | None = None
         self.code: Path | None = None
         """The copy that a new job is to start in, once there is one."""
         self.refusal: TrainflowError | None = None
@@ -84,7 +88,10 @@ class Launch:
 
     @property
     def needs_plan(self) -> bool:
-        return self.run.experiment.data is not None and not is_on_record(self.run.plan_file)
+        run = self.run
+        if self.changes or (run.changes and run.changes[-1].plan):
+            return False  # It follows from the one before.
+        return run.experiment.data is not None and not is_on_record(run.plan_file)
 
 
 @dataclass(frozen=True)
@@ -94,6 +101,7 @@ class Request:
     mode: Mode = Mode.LAUNCH
     from_step: int | None = None
     use_fname_as_folder: bool = False
+    accept_changes: bool = False
 
     @property
     def paths(self) -> list[Path]:
@@ -133,7 +141,11 @@ def decide(request: Request) -> Decision:
         launch.sweep, experiment = one.sweep, launch.run.experiment
         if launch.takes_code:
             warnings += path_warnings(experiment, freezer.sources(experiment))
-    require_own_checkpoint_dirs([launch.run for launch in launches])
+    runs = [launch.run for launch in launches]
+    require_own_checkpoint_dirs(runs)
+    inits = find_inits([launch.run for launch in launches if launch.action is not Action.ATTACH], beside=runs)
+    for launch in launches:
+        launch.init = inits.get(launch.run.folder)
     submitted = [launch.run.experiment.resources for launch in launches if launch.action is not Action.ATTACH]
     for resources in {resources.model_dump_json(): resources for resources in submitted}.values():
         check_resources(resources)
@@ -142,22 +154,8 @@ def decide(request: Request) -> Decision:
 
 def require_same_run(run: Run) -> None:
     """Refuse settings under which the trainer would resume from checkpoints that other settings wrote."""
-    first, experiment = run.first_experiment, run.experiment
-    changes = differences(first, experiment)
-    # Format 1 counted no GPUs that `sbatch` asked for, so its number may be another than the same settings give now.
-    ranks = run.identity.world_size, first.resources.world_size
-    if run.identity.steps and experiment.resources.world_size not in ranks:
-        changes.append(
-            f"ranks, which its plan is made for: {run.identity.world_size} -> {experiment.resources.world_size}"
-        )
-    if _checkpoint_place(first) != _checkpoint_place(experiment):
-        changes.append(f"checkpoints.dir: {first.checkpoint_dir} -> {experiment.checkpoint_dir}")
-    if changes:
-        raise InputError(
-            f"{run.folder} holds a run with other settings:" + "".join(f"\n  {line}" for line in changes) + "\n"
-            "Give this one another name, or start anew with --fresh. A key that does not change the training may go "
-            "into signature_exclude."
-        )
+    if changes := changes_of(run):
+        raise refusal(run, changes)
 
 
 def _wanted(request: Request) -> list[_Wanted]:
@@ -203,13 +201,31 @@ def _launch(wanted: _Wanted, status: Status, request: Request) -> Launch:
     if identity:
         run = Run(experiment, identity)
         require_original(run)
-        require_same_run(run)
-        return Launch(run, status, action)
+        return _going_on(run, status, action, request)
     _require_usable(experiment.run_dir)
     origin = wanted.successor.origin if wanted.successor else None
     run = Run(experiment, Identity.of(experiment, base, origin))
     require_original(run)
     return Launch(run, status, action)
+
+
+def _going_on(run: Run, status: Status, action: Action, request: Request) -> Launch:
+    """A run that exists. Other settings give it a new job, whatever its last one came to."""
+    changes = changes_of(run)
+    if not changes or (status.phase is Phase.FINISHED and not changes.need_consent and not changes.extends):
+        return Launch(run, status, action)
+    if changes.need_consent and not request.accept_changes:
+        raise refusal(run, changes)
+    if status.phase.is_live and action is not Action.REPLACE:
+        raise InputError(
+            f"{run.name} is {status}, with other settings:{listed(changes)}\n"
+            "To have that job save and stop, and go on with these, add --replace."
+        )
+    if action not in {Action.REPLACE, Action.RESUBMIT}:
+        action = Action.RESUBMIT if changes.need_consent else Action.SUBMIT
+    launch = Launch(run, status, action)
+    launch.changes = changes
+    return launch
 
 
 def _new_run(wanted: _Wanted, status: Status, from_step: int | None) -> Launch:
@@ -241,8 +257,3 @@ def _require_usable(folder: Path) -> None:
     nearest = next(path for path in (folder, *folder.parents) if disk.exists(path, follow_links=False))
     if not disk.is_dir(nearest) or not disk.allows(nearest, os.W_OK):
         raise InputError(f"run_dir: {nearest} is not a folder that you can write to. Choose another.")
-
-
-def _checkpoint_place(experiment: Experiment) -> Path:
-    folder = experiment.checkpoint_dir
-    return folder.relative_to(experiment.run_dir) if folder.is_relative_to(experiment.run_dir) else folder.resolve()

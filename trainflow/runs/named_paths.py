@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from trainflow.config.experiment import Experiment
-from trainflow.config.program import Program
+from trainflow.config.program import Program, Trainer
 from trainflow.config.validation import texts_in
 from trainflow.runs.sources import Sources
 
@@ -30,7 +30,8 @@ def path_warnings(experiment: Experiment, sources: Sources) -> list[str]:
 
 def _words(program: Program) -> Iterator[str]:
     yield from texts_in(program.params)
-    for argument in program.command or ():
+    further = (*program.start_args, *program.resume_args) if isinstance(program, Trainer) else ()
+    for argument in (*(program.command or ()), *further):
         # A path may hold `=` itself, as Lightning's names do.
         yield argument if argument.startswith("/") else argument.partition("=")[2] or argument
 

@@ -16,15 +16,24 @@ from trainflow.runs.lineage import add_successor, remove_successor
 from trainflow.runs.ownership import claim_checkpoint_dir, release_checkpoint_dir
 from trainflow.runs.registry import register
 from trainflow.runs.run import Run, read_identity
+from trainflow.runs.stages import read_init, write_init
+from trainflow.shards import make_plan
 
 
 def inherited_plan(run: Run) -> dict[str, Any] | None:
-    """A run that starts from another's checkpoint keeps its plan, unless the data or the ranks were changed."""
+    """A run that starts from another's checkpoint goes on with its plan, unless the data were changed."""
     if not (origin := run.identity.origin) or not read_identity(Path(origin.folder)):
         return None
     old = Run.open(Path(origin.folder))
-    same = (old.experiment.data, old.identity.world_size) == (run.experiment.data, run.identity.world_size)
-    return read_if_there(old.plan_file) if same else None
+    data, plan = run.experiment.data, read_if_there(old.plan_file)
+    if not data or not plan or old.experiment.data != data:
+        return None
+    if old.world_size == run.world_size and origin.step >= old.planned_from:
+        return plan
+    if origin.step not in old.steps[:-1]:
+        return None
+    trained = [segment for segment in plan["segments"] if segment["step"] <= origin.step]
+    return make_plan(data, run.world_size, {**plan, "segments": trained}).to_json()
 
 
 def data_to_plan(launches: Sequence[Launch]) -> dict[tuple[Data, int], list[Path]]:
@@ -32,7 +41,7 @@ def data_to_plan(launches: Sequence[Launch]) -> dict[tuple[Data, int], list[Path
     wanted: dict[tuple[Data, int], list[Path]] = {}
     for run in (launch.run for launch in launches if launch.needs_plan):
         if run.experiment.data and not inherited_plan(run):
-            wanted.setdefault((run.experiment.data, run.identity.world_size), []).append(run.folder)
+            wanted.setdefault((run.experiment.data, run.world_size), []).append(run.folder)
     return wanted
 
 
@@ -51,14 +60,18 @@ def prepare(launch: Launch, plan: Mapping[str, Any] | None, freezer: Freezer) ->
             require_same_run(run)
     else:
         run.mend_record()
-    run.write_config()
+    if not launch.changes:  # Those are written once the run has no job.
+        run.write_config()
+        run.install_plan()
+    if launch.init and not read_init(run):
+        write_init(run, launch.init)
     try:
         claim_checkpoint_dir(run)
     except InputError:
         discard(launch)
         raise
     if plan:
-        if steps != run.identity.steps:
+        if steps != run.steps:
             raise InputError(f"{run.plan_file} is lost, and the data now give another plan. Restore it, or use --from.")
         run.freeze_plan(plan)
     if launch.action is not Action.ATTACH:

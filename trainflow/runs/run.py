@@ -2,7 +2,9 @@
 
 run.json       who it is, with the settings of its first launch: created once, by one process
 config.yaml    the resolved settings of the last launch
-plan.json      the shard plan, frozen
+plan.json      the shard plan, frozen until a change makes another
+changes/       each change of its settings since
+init.json      what `init_from` means; init/ holds that checkpoint
 code/N/        a frozen copy of the code; code/N.json and code/N.diff say where it came from
 checkpoints/  exports/  evaluations/  reports/  logs/  jobs/  results/
 """
@@ -23,6 +25,7 @@ from trainflow.config.loading import moved_to
 from trainflow.config.signature import signature
 from trainflow.config.validation import texts_in, validate
 from trainflow.errors import InputError
+from trainflow.jobs.folder import OWN_FOLDERS as OWN_FOLDERS
 from trainflow.jobs.folder import JobFolder
 from trainflow.records import (
     TornRecord,
@@ -33,10 +36,9 @@ from trainflow.records import (
     warn_once,
     write_atomically,
 )
+from trainflow.runs.history import Change, install_plan, read_changes
 
 RECORD, CONFIG, PLAN = "run.json", "config.yaml", "plan.json"
-OWN_FOLDERS = "checks", "code", "exports", "jobs", "publishing", "restored", "results"
-"""Those that hold nothing of the trainer's."""
 SUCCESSOR = re.compile(r"(.+?)-(\d{8}-\d{6}(?:-\d+)?)")
 """The name of a folder that `--fresh` or `--from` made: its base, and its suffix."""
 
@@ -95,6 +97,7 @@ class Run:
         self.folder, self.name = experiment.run_dir, identity.name
         self.jobs = JobFolder(self.folder)
         self.plan_file, self.reports = self.folder / PLAN, self.folder / "reports"
+        self.changes = read_changes(self.folder)
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r})"
@@ -104,7 +107,7 @@ class Run:
         """The run with the settings of its last launch. It may have been moved since."""
         if not (identity := read_identity(folder)):
             raise InputError(f"{folder} is not the folder of a run. Launch one with `trainflow pretrain CONFIG`.")
-        document = _last_settings(folder) or parse_document(identity.settings, str(folder / RECORD))
+        document = _last_settings(folder) or _accepted_settings(folder, identity, read_changes(folder))
         experiment = _stored_experiment(document, overrides)
         if experiment.run_dir.resolve() != folder.resolve():
             experiment = moved_to(experiment, folder.absolute())
@@ -112,12 +115,32 @@ class Run:
 
     @property
     def first_experiment(self) -> Experiment:
-        document = parse_document(self.identity.settings, str(self.folder / RECORD))
+        return validate(Experiment, _accepted_settings(self.folder, self.identity, []), self.folder, lambda path: True)
+
+    @property
+    def accepted_experiment(self) -> Experiment:
+        """The settings of its last change, or else of its first launch."""
+        document = _accepted_settings(self.folder, self.identity, self.changes)
         return validate(Experiment, document, self.folder, lambda path: True)
 
     @property
+    def steps(self) -> list[int]:
+        """The step that ends each segment of its plan."""
+        return (self.changes[-1] if self.changes else self.identity).steps
+
+    @property
+    def world_size(self) -> int:
+        """The ranks that its plan is made for."""
+        return (self.changes[-1] if self.changes else self.identity).world_size
+
+    @property
+    def planned_from(self) -> int:
+        """Before this step, its plan may be for other ranks or other data."""
+        return self.changes[-1].planned_from if self.changes else 0
+
+    @property
     def final_step(self) -> int | None:
-        return self.identity.steps[-1] if self.identity.steps else None
+        return self.steps[-1] if self.steps else None
 
     @property
     def store_url(self) -> str:
@@ -130,7 +153,7 @@ class Run:
             "run_dir": str(self.folder),
             "checkpoint_dir": str(self.experiment.checkpoint_dir),
             "config_dir": str(self.experiment.config_dir),
-            "plan": str(self.plan_file) if self.identity.steps else "",
+            "plan": str(self.plan_file) if self.steps else "",
         }
 
     def scanner(self) -> Scanner:
@@ -145,6 +168,15 @@ class Run:
 
     def freeze_plan(self, plan: Mapping[str, Any]) -> None:
         ensure_record(self.plan_file, plan)
+
+    def install_plan(self) -> None:
+        """That of its last change, if one has made a plan."""
+        if self.changes and (name := self.changes[-1].plan):
+            disk.patiently(install_plan, self.folder, name, self.plan_file)
+
+    def is_outdated(self) -> bool:
+        """Whether another launch has changed its settings since it was opened."""
+        return read_changes(self.folder) != self.changes
 
     def write_config(self) -> None:
         text = dump_document(self.experiment.resolved()).encode()
@@ -190,6 +222,10 @@ def pair_folders_in(definition: Path, only: Collection[str] | None = None) -> li
     """As `pair_folders`, of one evaluation in one form."""
     paths = disk.glob(definition, "*/") if only is None else (definition / name for name in only)
     return [folder for folder in map(JobFolder, paths) if disk.is_dir(folder.records)]
+
+
+def _accepted_settings(folder: Path, identity: Identity, changes: Sequence[Change]) -> Value:
+    return parse_document((changes[-1] if changes else identity).settings, str(folder / RECORD))
 
 
 def _last_settings(folder: Path) -> Value | None:

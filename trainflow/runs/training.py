@@ -2,26 +2,38 @@
 
 import logging
 import shlex
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainflow.checkpoints.going_back import take_back
 from trainflow.config.recovery import Recovery
-from trainflow.jobs.attempts import Attempt, Outcome, fruitless_failures
+from trainflow.jobs.attempts import NEEDS_A_PERSON, Attempt, Outcome, fruitless_failures
 from trainflow.jobs.bad_nodes import avoiding, bad_nodes
 from trainflow.jobs.spec import Limits, Spec, Training
 from trainflow.jobs.watch import Phase, Status
 from trainflow.jobs.work import Work, command_and_files
 from trainflow.runs.run import Run
+from trainflow.runs.stages import read_init
 
 log = logging.getLogger(__name__)
 
 
-def training_work(run: Run, code: Path, attempts: Sequence[Attempt] = ()) -> Work:
-    experiment = run.experiment
-    command, files = command_and_files(experiment.trainer, run.values)
-    training = Training(str(experiment.checkpoint_dir), experiment.checkpoints.layout_spec, run.final_step)
-    limits, env = _limits(experiment.recovery), experiment.trainer.env
-    spec = Spec(command, str(code), env, run.values, limits, training, experiment.code.node_local)
+def training_work(run: Run, code: Path, attempts: Sequence[Attempt] = (), counts_from: int = 0) -> Work:
+    """`counts_from` is that of its `Limits`."""
+    experiment, trainer = run.experiment, run.experiment.trainer
+    values = run.values | {"init_from": init.path if (init := read_init(run)) else ""}
+    command, files = command_and_files(trainer, values)
+    training = Training(
+        checkpoint_dir=str(experiment.checkpoint_dir),
+        layout=experiment.checkpoints.layout_spec,
+        final_step=run.final_step,
+        start_args=list(trainer.start_args),
+        resume_args=list(trainer.resume_args),
+        others=[str(folder) for folder in _other_weights(run)],
+    )
+    limits = _limits(experiment.recovery, counts_from)
+    spec = Spec(command, str(code), trainer.env, values, limits, training, experiment.code.node_local)
     evidence = bad_nodes(attempts, experiment.recovery)
     resources = avoiding(experiment.resources, list(evidence))
     for node, why in evidence.items():
@@ -35,19 +47,49 @@ def remedy(run: Run, status: Status, steps: Sequence[int]) -> str:
     launch = f"trainflow pretrain {shlex.quote(str(run.folder))}"
     if status.phase is Phase.STOPPED:
         return f"Resume it with: {launch}"
-    series = [one for one in status.attempts if status.submission and one.series == status.submission.series]
-    failures = fruitless_failures(series) if status.phase is Phase.FAILED else []
+    if status.attempts and status.attempts[-1].outcome in NEEDS_A_PERSON:
+        return "Once its experiment file is put right, launch that again with --retry, or with --accept-changes."
+    failures = fruitless_failures(status.series) if status.phase is Phase.FAILED else []
     resumed = {one.resume_step if one.outcome is Outcome.CRASHED else None for one in failures}
     if len(resumed) == 1 and (step := resumed.pop()) is not None and (earlier := [one for one in steps if one < step]):
         return (
             f"Every attempt to resume from step {step} crashed. If that checkpoint is at fault, go back with: "
-            f"{launch} --from {max(earlier)}\nOtherwise fix the cause, and go on with: {launch} --retry"
+            f"{launch} --from {max(earlier)} (recovery.fall_back does that by itself)\n"
+            f"Otherwise fix the cause, and go on with: {launch} --retry"
         )
     return f"To go on from its newest checkpoint: {launch} --retry"
 
 
-def _limits(recovery: Recovery) -> Limits:
+def take_back_futile(run: Run, status: Status) -> None:
+    """A run that failed from its earlier checkpoints too had some other fault. It tries its newest again."""
+    scanner = run.scanner()
+    since = max((attempt.number for attempt in status.attempts if attempt.made_progress), default=0)
+    for record in sorted(scanner.aside.set_aside().values(), key=lambda record: record.step):
+        if since < record.attempt <= len(status.attempts):
+            log.info("%s: %s is no longer set aside, since falling back did not help", run.name, record.name)
+            take_back(scanner, record)
+
+
+def refuse(status: Status, detail: str) -> None:
+    """End a series that is between two jobs, in a way that `status` and every flow can read."""
+    assert status.submission
+    numbers, now = (len(status.attempts) + 1, status.submission.number, status.submission.series), time.time()
+    if status.folder.last("submission") == status.submissions:
+        status.folder.add_attempt(Attempt(*numbers, "", now, ended=now, outcome=Outcome.REFUSED, detail=detail))
+
+
+def _other_weights(run: Run) -> list[Path]:
+    """Places that hold weights, and not the trainer's checkpoints."""
+    convert, init = run.experiment.checkpoints.convert, read_init(run)
+    store = Path((run.experiment.store.url or "").removeprefix("file://"))
+    places = [store, store / run.name, convert and convert.assets, init and init.path and Path(init.path)]
+    return [place for place in places if place and place.is_relative_to(run.experiment.checkpoint_dir)]
+
+
+def _limits(recovery: Recovery, counts_from: int) -> Limits:
     return Limits(
+        fall_back=recovery.fall_back,
+        counts_from=counts_from,
         max_failures=recovery.max_failures,
         max_requeues=recovery.max_requeues,
         signal=recovery.signal,

@@ -99,7 +99,7 @@ def needs_per_source(samples: int, weights: Sequence[float] | None, sources: int
 def schedule(request: ScheduleRequest) -> Schedule:
     """The segments that open_lm would draw."""
     data = request.data
-    total_steps = request.samples // data.global_batch_size
+    total_steps = data.samples_per_checkpoint * data.checkpoints // data.global_batch_size
     if not total_steps:
         raise InputError(
             f"The run would have zero steps: it asks for {counted(request.samples, 'sample')}, and one step takes "
@@ -109,9 +109,11 @@ def schedule(request: ScheduleRequest) -> Schedule:
     needs = needs_per_source(data.samples_per_checkpoint, None if set(weights) == {1} else weights, len(weights))
     reader = Reader(request.manifests, request.round_size, data.seed, data.multi_pass)
     segments: list[Segment] = []
-    step, cursors = 0, [0] * len(needs)
+    step, cursors = request.trained.step, _cursors(request)
+    if step >= total_steps:
+        raise InputError(f"The run has trained {step:,} steps, and asks for {total_steps:,}. Raise data.checkpoints.")
     while step < total_steps:
-        place = f"Under open_lm's rules, segment {len(segments) + 1}"
+        place = f"Under open_lm's rules, segment {len(request.trained.segments) + len(segments) + 1}"
         try:
             draws = reader.take(needs, cursors)
         except OutOfShards as error:
@@ -142,6 +144,16 @@ def schedule(request: ScheduleRequest) -> Schedule:
     return Schedule(segments, list(_surprises(request, needs, segments)))
 
 
+def _cursors(request: ScheduleRequest) -> list[int]:
+    """open_lm keeps one for each source in its checkpoint, and goes on from there."""
+    trained, locations = request.trained, [manifest.location for manifest in request.manifests]
+    if not trained.segments:
+        return [0] * len(locations)
+    if list(trained.manifests) != locations:
+        raise InputError("data.sources: open_lm resumes by its place in each source, so they have to stay the same.")
+    return [source["next"] for source in trained.segments[-1]["sources"]]
+
+
 def _steps(request: ScheduleRequest, samples: int) -> int:
     return samples // (request.data.workers * request.data.global_batch_size) * request.data.workers
 
@@ -165,14 +177,15 @@ def _surprises(request: ScheduleRequest, needs: Sequence[int], segments: Sequenc
                 "cost a whole shard. Whole-number weights, such as 7, 2 and 1, avoid that."
             )
 
-    if short := [drawn for segment in segments if (drawn := sum(draw.samples for draw in segment.draws)) < asked]:
+    if short := [size for segment in segments if (size := sum(draw.samples for draw in segment.draws)) < asked]:
         yield (
             f"{len(short):,} of {counted(len(segments), 'segment')} would be short, with as few as {min(short):,} of "
             f"the {asked:,} samples asked for: open_lm rounds down to whole rounds of {request.round_in_words}."
         )
 
     for source, manifest in enumerate(request.manifests):
-        if skipped := segments[-1].draws[source].next - sum(len(segment.draws[source].rows) for segment in segments):
+        drawn = _cursors(request)[source] + sum(len(segment.draws[source].rows) for segment in segments)
+        if skipped := segments[-1].draws[source].next - drawn:
             yield (
                 f"open_lm would skip {counted(skipped, 'shard')} of {manifest.location}: when any source cannot fill "
                 "a checkpoint, all start their next pass."

@@ -1,8 +1,8 @@
 """The plan of a whole run: making it, reviewing it, and its JSON form."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from trainflow.errors import InputError
 from trainflow.records import FORMAT
 from trainflow.shards import lock_step, weighted
 from trainflow.shards.manifest import read_manifest
-from trainflow.shards.segments import ScheduleRequest, Segment, counted
+from trainflow.shards.segments import ScheduleRequest, Segment, Trained, counted
 
 _MAX_SHARDS = 20_000_000  # every rank loads the plan, and this many names are a gigabyte of JSON
 _TOLERANCE = 0.05  # how far a share or the run's length may be from what was asked for, relatively, with no warning
@@ -20,7 +20,7 @@ _TOLERANCE = 0.05  # how far a share or the run's length may be from what was as
 
 @dataclass(frozen=True)
 class SourceUse:
-    """What the whole run takes from one source."""
+    """What the whole run takes from one source. After a change, `share` is that of the segments made since."""
 
     manifest: str
     wanted_share: float
@@ -40,19 +40,23 @@ class Plan:
     segments: Sequence[Segment]
     sources: Sequence[SourceUse]
     warnings: Sequence[str]
+    trained: Trained = field(default_factory=Trained)
+    """What comes before `segments`."""
 
     def to_json(self) -> dict[str, Any]:
         """The document that `trainflow plan --json` prints and the trainer reads."""
+        trained, tokens_of_a_step = self.trained, self.data.global_batch_size * self.data.seq_len
         return {
             "format": FORMAT,
             "world_size": self.world_size,
             **self.data.model_dump(include={"rules", "workers", "global_batch_size", "seq_len", "seed"}),
             "sources": [asdict(source) for source in self.sources],
             "warnings": list(self.warnings),
-            "segments": [
+            "segments": [*trained.segments]
+            + [
                 {
                     "step": segment.step,
-                    "tokens": segment.step * self.data.global_batch_size * self.data.seq_len,
+                    "tokens": trained.tokens + (segment.step - trained.step) * tokens_of_a_step,
                     "sources": [
                         {"shards": draw.manifest.urls(draw.rows), "samples": draw.samples, "next": draw.next}
                         for draw in segment.draws
@@ -63,8 +67,11 @@ class Plan:
         }
 
 
-def make_plan(data: Data, world_size: int) -> Plan:
-    """Plan the whole run. Raises InputError if it would run out of data or have a segment of zero steps."""
+def make_plan(data: Data, world_size: int, earlier: Mapping[str, Any] | None = None) -> Plan:
+    """Plan the whole run. Raises InputError if it would run out of data or have a segment of zero steps.
+
+    The segments of an `earlier` plan, given as JSON, stay as they are. The new ones take the shards that those left.
+    """
     if data.global_batch_size % world_size:
         above = data.global_batch_size + -data.global_batch_size % world_size
         raise InputError(
@@ -75,12 +82,20 @@ def make_plan(data: Data, world_size: int) -> Plan:
     manifests = {location: read_manifest(location) for location in dict.fromkeys(locations)}
     if doubts := [manifest.doubt for manifest in manifests.values() if manifest.doubt]:
         raise InputError("\n".join(doubts))
-    request = ScheduleRequest(data, [manifests[location] for location in locations], world_size)
+    trained = (
+        Trained(earlier["segments"], [one["manifest"] for one in earlier.get("sources", ())]) if earlier else Trained()
+    )
+    request = ScheduleRequest(data, [manifests[location] for location in locations], world_size, trained)
+    if request.samples <= 0 and data.rules != "open_lm":
+        raise InputError(
+            f"data.checkpoints: the run has {counted(trained.samples, 'sample')} behind it, which is all that "
+            f"{counted(data.checkpoints, 'checkpoint')} ask for. Raise it."
+        )
     _refuse_endless(request)
     schedule = (lock_step if data.rules == "open_lm" else weighted).schedule(request)
     sources = _source_uses(request, schedule.segments)
     warnings = [*_review_shards(request, sources), *_review_run(request, schedule.segments, sources)]
-    return Plan(data, world_size, schedule.segments, sources, [*warnings, *schedule.warnings])
+    return Plan(data, world_size, schedule.segments, sources, [*warnings, *schedule.warnings], trained)
 
 
 def _refuse_endless(request: ScheduleRequest) -> None:
@@ -104,10 +119,11 @@ def _source_uses(request: ScheduleRequest, segments: Sequence[Segment]) -> list[
     for source, (manifest, share) in enumerate(zip(request.manifests, request.shares, strict=True)):
         rows = np.concatenate([segment.draws[source].rows for segment in segments])
         samples = int(manifest.sizes[rows].sum())
-        unused = manifest.sizes[np.bincount(rows, minlength=len(manifest)) == 0]
+        readings = request.trained.readings(manifest, source) + np.bincount(rows, minlength=len(manifest))
+        unused, in_all = manifest.sizes[readings == 0], int(manifest.sizes @ readings)
         passes = segments[-1].draws[source].next / len(manifest)
         uses.append(
-            SourceUse(manifest.location, float(share), samples / total, samples, passes, len(unused), int(unused.sum()))
+            SourceUse(manifest.location, float(share), samples / total, in_all, passes, len(unused), int(unused.sum()))
         )
     return uses
 
@@ -143,12 +159,13 @@ def _review_run(request: ScheduleRequest, segments: Sequence[Segment], uses: Seq
     rounds = (
         f"Shards are taken in whole rounds of {request.round_in_words}: smaller shards or fewer workers fit better."
     )
-    if len(segments) != data.checkpoints:
-        yield f"The run makes {counted(len(segments), 'checkpoint')}, not the {data.checkpoints:,} asked for. {rounds}"
+    if (count := len(request.trained.segments) + len(segments)) != data.checkpoints:
+        yield f"The run makes {counted(count, 'checkpoint')}, not the {data.checkpoints:,} asked for. {rounds}"
 
-    trained = segments[-1].step * data.global_batch_size
-    if abs(trained - request.samples) > _TOLERANCE * request.samples:
-        yield f"The run trains on {counted(trained, 'sample')}, not the {request.samples:,} asked for. {rounds}"
+    trained = request.trained.samples + (segments[-1].step - request.trained.step) * data.global_batch_size
+    asked = data.samples_per_checkpoint * data.checkpoints
+    if abs(trained - asked) > _TOLERANCE * asked:
+        yield f"The run trains on {counted(trained, 'sample')}, not the {asked:,} asked for. {rounds}"
 
     if any(abs(use.share - use.wanted_share) > _TOLERANCE * use.wanted_share for use in uses):
         actual = "/".join(f"{100 * use.share:.3g}" for use in uses)

@@ -1,12 +1,52 @@
 """What both rule sets work with: the request, and the segments that answer it."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from typing import Any
+
+import numpy as np
 
 from trainflow.config.data import Data
 from trainflow.shards.manifest import Integers, ShardManifest
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The segments of an earlier plan that stay, as its JSON has them. The new ones follow."""
+
+    segments: Sequence[Mapping[str, Any]] = ()
+    manifests: Sequence[str] = ()
+    """Where each of their sources is."""
+
+    @property
+    def step(self) -> int:
+        return int(self.segments[-1]["step"]) if self.segments else 0
+
+    @property
+    def tokens(self) -> int:
+        return int(self.segments[-1]["tokens"]) if self.segments else 0
+
+    @cached_property
+    def samples(self) -> int:
+        return sum(source["samples"] for segment in self.segments for source in segment["sources"])
+
+    def readings(self, manifest: ShardManifest, source: int) -> Integers:
+        """How often each of a source's shards has been trained on. By name, since the manifest may have grown."""
+        if not self.segments:
+            return np.zeros(len(manifest), np.int64)
+        # Only a manifest that is given twice needs its place among the sources to tell its shards from the other's.
+        own = [source] if list(self.manifests).count(manifest.location) > 1 else None
+        counts = Counter(
+            shard
+            for segment in self.segments
+            for place, draw in enumerate(segment["sources"])
+            if not own or place in own
+            for shard in draw["shards"]
+        )
+        return np.array([counts[url] for url in manifest.urls(np.arange(len(manifest)))], np.int64)
 
 
 @dataclass(frozen=True)
@@ -16,6 +56,7 @@ class ScheduleRequest:
     data: Data
     manifests: Sequence[ShardManifest]
     world_size: int
+    trained: Trained = Trained()
 
     @property
     def round_size(self) -> int:
@@ -33,8 +74,13 @@ class ScheduleRequest:
 
     @property
     def samples(self) -> int:
-        """What the whole run asks for."""
-        return self.data.samples_per_checkpoint * self.data.checkpoints
+        """What the whole run asks for, less what it has trained on."""
+        return self.data.samples_per_checkpoint * self.data.checkpoints - self.trained.samples
+
+    @property
+    def checkpoints(self) -> int:
+        """How many of them are still to come."""
+        return max(1, self.data.checkpoints - len(self.trained.segments))
 
     @cached_property
     def shares(self) -> list[Fraction]:

@@ -23,6 +23,10 @@ class _Stream:
         self.manifest = request.manifests[source]
         self.share = request.shares[source]
         self.wanted = self.share * request.samples
+        readings = request.trained.readings(self.manifest, source)
+        # A shard that is new to the manifest joins the pass that is under way.
+        self._readings = np.maximum(readings, readings.max(initial=0) - 1)
+        self._cursor = int(self._readings.sum())
         self.rows = self._order(source)
         self.round_samples = self.manifest.sizes[self.rows].reshape(-1, request.round_size).sum(axis=1)
 
@@ -31,19 +35,24 @@ class _Stream:
         passes = 1 if self.share else 0
         if data.multi_pass and self.share:
             passes = math.ceil(self.wanted / self.manifest.samples) + math.ceil(round_size / shards)
+            passes += int(self._readings.max())
         rows = np.tile(np.arange(shards), (passes, 1))
         if data.seed is not None:
             # One generator for each source: sources of equal length, and neighbouring seeds, get unrelated orders.
             np.random.default_rng([data.seed, source]).permuted(rows, axis=1, out=rows)
-        return rows.ravel()[: rows.size - rows.size % round_size]
+        left = rows[np.arange(passes)[:, None] >= self._readings[rows]] if self._cursor else rows.ravel()
+        return left[: left.size - left.size % round_size]
 
     def rounds_for_share(self) -> int:
         """Raises InputError where the source cannot give its share."""
         missing = self.wanted - int(self.round_samples.sum())
         usual_round = Fraction(self.manifest.samples * self._request.round_size, len(self.manifest))
-        if missing > 0 and (self.wanted > self.manifest.samples or missing > usual_round / 2 or not self.rows.size):
+        if missing > 0 and (self.wanted > self._samples_left() or missing > usual_round / 2 or not self.rows.size):
             raise self._runs_out(len(self.round_samples) + math.ceil(missing / usual_round))
         return int(_nearest_counts(self.round_samples, [self.wanted])[0])
+
+    def _samples_left(self) -> int:
+        return int(self.manifest.sizes[self._readings == 0].sum())
 
     def due(self, rounds: int) -> list[float]:
         """For each round, how many samples the run should have trained on at that round's middle."""
@@ -52,18 +61,20 @@ class _Stream:
 
     def draw(self, first_round: int, end_round: int) -> Draw:
         round_size = self._request.round_size
-        return Draw(self.manifest, self.rows[first_round * round_size : end_round * round_size], end_round * round_size)
+        rows = self.rows[first_round * round_size : end_round * round_size]
+        return Draw(self.manifest, rows, self._cursor + end_round * round_size)
 
     def _runs_out(self, rounds: int) -> InputError:
         request, manifest = self._request, self.manifest
         fitting = int(self.round_samples.sum()) // (self.share * request.data.samples_per_checkpoint)
-        lower = f"data.checkpoints to {fitting}" if fitting else "data.samples_per_checkpoint or data.workers"
-        needed = rounds * request.round_size
+        done = len(request.trained.segments)
+        lower = f"data.checkpoints to {done + fitting}" if fitting else "data.samples_per_checkpoint or data.workers"
+        needed = self._cursor + rounds * request.round_size
         return InputError(
             f"{manifest.location} would run out of data. It has {counted(len(manifest), 'shard')} "
             f"({counted(manifest.samples, 'sample')}), and the run needs {counted(needed, 'shard')}: "
-            f"{counted(math.ceil(self.wanted), 'sample')}, taken in whole rounds of {request.round_in_words}. "
-            f"Add shards, set data.multi_pass to true, or lower {lower}."
+            f"{counted(math.ceil(self.wanted), 'sample')}{' more' * bool(done)}, taken in whole rounds of "
+            f"{request.round_in_words}. Add shards, set data.multi_pass to true, or lower {lower}."
         )
 
 
@@ -79,14 +90,14 @@ def schedule(request: ScheduleRequest) -> Schedule:
     samples = np.concatenate([s.round_samples[:n] for s, n in zip(streams, rounds, strict=True)])[order]
 
     # A round is never split, so a run of few rounds has fewer segments than it asked for.
-    parts, total = min(request.data.checkpoints, len(samples)), int(samples.sum())
+    parts, total = min(request.checkpoints, len(samples)), int(samples.sum())
     cuts = _nearest_counts(samples, [Fraction(total * part, parts) for part in range(1, parts)])
     segments: list[Segment] = []
-    step, taken = 0, np.zeros(len(streams), np.int64)
+    step, taken = request.trained.step, np.zeros(len(streams), np.int64)
     for part in filter(len, np.split(owners, cuts)):
         before, taken = taken, taken + np.bincount(part, minlength=len(streams))
         draws = [s.draw(first, end) for s, first, end in zip(streams, before.tolist(), taken.tolist(), strict=True)]
-        step += _steps(request, draws, number=len(segments) + 1)
+        step += _steps(request, draws, number=len(request.trained.segments) + len(segments) + 1)
         segments.append(Segment(step, draws))
     return Schedule(segments)
 

@@ -132,7 +132,8 @@ class LocalFile:
             unchanged = now.st_ino == then.st_ino and now.st_size >= then.st_size
         else:
             # The change time also tells of a rewrite whose author put the modification time back.
-            fields = "st_ino", "st_size", "st_mtime_ns", "st_ctime_ns"
+            # A new hard link changes it too, as when another run begins with this checkpoint.
+            fields = ["st_ino", "st_size", "st_mtime_ns"] + ["st_ctime_ns"] * (now.st_nlink == then.st_nlink)
             unchanged = all(getattr(now, field) == getattr(then, field) for field in fields)
         if not unchanged:
             raise SourceChanged(f"{self.path} changed while it was read.")

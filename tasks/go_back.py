@@ -1,0 +1,98 @@
+"""Have a run go on from an earlier checkpoint, or under other settings. Only for when it has no job."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+
+from tasks.credentials import Destination
+from tasks.plan_shards import show_plan
+from tasks.policy.stopping import transfer_progress
+from trainflow.checkpoints.aside import SetAside
+from trainflow.checkpoints.going_back import set_aside
+from trainflow.errors import InputError, TransientError
+from trainflow.jobs.watch import Status
+from trainflow.records import read_record
+from trainflow.runs.changing import Changes, commit, last_segment_end, listed, revised_plan
+from trainflow.runs.run import Run
+from trainflow.store.errors import DamagedUpload
+from trainflow.store.manifest import Manifest, escape
+from trainflow.store.restore import restore_into
+
+log = logging.getLogger("trainflow")
+
+
+# These are called by `submit_job`, whose retries are their own too.
+@task(name="fall_back", task_run_name="fall back in {run.name}", cache_policy=NO_CACHE, persist_result=False)
+def fall_back(run: Run, status: Status, step: int) -> bool:
+    """Set the checkpoint of this step aside, and have the one before it here. Returns False where there is none."""
+    local = [one.step for one in run.scanner().complete(ended=True) if one.step < step]
+    try:
+        stored = _only_stored(run)
+    except TransientError as error:
+        if not local:
+            raise
+        log.warning("%s falls back on what the disk has. %s", run.name, error)
+        stored = {}
+    reason = f"every attempt from step {step} failed, the last as attempt {status.attempts[-1].number}"
+    for earlier in sorted({*local, *(one for one in stored if one < step)}, reverse=True):
+        try:
+            _go_back(run, status, earlier, stored, reason, status.attempts[-1].number)
+        except DamagedUpload as error:
+            log.warning("%s", error)
+        else:
+            log.warning("%s: %s. That checkpoint is set aside, and it goes on from step %d.", run.name, reason, earlier)
+            return True
+    return False
+
+
+@task(name="change_run", task_run_name="change {run.name}", cache_policy=NO_CACHE, persist_result=False)
+def change_run(run: Run, status: Status, changes: Changes) -> None:
+    """Record the changes, and give the run the plan that they call for."""
+    step = newest = max((one.step for one in run.scanner().complete(ended=True)), default=0)
+    if changes.replans and run.steps and newest < run.steps[-1] and (step := last_segment_end(run, newest)) != newest:
+        revised_plan(run, step, replans=True)  # Whatever refuses it does so before anything is set aside.
+        stored = _only_stored(run)
+        if step and step not in {*stored, *(one.step for one in run.scanner().complete(ended=True))}:
+            raise InputError(
+                f"{run.name} is at step {newest}, in the middle of a segment, and has no checkpoint of step {step}, "
+                "where that began. Only at a segment's end is it known which shards are left. Go on with the earlier "
+                "settings until it has saved at one."
+            )
+        reason = f"it lies inside a segment, and the plan was made anew from step {step}"
+        log.warning("%s goes back from step %d, since %s.", run.name, newest, reason)
+        _go_back(run, status, step, stored, reason)
+    commit(run, changes, step)
+    log.info("%s goes on from step %d with other settings:%s", run.name, step, listed(changes))
+    if run.steps and (changes.extends or changes.replans):
+        show_plan(plan := read_record(run.plan_file))
+        for warning in plan["warnings"]:
+            log.warning("%s", warning)
+
+
+def _only_stored(run: Run) -> dict[int, Sequence[Manifest]]:
+    """The checkpoints that the store has and the disk does not, by step."""
+    store, scanner = Destination.of(run).open(), run.scanner()
+    others = {escape(one.name) for one in scanner.complete(ended=True)} | set(map(escape, scanner.set_aside))
+    manifests = store.manifests(exports=False, among=store.published().keys() - others)
+    return {one.step: [twin for twin in manifests if twin.step == one.step] for one in manifests}
+
+
+def _go_back(
+    run: Run, status: Status, step: int, stored: Mapping[int, Sequence[Manifest]], reason: str, attempt: int = 0
+) -> None:
+    """Set aside all that is later than this step, and restore that if it is not here."""
+    if run.jobs.last("submission") != status.submissions:
+        return  # Another flow has done it, and its trainer may be saving by now.
+    scanner = run.scanner()
+    for manifest in (one for later in stored if later > step for one in stored[later]):
+        scanner.aside.add(SetAside(manifest.name, manifest.step, reason, attempt))
+    for checkpoint in reversed(scanner.complete(ended=True)):
+        if checkpoint.step > step:
+            set_aside(scanner, checkpoint, reason, attempt)
+    if not step and step not in stored and not scanner.complete(ended=True):
+        run.jobs.forget_saved()
+    elif all(one.step != step for one in scanner.complete(ended=True)):
+        manifest = stored[step][-1]
+        restore_into(Destination.of(run).open(), manifest, scanner, transfer_progress(f"{manifest.name}: restoring"))

@@ -1,0 +1,60 @@
+"""Taking checkpoints out of a trainer's sight, and putting them back. Only for when no trainer runs."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from trainflow import disk
+from trainflow.checkpoints.aside import SetAside
+from trainflow.checkpoints.checkpoint import Checkpoint, CheckpointGone
+from trainflow.checkpoints.scanner import Scanner
+
+
+def set_aside(scanner: Scanner, checkpoint: Checkpoint, reason: str, attempt: int) -> None:
+    """Nothing is deleted. The record comes first, so a kill leaves one that is still in place and does not count."""
+    with suppress(CheckpointGone, FileNotFoundError):  # Another flow was first.
+        scanner.aside.add(SetAside(checkpoint.name, checkpoint.step, reason, attempt, checkpoint.fingerprint()))
+        _move(checkpoint, scanner.aside.place_of(checkpoint.name))
+    if remaining := scanner.complete(ended=True):
+        scanner.make_newest(remaining[-1])
+    if checkpoint.is_kept_version and not any(one.trainers_path == checkpoint.trainers_path for one in remaining):
+        checkpoint.trainers_path.unlink(missing_ok=True)  # It is a copy of what was set aside.
+
+
+def take_back(scanner: Scanner, record: SetAside) -> None:
+    """Have one count again. If its files are no longer here, the store may have them."""
+    folder = scanner.aside.place_of(record.name)
+    scanner.aside.remove(record.name)
+    if disk.is_dir(folder):
+        scanner.install(folder, record.name)
+
+
+def move_unfinished(scanner: Scanner, place: str, attempt: int) -> Path:
+    """For a save that was cut short. A trainer may take it for its newest, or refuse to write over it."""
+    dest = scanner.aside.folder / "unfinished" / f"attempt-{attempt}" / place
+    disk.make_folder(dest.parent)
+    return disk.patiently((scanner.directory / place).rename, dest)
+
+
+def move_started_over(scanner: Scanner, checkpoint: Checkpoint, attempt: int) -> None:
+    """It gets no record: its name may be that of a checkpoint which it has overwritten, and which the store has."""
+    dest = scanner.aside.folder / "started-over" / f"attempt-{attempt}" / checkpoint.name
+    disk.make_folder(dest.parent)
+    _move(checkpoint, dest)
+
+
+def remove_unfinished(scanner: Scanner) -> None:
+    """Once the run has got past them. Left in place, they would have been written over."""
+    shutil.rmtree(scanner.aside.folder / "unfinished", ignore_errors=True)
+
+
+def _move(checkpoint: Checkpoint, dest: Path) -> None:
+    path = checkpoint.path.parent if checkpoint.is_kept_version else checkpoint.path
+    if disk.is_dir(path):
+        disk.patiently(path.rename, dest)
+    else:
+        disk.make_folder(dest)
+        for name in (path.name, *checkpoint.companions):
+            disk.patiently(path.with_name(name).rename, dest / name)
+    if checkpoint.marker and "/" not in checkpoint.marker:
+        path.with_name(checkpoint.marker).unlink(missing_ok=True)

@@ -1,0 +1,97 @@
+"""Keeping each whole version of a rolling file, while its trainer goes on."""
+
+import logging
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from enum import Enum, auto
+
+from trainflow import disk
+from trainflow.checkpoints.candidate import NOT_THERE, Candidate
+from trainflow.checkpoints.checkpoint import Checkpoint
+from trainflow.checkpoints.rolling import Wholeness, wholeness
+from trainflow.checkpoints.scanner import Scanner
+from trainflow.checkpoints.versions import DamagedVersion
+from trainflow.records import warn_once
+
+log = logging.getLogger(__name__)
+
+
+class Trainer(Enum):
+    """How the trainer stands. That decides about a file whose format does not show its end."""
+
+    RUNNING = auto()
+    EXITED_WELL = auto()
+    FAILED = auto()
+
+
+class Keeper:
+    """Keep it between looks: it opens a file again only after that has changed."""
+
+    def __init__(self, scanner: Scanner, accepts: Callable[[Checkpoint], bool] = lambda version: True) -> None:
+        self._scanner, self._accepts = scanner, accepts
+        self._listed: object = None
+        self._files: list[Candidate] = []
+        self._dealt_with: dict[str, object] = {}
+        self.last_change = time.monotonic()
+        """When it last saw a file change."""
+        self.damaged: set[str] = set()
+        """The places of files that look whole and are not."""
+
+    def look(self, trainer: Trainer) -> bool:
+        """Keep what is new and whole. Returns whether a file has yet to lie still for long enough."""
+        is_settling = False
+        for file in self._rolling_files():
+            with suppress(*NOT_THERE):  # It is being replaced.
+                stamp = file.stamp(current=True)
+                if self._dealt_with.get(file.place) == stamp:
+                    continue
+                if self._deal_with(file, trainer):
+                    self._dealt_with[file.place], self.last_change = stamp, time.monotonic()
+                is_settling |= self._scanner.is_settling
+        return is_settling
+
+    def _rolling_files(self) -> list[Candidate]:
+        try:
+            stat = disk.current_stat(self._scanner.directory)
+        except FileNotFoundError:
+            return []
+        # A folder's time may be in whole seconds, and a file that appears in the same one would be missed.
+        listed = stat.st_mtime_ns, stat.st_size, disk.now(self._scanner.directory) - stat.st_mtime > 2
+        if listed != self._listed or not listed[-1]:
+            firsts = (candidates[0] for candidates in self._scanner.candidates().values())
+            self._files = [one for one in firsts if one.layout.rolls_as_a_file(one.place) and disk.is_file(one.path)]
+            self._listed = listed
+        return self._files
+
+    def _deal_with(self, file: Candidate, trainer: Trainer) -> bool:
+        """Returns False where the same file may be judged otherwise later."""
+        self.damaged.discard(file.place)
+        if not (version := self._scanner.new_version(file)):
+            return not self._scanner.is_settling
+        if file.layout.name == "rolling" and any(one.layout != "rolling" for one in self._scanner.complete()):
+            return True  # The scanner would pass over it.
+        if wholeness(file.path) is Wholeness.UNKNOWN and not self._can_be_trusted(version, trainer):
+            return False
+        if not self._accepts(version):
+            return True
+        # The trainer needs room for its own next save.
+        if shutil.disk_usage(file.path).free < 2 * file.path.stat().st_size:
+            warn_once(f"{version.name} is not kept, since the disk is nearly full. Set checkpoints.keep_last.")
+            return False
+        try:
+            kept = self._scanner.versions.keep(version)
+        except DamagedVersion as error:
+            log.warning("%s It is not kept.", error)
+            self.damaged.add(file.place)
+            return True
+        log.info("Kept %s" if kept else "%s was overwritten before it could be kept", version.name)
+        return True
+
+    def _can_be_trusted(self, version: Checkpoint, trainer: Trainer) -> bool:
+        """It has lain still. So does one whose trainer was killed, or hangs, in the middle of it."""
+        if trainer is not Trainer.RUNNING:
+            return trainer is Trainer.EXITED_WELL
+        earlier = [one for one in self._scanner.complete() if one.trainers_path == version.path]
+        return not earlier or version.path.stat().st_size >= 0.99 * earlier[-1].path.stat().st_size

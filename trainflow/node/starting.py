@@ -1,0 +1,145 @@
+"""Making the checkpoint folder fit to start from, and choosing the checkpoint. No trainer runs meanwhile."""
+
+import logging
+import math
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainflow import disk
+from trainflow.checkpoints import Checkpoint, Scanner
+from trainflow.checkpoints.candidate import Candidate
+from trainflow.checkpoints.completion import STRAGGLER_SECONDS
+from trainflow.checkpoints.going_back import move_unfinished, remove_unfinished
+from trainflow.checkpoints.keeper import Keeper, Trainer
+from trainflow.checkpoints.listing import like
+from trainflow.checkpoints.unknown import fits_its_layout, last_write, unknown_weights
+from trainflow.jobs.attempts import Attempt, Outcome
+from trainflow.jobs.folder import OWN_FOLDERS, JobFolder
+from trainflow.jobs.spec import Training
+from trainflow.node.reports import Reports
+
+log = logging.getLogger(__name__)
+
+_LONGEST_DYING_SECONDS = 900
+"""From a failed save to the attempt's end. NCCL's own timeout is ten minutes."""
+
+
+class CannotStart(Exception):
+    """The trainer would start from nothing, in a run that has got further."""
+
+    def __init__(self, outcome: Outcome, detail: str) -> None:
+        super().__init__(detail)
+        self.outcome = outcome
+
+
+@dataclass(frozen=True)
+class LastTrainer:
+    """The last attempt whose trainer was started."""
+
+    attempt: Attempt
+    exited_well: bool
+
+
+def last_trainer(folder: JobFolder, before: int) -> LastTrainer | None:
+    for number in range(before - 1, 0, -1):
+        attempt, reports = folder.attempt(number), Reports(folder, number)
+        if reports.has_start() and attempt.outcome is not Outcome.UNHEALTHY:
+            return LastTrainer(attempt, reports.exited_well(folder.submission(attempt.submission).tasks))
+    return None
+
+
+def accept_last_save(scanner: Scanner, keeper: Keeper, trainer: Trainer, must_end: Callable[[], bool]) -> None:
+    """Have all that a trainer left count, as far as it can be trusted."""
+    if trainer is Trainer.EXITED_WELL:
+        unmarked = [one for found in scanner.candidates().values() for one in found if _is_whole_and_unmarked(one)]
+        if unmarked:
+            scanner.aside.write_complete_up_to(max(int(one.number or 0) for one in unmarked))
+    deadline = time.monotonic() + STRAGGLER_SECONDS + 5
+    while not must_end() and time.monotonic() < deadline:
+        is_settling = keeper.look(trainer) and trainer is Trainer.EXITED_WELL
+        scanner.complete()
+        if not (is_settling or scanner.is_settling):
+            return
+        time.sleep(1)
+
+
+def checkpoints_to_start_from(
+    folder: JobFolder, training: Training, attempt: int, must_end: Callable[[], bool]
+) -> list[Checkpoint]:
+    """Oldest first. The trainer finds the last of them whether it is told, or looks for its newest itself."""
+    scanner, last = Scanner(training.checkpoint_dir, training.layout), last_trainer(folder, attempt)
+    keeper = Keeper(scanner)
+    scanner.versions.remove_leftovers()
+    if isinstance(training.layout, dict) and training.layout.get("rolling"):
+        disk.make_folder(scanner.versions.folder)
+    # What is there before the first attempt, its user has brought.
+    accept_last_save(
+        scanner, keeper, Trainer.FAILED if last and not last.exited_well else Trainer.EXITED_WELL, must_end
+    )
+    if last and last.attempt.made_progress:
+        remove_unfinished(scanner)
+    for place in keeper.damaged:
+        move_unfinished(scanner, place, attempt - 1)
+    complete = scanner.complete(ended=True)
+    cut_short = _cut_short(scanner, complete, last)
+    if not complete:
+        _require_no_progress(folder, training, scanner, cut_short)
+    for place in cut_short:
+        moved = move_unfinished(scanner, place, attempt - 1)
+        log.info("%s is not known to be complete, and was moved to %s", place, moved)
+    for newest in {one.trainers_path: one for one in complete if one.is_kept_version}.values():
+        if newest.trainers_path.name in cut_short:
+            scanner.make_newest(newest)
+    if complete and (cut_short or complete[-1].is_kept_version):
+        scanner.make_newest(complete[-1])
+    elif not complete:
+        scanner.aside.write_complete_up_to(None)
+    return complete
+
+
+def _is_whole_and_unmarked(candidate: Candidate) -> bool:
+    layout = candidate.layout
+    return bool(layout.among_others) and (not layout.finished or layout.finished(candidate.path))
+
+
+def _cut_short(scanner: Scanner, complete: Sequence[Checkpoint], last: LastTrainer | None) -> list[str]:
+    """The saves that the last trainer did not finish. Other things may have a checkpoint's name, and they stay."""
+    if not last or last.exited_well:
+        return []
+    lead, candidates = disk.lead(scanner.directory), scanner.candidates()
+    found = []
+    for place in scanner.incomplete(ended=True):
+        candidate = candidates[place][0]
+        written = last_write(candidate.path) - lead
+        if candidate.layout.rolls_as_a_file(place) and disk.is_file(candidate.path):
+            found.append(place)
+        elif written < last.attempt.started - 2 or candidate.rolling or candidate.lacks_only_its_pointer():
+            continue
+        elif complete:
+            found += [place] if _follows(candidate, complete[-1], scanner) else []
+        elif any(map(fits_its_layout, candidates[place])):
+            ended = last.attempt.quiet_since or last.attempt.ended or time.time()
+            found += [place] if ended - written < _LONGEST_DYING_SECONDS or candidate.layout.name == "custom" else []
+    return found
+
+
+def _follows(candidate: Candidate, newest: Checkpoint, scanner: Scanner) -> bool:
+    """Whether it is named as the next save after this one would be."""
+    if candidate.layout.name in {"custom", "lightning"}:  # Their names are no one else's, and may hold a loss.
+        return True
+    place = newest.trainers_path.relative_to(scanner.directory).as_posix()
+    return bool(re.fullmatch(like(place), candidate.place)) and int(candidate.number or 0) > newest.step
+
+
+def _require_no_progress(folder: JobFolder, training: Training, scanner: Scanner, cut_short: Sequence[str]) -> None:
+    if folder.has_saved():
+        # As a failure, this gives the nodes back, and a flow restores what the store has.
+        raise CannotStart(Outcome.NOT_STARTED, f"the run has had checkpoints, and {scanner.directory} has none now")
+    first_save = [scanner.directory / place for place in cut_short] if len(cut_short) == 1 else []
+    skip = {*first_save, *(folder.path / name for name in (*OWN_FOLDERS, "evaluations")), *map(Path, training.others)}
+    if unknown := unknown_weights(scanner, skip, ended=True, patience=math.inf):
+        remedy = unknown.remedy("checkpoints.dir", "checkpoints.layout")
+        raise CannotStart(Outcome.REFUSED, f"the trainer would start from nothing, over them. {unknown} {remedy}")

@@ -1,0 +1,193 @@
+"""`init_from`: the checkpoint of another run whose weights this one begins with. `init.json` says which it is."""
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from trainflow import disk
+from trainflow.config import load_experiments
+from trainflow.config.paths import location
+from trainflow.errors import InputError, TrainflowError
+from trainflow.jobs.watch import Phase, Status, observe
+from trainflow.records import read_if_there, write_record
+from trainflow.runs.lineage import current, current_folder
+from trainflow.runs.registry import all_runs, find_run
+from trainflow.runs.run import Run, read_identity
+
+_RECORD = "init.json"
+_GIVEN_UP = {Phase.FAILED, Phase.CANCELLED, Phase.STOPPED_EARLY}
+
+
+class Kind(StrEnum):
+    RUN = "run"
+    STORE = "store"
+    PATH = "path"
+    """Of no run, so it is read where it is."""
+
+
+@dataclass(frozen=True)
+class Init:
+    """What `init_from` was found to mean. It keeps that meaning, whatever is launched under that name later."""
+
+    text: str
+    kind: Kind
+    source: str
+    """The run's folder, the URL or the path."""
+    step: int | None = None
+    """None is the last, until that is known."""
+    path: str = ""
+    """What `{init_from}` stands for, once the checkpoint is here."""
+
+    def __str__(self) -> str:
+        return self.source if self.step is None else f"{self.source}@{self.step}"
+
+
+def read_init(run: Run) -> Init | None:
+    """None too where the run's settings have named another since."""
+    if not run.experiment.init_from or not (fields := read_if_there(run.folder / _RECORD)):
+        return None
+    return Init(**{**fields, "kind": Kind(fields["kind"])}) if fields["text"] == run.experiment.init_from else None
+
+
+def write_init(run: Run, init: Init) -> None:
+    write_record(run.folder / _RECORD, asdict(init))
+
+
+def find_inits(runs: Sequence[Run], beside: Sequence[Run] = ()) -> dict[Path, Init]:
+    """For those of these runs that have an `init_from`, by folder. It may name one that is launched `beside` them."""
+    found: dict[object, Init] = {}
+    inits = {}
+    for run in runs:
+        if text := run.experiment.init_from:
+            key = text, run.experiment.config_dir, run.folder.parent
+            inits[run.folder] = found[key] = read_init(run) or found.get(key) or _find(run, text, beside)
+    for folder in inits:
+        chain = [folder]
+        while (init := inits.get(chain[-1])) and len(chain) <= len(inits):
+            chain.append(Path(init.source))
+            if chain[-1] == folder:
+                raise InputError(f"init_from: {' waits for '.join(one.name for one in chain)}. Name an earlier run.")
+    return inits
+
+
+def why_wait(init: Init, status: Status) -> str | None:
+    """Given how the other run stands. Raises InputError if that will not get there."""
+    parent = Run.open(Path(init.source))
+    goal = "finish" if init.step is None else f"reach step {init.step}"
+    if status.phase is Phase.FINISHED or (init.step is not None and _newest_step(parent, status) >= init.step):
+        return None
+    if status.phase in _GIVEN_UP:
+        raise InputError(
+            f"init_from: {parent.name} has {status.phase}, and did not {goal}. Go on with it first (trainflow pretrain "
+            f"{shlex.quote(init.source)} --retry), or name a step that it has, as in {parent.name}@STEP."
+        )
+    return f"for {parent.name} to {goal}" + ", and that is stopped" * (status.phase is Phase.STOPPED)
+
+
+def ancestors(run: Run) -> Iterator[dict[str, object]]:
+    """What it came from, and what that came from, as far as their folders are there."""
+    seen = {run.folder}
+    while True:
+        init, origin = read_init(run), run.identity.origin
+        if origin:
+            source = origin.folder
+            yield {"run": run.name, "how": "from", "source": source, "step": origin.step}
+        elif init:
+            source = init.source
+            yield {"run": run.name, "how": "init_from", "source": source, "step": init.step}
+        if not (origin or (init and init.kind is Kind.RUN)) or Path(source) in seen:
+            return
+        seen.add(Path(source))
+        try:
+            run = Run.open(Path(source))
+        except (TrainflowError, OSError):
+            return
+
+
+def _find(run: Run, text: str, beside: Sequence[Run]) -> Init:
+    base = run.experiment.config_dir
+    name, step = text, None
+    try:
+        # A kept version of a rolling file has an @ in its own name.
+        if (named := re.fullmatch(r"(.+?)\s*@\s*(\d[\d_,]*)", text)) and not disk.exists(Path(location(text, base))):
+            name, step = named[1], int(re.sub(r"\D", "", named[2]))
+        place = location(name, base)
+    except ValueError as error:
+        raise InputError(f"init_from: {error}") from None
+    path = Path(place)
+    if "://" in place or _is_in_a_store(path):
+        return Init(text, Kind.STORE, place, step)
+    if parent := _run_at(path, beside) or (None if disk.exists(path) else _run_named(run, name, beside)):
+        return _of_run(text, parent, step, is_beside=parent in beside)
+    if step is not None:
+        raise InputError(f"init_from: {path} is no run's folder or store, so it has no step {step}. Leave that out.")
+    return _of_path(text, path)
+
+
+def _is_in_a_store(path: Path) -> bool:
+    homes = path, *path.parents[:2]
+    return any(disk.is_dir(home / "manifests") and disk.is_file(home / "owner.json") for home in homes)
+
+
+def _run_at(path: Path, beside: Sequence[Run]) -> Run | None:
+    """The run of this folder, or of this experiment file."""
+    folder = path
+    if path.suffix.lower() in {".yaml", ".yml"} and disk.is_file(path):
+        folders = [current(experiment).run_dir for experiment in load_experiments([path])]
+        if len(folders) > 1:
+            raise InputError(f"init_from: {path} describes {len(folders)} runs. Name one by its folder.")
+        folder = folders[0]
+    if found := next((run for run in beside if run.folder == folder), None):
+        return found
+    if folder != path and not read_identity(folder):
+        raise InputError(f"init_from: {path} has not been launched. Launch it first, or together with this one.")
+    return Run.open(folder) if read_identity(folder) else None
+
+
+def _run_named(run: Run, name: str, beside: Sequence[Run]) -> Run:
+    """One of the same launch, or beside this run's folder, before any other of the user's."""
+    if len(same_launch := [other for other in beside if name in (other.name, other.experiment.name)]) == 1:
+        return same_launch[0]
+    if "/" not in name and (neighbour := _run_at(current_folder(run.folder.parent / name), beside)):
+        return neighbour
+    missing = f"init_from: there is no {run.experiment.config_dir / name}, and no run of that name."
+    if "/" in name:
+        raise InputError(f"{missing} Correct the path.")
+    try:
+        return find_run(name)
+    except InputError as error:
+        raise InputError(f"{missing} {error}" if "No run" in str(error) else f"init_from: {error}") from None
+
+
+def _of_run(text: str, parent: Run, step: int | None, *, is_beside: bool) -> Init:
+    init = Init(text, Kind.RUN, str(parent.folder), step)
+    if step is not None and parent.final_step and step > parent.final_step and not is_beside:
+        raise InputError(f"init_from: the plan of {parent.name} ends at step {parent.final_step}, before step {step}.")
+    if not is_beside:
+        [status] = observe([parent.jobs])
+        if step is None and status.phase is Phase.STOPPED:  # Its user has said that this is far enough.
+            return Init(text, Kind.RUN, str(parent.folder), _newest_step(parent, status))
+        why_wait(init, status)
+    return init
+
+
+def _of_path(text: str, path: Path) -> Init:
+    """One of a run's checkpoints may be pruned, so it counts as that run at its step."""
+    real = path.resolve()
+    for run in all_runs():
+        if real.is_relative_to(run.experiment.checkpoint_dir.resolve()):
+            for checkpoint in reversed(run.scanner().complete(ended=True)):
+                if real in (checkpoint.path.resolve(), checkpoint.trainers_path.resolve()):
+                    return Init(text, Kind.RUN, str(run.folder), checkpoint.step)
+    return Init(text, Kind.PATH, str(path), None, str(path))
+
+
+def _newest_step(run: Run, status: Status) -> int:
+    steps = [attempt.last_step or 0 for attempt in status.attempts[-1:]]
+    with suppress(TrainflowError):
+        steps += [one.step for one in run.scanner().complete(ended=status.phase.is_over)]
+    return max(steps, default=0)
