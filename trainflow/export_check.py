@@ -1,7 +1,7 @@
-"""Whether an export was checked against the model that its config.json describes."""
+"""Whether an export was checked against the model that its config.json describes, or is known to be no model."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,16 +16,34 @@ class Check:
     """The class that takes its names and shapes. None is an export that is unchecked."""
     reason: str = ""
     """Why it is unchecked."""
+    plain: bool = False
+    """Whether it is known that transformers cannot load it."""
+
+    @property
+    def label(self) -> str:
+        """For a table's cell."""
+        if self.model:
+            return "checked"
+        return "plain weights" if self.plain else "unchecked"
+
+    @property
+    def verdict(self) -> str:
+        """Without the reason."""
+        if self.model:
+            return f"checked against {self.model}"
+        return "plain weights that transformers cannot load" if self.plain else "unchecked"
 
     def __str__(self) -> str:
-        return f"checked against {self.model}" if self.model else f"unchecked: {self.reason}"
+        return self.verdict if self.model else f"{self.verdict}: {self.reason}"
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {"model": self.model, "reason": self.reason, **({"plain": True} if self.plain else {})}
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any] | None) -> Self:
-        return cls(fields["model"], fields["reason"]) if fields else cls(reason="no check of it was recorded")
+        if not fields:
+            return cls(reason="no check of it was recorded")
+        return cls(fields["model"], fields["reason"], fields.get("plain", False))
 
 
 def checks_folder(work_dir: Path) -> Path:

@@ -25,6 +25,7 @@ def convert(
     format: Literal["safetensors", "bin"] = "safetensors",
     max_shard_size: str = "5G",
     key: str | None = None,
+    rename: list[str] | None = None,
     assets: Path | None = None,
     skip_class: list[str] | None = None,
     command: str | None = None,
@@ -39,7 +40,7 @@ def convert(
     Parameters
     ----------
     source
-        A DeepSpeed, DCP or Hugging Face checkpoint, a torch file, or a folder of checkpoints for its newest.
+        A checkpoint's folder, a torch or safetensors file, or a folder of checkpoints for its newest.
     dest
         The folder to make.
     format
@@ -48,6 +49,8 @@ def convert(
         Split the weights into files of at most this size.
     key
         Where the weights are in the checkpoint, such as `ema` or `state_dict.model`.
+    rename
+        A rule for the tensors' names, 'OLD -> NEW' or 'drop OLD', where `*` stands for any text. Repeat it for more.
     assets
         A folder with the config and tokenizer files, if the checkpoint has none.
     skip_class
@@ -71,6 +74,7 @@ def convert(
         format=format,
         max_shard_size=max_shard_size,
         key=key,
+        rename=rename or (),
         assets=assets,
         skip_classes=skip_class or (),
         command=_split("--command", command),
@@ -101,8 +105,8 @@ def convert(
         emit({**about, "files": dict(sorted(files.items()))})
     else:
         size = f"{len(files)} file{'s' * (len(files) > 1)}, {sum(files.values()) / 2**20:,.1f} MiB"
-        checked = export.check if export.check.model else "unchecked"
-        out.print(f"Converted {export.source} ({export.kind}) to {export.path} ({size}), {checked}.", soft_wrap=True)
+        made = f"{export.path} ({size}), {export.check.verdict}"
+        out.print(f"Converted {export.source} ({export.kind}) to {made}.", soft_wrap=True)
 
 
 def _identify(source: Path) -> "Checkpoint":

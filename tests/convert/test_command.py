@@ -18,7 +18,7 @@ def test_says_what_it_converted(trainflow_cli, tmp_path):
         "source": str(CASE / "pytorch_model"),
         "kind": "DeepSpeed ZeRO stage 3, 2 ranks",
         "dest": str(tmp_path / "out"),
-        "check": {"model": None, "reason": ANY},
+        "check": {"model": None, "reason": ANY, "plain": True},
         "files": {"model.safetensors": (tmp_path / "out/model.safetensors").stat().st_size},
     }
     assert "has no config.json" in result.stderr

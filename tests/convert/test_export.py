@@ -85,14 +85,14 @@ def test_converting_again_gives_the_same_bytes(format, source, tmp_path):
 
 def test_config_and_tokenizer_come_along_and_the_config_follows_the_cast(source, tmp_path):
     (tmp_path / "assets").mkdir()
-    (source / "config.json").write_text('{"dtype": "float32", "layers": 5}')
+    (source / "config.json").write_text('{"dtype": "float32", "architectures": ["Net"]}')
     for file in source / "tokenizer.json", source / "merges.txt", source / "notes.json", tmp_path / "assets/merges.txt":
         file.write_text(file.parent.name)
 
     export = convert(source, tmp_path / "out", dtype="bfloat16", assets=tmp_path / "assets")
 
     assert names(export) == ["config.json", "merges.txt", "model.safetensors", "tokenizer.json"]
-    assert json.loads((export / "config.json").read_text()) == {"dtype": "bfloat16", "layers": 5}
+    assert json.loads((export / "config.json").read_text()) == {"dtype": "bfloat16", "architectures": ["Net"]}
     assert (export / "merges.txt").read_text() == "assets"
 
 
@@ -182,7 +182,7 @@ def test_failed_validation_shows_its_output_and_keeps_the_earlier_export(source,
 def test_own_command_converts_and_paths_stay_text(tmp_path):
     (source := tmp_path / "a {step} $(b); c").mkdir()
     save_file(WEIGHTS, source / "mine")
-    (source / "config.json").write_text("{}")
+    (source / "config.json").write_text('{"architectures": ["Net"]}')
     copy = python(
         "shutil.copy(sys.argv[1], os.environ['TRAINFLOW_OUTPUT_DIR'] + sys.argv[2])", "{checkpoint}/mine", "/{to}"
     )

@@ -209,7 +209,9 @@ def test_a_second_head_and_old_constants_are_no_mismatch_but_a_flat_weight_of_a_
 def test_other_weights_of_the_folder_are_named_and_an_adapters_config_stays_with_them(tmp_path, caplog):
     others = dict.fromkeys(["adapter_model.bin", "model_1.safetensors", "second/adapter_model.safetensors"], "")
     no_loss = dict.fromkeys(["optimizer.pt", "pytorch_model.bin", "adapter_config.json", "q_tokenizer/vocab.txt"], "")
-    made = convert(saved(tmp_path / "in", {"w": ONE}, {}, **others, **no_loss), tmp_path / "out")
+    made = convert(
+        saved(tmp_path / "in", {"w": ONE}, {"architectures": ["Net"]}, **others, **no_loss), tmp_path / "out"
+    )
     assert f"not in the export: {', '.join(others)}\n" in caplog.text
     assert {path.name for path in made.iterdir()} == {"config.json", "model.safetensors", "q_tokenizer"}
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from trainflow.config.fields import Command, LocalPath, Section, Size, Trimmed
+from trainflow.config.rename import RenameRules
 from trainflow.config.resources import Resources
 
 DtypeName = Literal["fp32", "bf16", "fp16"]
@@ -23,6 +24,9 @@ class Convert(Section):
     """Split the weights into files of at most this size, with an index. A larger tensor gets a file to itself."""
     key: Annotated[str | None, Trimmed] = None
     """Where the weights are in the checkpoint, such as `target_encoder` or `app.model`. By default, the usual keys."""
+    # This and `check_model` are not dumped at their defaults: stored results are known by a digest of the dump.
+    rename: RenameRules = Field(default=(), exclude_if=lambda rules: not rules)
+    """Rules for the tensors' names, applied in order: `OLD -> NEW` or `drop OLD`, where `*` stands for any text."""
     assets: LocalPath | None = None
     """A folder with the model's config and tokenizer files, for trainers that do not save them."""
     skip_classes: tuple[str, ...] = ()
@@ -33,7 +37,6 @@ class Convert(Section):
     """A command that must succeed on the folder `{model}` before the export appears."""
     check_finite: bool = True
     """Refuse an export whose weights hold NaN or infinity."""
-    # Not dumped at its default, since stored results and exports are known by a digest of the dump.
     check_model: bool = Field(default=True, exclude_if=bool)
     """Refuse an export whose names and shapes do not fit the model that its config.json describes."""
     resources: Resources | None = None
@@ -46,7 +49,7 @@ class Convert(Section):
 
     @model_validator(mode="after")
     def _one_converter(self) -> Self:
-        for name in "dtype", "format", "max_shard_size", "key":
+        for name in "dtype", "format", "max_shard_size", "key", "rename":
             if self.command and getattr(self, name) != type(self).model_fields[name].default:
                 raise ValueError(f"{name} has no effect on your own command. Remove it, or pass it as an argument.")
         return self

@@ -33,6 +33,8 @@ WEIGHTS_NAME = re.compile(
     r"(pytorch_|diffusion_pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 )
 _TRAINERS_OWN = re.compile(r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|trainer_state).*|\..*")
+# In a config.json of transformers, Diffusers and timm.
+_LIBRARY_KEYS = {"architectures", "transformers_version", "auto_map", "_class_name", "pretrained_cfg"}
 
 
 def is_asset(name: str) -> bool:
@@ -79,6 +81,16 @@ def lacking_code(assets: dict[str, Path]) -> list[str]:
     """The modules that a config names as its own, and that are not among the assets."""
     named = {f"{module}.py" for file in assets.values() for module in _modules_named_by(file)}
     return sorted(named - assets.keys())
+
+
+def is_trainers_own(config: Path) -> bool:
+    """Whether a config.json bears no sign of a library that loads a model by it. It may hold a run's arguments."""
+    settings = read_settings(config)
+    if settings is None or settings.keys() & _LIBRARY_KEYS or config.parent.name == "unwrapped_model":
+        return False
+    # huggingface_hub's mixin saves a class's bare arguments, and names itself in the model's card.
+    card = config.with_name("README.md")
+    return not (disk.is_file(card) and b"model_hub_mixin" in card.read_bytes())
 
 
 def read_settings(file: Path) -> dict[str, Any] | None:

@@ -17,7 +17,7 @@ def answer(shapes: dict[str, list[int]], prefixes: list[str]) -> dict[str, Any]:
 
     settings = json.loads(Path("config.json").read_bytes())
     if settings["model_type"] not in transformers.CONFIG_MAPPING:
-        return {"unchecked": f"transformers {transformers.__version__} has no model type {settings['model_type']}"}
+        return {"plain": f"transformers {transformers.__version__} has no model type {settings['model_type']}"}
     try:
         config = transformers.AutoConfig.from_pretrained(".", trust_remote_code=False)
     except ImportError:

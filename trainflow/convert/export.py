@@ -1,6 +1,7 @@
 """Make a checkpoint's export: find the weights, write them, pass the gates, rename."""
 
 import logging
+import os
 import shutil
 import sys
 from collections.abc import Iterator, Mapping
@@ -11,13 +12,21 @@ from pathlib import Path
 from trainflow import disk
 from trainflow.checkpoints import Checkpoint
 from trainflow.config.checkpoints import Convert
-from trainflow.convert.assets import assets_in, copy_assets, find_assets, lacking_code
+from trainflow.convert.assets import WEIGHTS_NAME, assets_in, copy_assets, find_assets, is_trainers_own, lacking_code
 from trainflow.convert.casting import cast_weights
 from trainflow.convert.commands import run_command
 from trainflow.convert.dtypes import TARGETS
-from trainflow.convert.model_check import Checker, Fit, check_model
+from trainflow.convert.model_check import Checker, Fit, check_model, known_to_be_plain
 from trainflow.convert.own_converter import written_weights
-from trainflow.convert.sources import Weights, as_recorded, find_source, hugging_face_source, left_behind
+from trainflow.convert.renaming import renamed
+from trainflow.convert.sources import (
+    HUGGING_FACE_KIND,
+    Weights,
+    as_recorded,
+    find_source,
+    hugging_face_source,
+    left_behind,
+)
 from trainflow.convert.staging import staged
 from trainflow.convert.state_dict import select_part
 from trainflow.convert.weights import Progress, WeightStream
@@ -77,13 +86,13 @@ def make_export(
     """
     with _reading(checkpoint):
         own = checkpoint.path / "unwrapped_model"
-        source = None if settings.command or settings.assets else hugging_face_source(own)
+        source = None if settings.command or settings.assets or settings.rename else hugging_face_source(own)
         if source and _fits(source := source.selected(select_part(source.tensors, None, own)), settings):
             fit = _check(source, assets_in(own), settings, checker)
             if not fit.prefix:
                 WeightStream(source.tensors, settings.check_finite).check()
                 _validate(own, settings, _values(checkpoint, placeholders), cwd)
-                return Export(own, own, source.kind, fit.check)
+                return Export(own, own, _kind(source, fit.check), fit.check)
     export = write_export(checkpoint, dest, settings, cwd=cwd, placeholders=placeholders, checker=checker)
     return replace(export, path=dest)
 
@@ -111,13 +120,14 @@ def write_export(
         assets, before = find_assets(checkpoint, weights, settings.assets), _versions(weights)
         with staged(dest) as folder:
             if source:
-                if others := [str(file.relative_to(weights)) for file in left_behind(source)]:
+                if others := [os.path.relpath(file, weights) for file in left_behind(source)]:
                     log.warning("%s: other weights, which are not in the export: %s", weights, ", ".join(others[:10]))
                 if any(name.startswith("adapter_model.") for name in others):
                     assets.pop("adapter_config.json", None)  # With it, `from_pretrained` would look for them.
+                source = renamed(source, settings.rename)
                 fit = _check(source, assets, settings, checker)
                 _write_weights(source.without(fit.prefix), folder, settings, progress)
-                copy_assets(assets, folder, TARGETS.get(settings.dtype or ""))
+                copy_assets(_to_carry(assets, fit.check, settings), folder, TARGETS.get(settings.dtype or ""))
             else:
                 run_command("converter", settings.command or (), {**values, "output_dir": folder}, cwd)
                 fit = _check_converted(folder, assets, settings, checker)
@@ -126,7 +136,21 @@ def write_export(
                 raise TransientError(f"{weights} changed while it was being converted.")
             checkpoint.require_present()
             _validate(folder, settings, values, cwd)
-    return Export(dest, weights, source.kind if source else "your command", fit.check)
+    return Export(dest, weights, _kind(source, fit.check) if source else "your command", fit.check)
+
+
+def _kind(source: Weights, check: Check) -> str:
+    """A file's name alone does not make it Hugging Face's."""
+    return "state dict" if check.plain and source.kind == HUGGING_FACE_KIND else source.kind
+
+
+def _to_carry(assets: dict[str, Path], check: Check, settings: Convert) -> dict[str, Path]:
+    """Beside plain weights, the trainer's config.json would pass for a model's. One that the user gave is wanted."""
+    config = assets.get("config.json")
+    if not (check.plain and config and config.parent != settings.assets and is_trainers_own(config)):
+        return assets
+    log.warning("%s is the trainer's own, so it is left out of the export.", config)
+    return {name: file for name, file in assets.items() if file != config}
 
 
 def _check(weights: Weights, assets: dict[str, Path], settings: Convert, checker: Checker | None) -> Fit:
@@ -137,19 +161,22 @@ def _check(weights: Weights, assets: dict[str, Path], settings: Convert, checker
     if weights.is_adapter and "adapter_config.json" not in assets:
         log.warning("%s has no adapter_config.json, which PEFT needs. Set convert.assets (--assets).", weights.path)
     if not settings.check_model:
-        return Fit(Check(reason="convert.check_model is false"))
-    config = assets.get("config.json")
-    return check_model(weights, config, checker or Checker(), can_rename=not settings.command)
+        plain = None if weights.is_adapter else known_to_be_plain(assets)
+        return Fit(plain or Check(reason="convert.check_model is false"))
+    return check_model(weights, assets, checker or Checker(), can_rename=not settings.command)
 
 
 def _check_converted(folder: Path, assets: dict[str, Path], settings: Convert, checker: Checker | None) -> Fit:
     written = written_weights(folder)
     assets = assets | assets_in(folder)
-    copy_assets(assets, folder, None)
-    if not written:
-        return Fit(Check(reason="the converter wrote no Hugging Face weights that trainflow reads, not even for NaN"))
-    fit = _check(written, assets, settings, checker)
-    WeightStream(written.tensors, settings.check_finite).check()
+    if written:
+        fit = _check(written, assets, settings, checker)
+        WeightStream(written.tensors, settings.check_finite).check()
+    else:
+        reason = "the converter wrote no Hugging Face weights that trainflow reads, not even for NaN"
+        fit = Fit(Check(reason=reason, plain=not any(WEIGHTS_NAME.fullmatch(file.name) for file in folder.iterdir())))
+    has_config = disk.exists(folder / "config.json")
+    copy_assets(assets if has_config else _to_carry(assets, fit.check, settings), folder, None)
     return fit
 
 

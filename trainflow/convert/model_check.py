@@ -16,7 +16,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from trainflow.convert.assets import read_settings
+from trainflow.convert.assets import is_trainers_own, lacking_code, read_settings
 from trainflow.convert.errors import ExportRejected
 from trainflow.convert.sources import Weights
 from trainflow.convert.wrappers import likely_wrappers
@@ -38,7 +38,13 @@ _VARIABLES = {
 }
 # Earlier versions of transformers saved these constants.
 _OLD_BUFFER = re.compile(r"(attn|attention)\.(bias|masked_bias|causal_mask)$|\.(inv_freq|position_ids)$")
+# With no model_type, a class of transformers that is named, Diffusers or timm may still load it.
+_OTHER_LOADERS = {"architectures", "_class_name", "pretrained_cfg"}
 _WAY_OUT = "If that is meant, set convert.check_model to false (--no-check-model)."
+_TO_MAKE_A_MODEL = (
+    "For a model, set convert.assets (--assets) to a folder with a config.json of transformers, and convert.rename "
+    "(--rename) where the names differ, or set convert.command (--command)"
+)
 
 
 @dataclass(frozen=True)
@@ -91,17 +97,40 @@ class Try:
         return [kind for kind in kinds if kind]
 
 
-def check_model(weights: Weights, config: Path | None, checker: Checker, *, can_rename: bool = True) -> Fit:
+def check_model(weights: Weights, assets: dict[str, Path], checker: Checker, *, can_rename: bool = True) -> Fit:
     """Raises ExportRejected where `from_pretrained` would fail, leave a weight at random, or drop a part of a layer."""
-    reason = _why_not(weights, config)
-    fit = (
-        _build_and_compare(weights, config, checker, can_rename) if config and not reason else Fit(Check(reason=reason))
-    )
+    if weights.is_adapter:
+        fit = Fit(Check(reason="it is an adapter, and no whole model"))
+    elif known := known_to_be_plain(assets) or _cannot_be_built(assets["config.json"]):
+        fit = Fit(known)
+    else:
+        fit = _build_and_compare(weights, assets["config.json"], checker, can_rename)
     is_bare = bool(weights.ready)
     if not fit.check.model and not weights.is_adapter and (prefixes := likely_wrappers(weights.tensors, is_bare)):
         doubt = "%s: names start with `%s`. If that is a wrapper's attribute, set convert.key (--key) to %s."
         log.warning(doubt, weights.path, "` or `".join(prefixes), " or ".join(map(weights.key_of, prefixes)))
     return fit
+
+
+def known_to_be_plain(assets: dict[str, Path]) -> Check | None:
+    """Where the files that go with the weights show by themselves that transformers cannot load them."""
+    if not (config := assets.get("config.json")):
+        return _plain("it has no config.json")
+    if (settings := read_settings(config)) is None:
+        return None
+    if "AutoModel" in str(settings.get("auto_map")):
+        code = {name: file for name, file in assets.items() if name.endswith(".py")}
+        if lacking := lacking_code({"config.json": config, **code}):
+            reason = f"its config.json names {lacking[0]}, which is not there. Set convert.assets (--assets)"
+            return Check(reason=reason, plain=True)
+    elif not isinstance(settings.get("model_type"), str) and not settings.keys() & _OTHER_LOADERS:
+        whose = "is the trainer's own, with" if is_trainers_own(config) else "has"
+        return _plain(f"the config.json for it {whose} no model_type")
+    return None
+
+
+def _plain(cause: str) -> Check:
+    return Check(reason=f"{cause}. {_TO_MAKE_A_MODEL}", plain=True)
 
 
 def _list_of(name: str) -> str | None:
@@ -124,20 +153,16 @@ def _build_and_compare(weights: Weights, config: Path, checker: Checker, can_ren
     return fit
 
 
-def _why_not(weights: Weights, config: Path | None) -> str:
-    if weights.is_adapter:
-        return "it is an adapter, and no whole model"
-    if not config:
-        return "it has no config.json, which from_pretrained needs. Set convert.assets (--assets)"
+def _cannot_be_built(config: Path) -> Check | None:
     if (settings := read_settings(config)) is None:
         raise ExportRejected(f"{config} is not a JSON object in UTF-8, so no export was made. {_WAY_OUT}")
     if "AutoModel" in str(settings.get("auto_map")):
-        return "its own code would have to run"
+        return Check(reason="its own code would have to run")
     if not isinstance(settings.get("model_type"), str):
-        return "its config.json has no model_type"
+        return Check(reason="its config.json has no model_type")
     if settings.get("quantization_config"):
-        return "it is quantised, and only its quantiser knows the shapes"
-    return ""
+        return Check(reason="it is quantised, and only its quantiser knows the shapes")
+    return None
 
 
 def _prefixes(names: Collection[str]) -> list[str]:
@@ -173,10 +198,12 @@ def _ask(inputs: Mapping[str, bytes], python: Sequence[str]) -> dict[str, Any]:
 def _judge(answer: Mapping[str, Any], names: Collection[str], weights: Weights, config: Path, can_rename: bool) -> Fit:
     if "unchecked" in answer:
         return Fit(Check(reason=answer["unchecked"]))
+    if "plain" in answer:
+        return Fit(_plain(answer["plain"]))
     if "bad_config" in answer:
         raise ExportRejected(f"transformers refuses {config}, so no export was made. {answer['bad_config']} {_WAY_OUT}")
     if not (tries := [Try(**fields) for fields in answer["tries"]]):
-        return Fit(Check(reason="transformers has no class for its config.json"))
+        return Fit(_plain("transformers has no class for its config.json"))
     tries.sort(key=lambda one: (len(one.prefix), len(one.missing) + len(one.extra)))
     whole = [one for one in tries if not one.prefix or (can_rename and all(n.startswith(one.prefix) for n in names))]
     # Of a wrapper's prefixes, the one that explains the most names is judged. Shapes do not choose among them.
@@ -188,7 +215,7 @@ def _judge(answer: Mapping[str, Any], names: Collection[str], weights: Weights, 
     fitting = {one.prefix for one in tries if one not in whole and not one.differences(names)}
     places = [one for one in sorted(fitting) if not any(one != outer and one.startswith(outer) for outer in fitting)]
     if answer["own_class"] and not places and not nearest.has_flattened:
-        return Fit(Check(reason=f"its own class, {answer['own_class']}, would have to run"))
+        return Fit(_plain(f"it does not fit {nearest.model}, and transformers has no class {answer['own_class']}"))
     what, described = (weights.path, config) if can_rename else ("The converter's output", "its config.json")
     shown = "".join(f"\n  {_first(kind, '; ')}" for kind in differences)
     raise ExportRejected(
@@ -202,7 +229,10 @@ def _remedy(places: Sequence[str], weights: Weights, can_rename: bool) -> str:
         return f"The converter must write the names without `{places[0]}`." if places else "Mend the converter."
     if places:
         return f"Set convert.key (--key) to {' or '.join(map(weights.key_of, places))}, where the model fits."
-    return "See that the config is this model's (convert.assets, --assets), or name its weights (convert.key, --key)."
+    return (
+        "See that the config is this model's (convert.assets, --assets), name its weights (convert.key, --key), "
+        "map their names (convert.rename, --rename), or set convert.command (--command)."
+    )
 
 
 def _first(items: Sequence[str], between: str = ", ") -> str:

@@ -16,12 +16,14 @@ from trainflow.checkpoints.unknown import unknown_weights
 from trainflow.convert import safetensors, torchzip
 from trainflow.convert.dcp import is_dcp, read_dcp
 from trainflow.convert.errors import Unconvertible
+from trainflow.convert.megatron import is_megatron_core, unstack_layers
 from trainflow.convert.state_dict import SelectedTensors, select_part, select_weights
 from trainflow.convert.tensors import Tensor
 from trainflow.convert.zero import is_deepspeed, read_deepspeed
 
 # Diffusers and PEFT each look for a name of their own.
 _OWN_STEMS = ("diffusion_pytorch_model", "adapter_model")
+HUGGING_FACE_KIND = "Hugging Face weights"
 HUGGING_FACE_WEIGHTS = (
     "model.safetensors",
     "pytorch_model.bin",
@@ -39,7 +41,11 @@ _INNER_FOLDERS = (
 # Of DeepSpeed, Detectron2 and MMEngine, and Megatron.
 _POINTERS = ("latest", "last_checkpoint", "latest_checkpointed_iteration.txt")
 _WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
-_NOT_WEIGHTS = ("optim*", "*scheduler*", "scaler*", "rng*", "random_states*", "training_args*", "stats*", "trainer*")
+_NOT_WEIGHTS = (
+    *("optim*", "*scheduler*", "scaler*", "rng*", "random_states*", "training_args*", "stats*", "trainer*"),
+    *("sampler.bin", "sampler_[0-9]*.bin", "dl_state_dict*"),
+)
+_ORBAX_FILES = ("_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt")
 _MEGATRON_DEGREES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size")
 
 
@@ -115,11 +121,13 @@ def read_hugging_face(folder: Path, name: str) -> Weights | None:
     if not tensors:
         raise Unconvertible(f"{ready[-1]} holds no tensors. Use another checkpoint.")
     _require_data(tensors, folder)
-    return Weights("Hugging Face weights", folder, tensors, ready=tuple(ready), stem=file.stem)
+    return Weights(HUGGING_FACE_KIND, folder, tensors, ready=tuple(ready), stem=file.stem)
 
 
 def left_behind(weights: Weights) -> list[Path]:
-    """Other weights in the folder of a Hugging Face model, such as a second model, a projector or an adapter."""
+    """Other weights beside those of a model, such as a second model, a projector or an adapter."""
+    if weights.path.name == "pytorch_model_fsdp_0":
+        return [folder for folder in disk.glob(weights.path.parent, "pytorch_model_fsdp_*") if folder != weights.path]
     if not weights.stem or not disk.is_dir(folder := weights.path):
         return []
     files = [*disk.glob(folder, "*"), *disk.glob(folder, "*/adapter_model.*")]
@@ -146,7 +154,12 @@ def _in_folder(folder: Path, key: str | None, skip: Collection[str]) -> Weights:
         kind, selection = read_deepspeed(folder, key, skip)
         return Weights(kind, folder, *selection)
     if is_dcp(folder):
-        return Weights("torch.distributed.checkpoint", folder, *read_dcp(folder, key, skip))
+        return _in_dcp(folder, key, skip)
+    if any(disk.exists(folder / name) for name in _ORBAX_FILES):
+        raise Unconvertible(
+            f"{folder} is an Orbax checkpoint, which trainflow cannot convert. "
+            "Set convert.command (--command) to a converter that can, or set `convert: false` under checkpoints."
+        )
     if ranks := disk.glob(folder, "mp_rank_*"):
         if len(ranks) > 1:
             raise _model_parallel(folder)
@@ -162,6 +175,18 @@ def _in_folder(folder: Path, key: str | None, skip: Collection[str]) -> Weights:
     if unfinished := scanner.incomplete(ended=True):
         raise Unconvertible(f"{folder} holds no complete checkpoint. Half-written: {', '.join(unfinished[-5:])}.")
     return _in_file(_only_weights_file(folder), key, skip)
+
+
+def _in_dcp(folder: Path, key: str | None, skip: Collection[str]) -> Weights:
+    tensors, found_key = read_dcp(folder, key, skip)
+    if any(name.endswith(".main") for name in tensors):
+        raise Unconvertible(
+            f"{folder} holds the weights only as the optimizer's own copies (NAME.main), as OLMo-core's "
+            "OLMoDDPTrainModule saves them. Set convert.command (--command), or set `convert: false` under checkpoints."
+        )
+    if is_megatron_core(folder):
+        tensors = unstack_layers(tensors, folder)
+    return Weights("torch.distributed.checkpoint", folder, tensors, found_key)
 
 
 def _pointed_at(folder: Path) -> Path | None:
@@ -235,6 +260,7 @@ def _require_data(tensors: Mapping[str, Tensor], path: Path) -> None:
 
 def _model_parallel(path: Path) -> Unconvertible:
     return Unconvertible(
-        f"{path} is a tensor-parallel, pipeline-parallel or expert-parallel Megatron checkpoint, which trainflow "
-        "cannot convert. Set convert.command to a converter that can, or turn conversion off."
+        f"{path} is a tensor-parallel, pipeline-parallel or expert-parallel Megatron checkpoint in the `torch` "
+        "format, which trainflow cannot convert. Save with `--ckpt-format torch_dist`, set convert.command to a "
+        "converter that can, or turn conversion off."
     )

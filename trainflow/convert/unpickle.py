@@ -25,6 +25,9 @@ _INERT = re.compile(
     | collections\.(defaultdict|Counter|deque) | typing\.Any | argparse\.Namespace | types\.SimpleNamespace
     | datetime\.(date|datetime|timedelta|timezone) | pathlib\.(_local\.)?(Pure)?(Posix|Windows)?Path | signal\.Signals
     | numpy\.(dtype|ndarray|dtypes\.\w+DType|_?core\.multiarray\.(scalar|_reconstruct))
+    | numpy\._?core\.numeric\._frombuffer | random\.Random | torch\._C\.Generator
+    | numpy\.random\.(_pickle\.__\w+_ctor|bit_generator\.(__pyx_unpickle_)?SeedSequence)
+    | numpy\.random\.(_mt19937\.MT19937|_pcg64\.PCG64(DXSM)?|_philox\.Philox|_sfc64\.SFC64)
     | torch\.(Tensor|device|nn\.parameter\.Parameter|serialization\._get_layout|torch_version\.TorchVersion)
     | torch\.distributed\.(checkpoint|_shard\.checkpoint)\.(metadata\.\w+|filesystem\._StorageInfo)
     | torch\.distributed\._shard\.sharded_tensor\.metadata\.(TensorProperties|MEM_FORMAT_ENCODING)
@@ -33,6 +36,8 @@ _INERT = re.compile(
     | deepspeed\.utils\.tensor_fragment\.fragment_address
     | (lightning\.\w+|lightning_fabric|pytorch_lightning)\.utilities\.(data|parsing)\.AttributeDict
     | megatron\.[\w.]*enums\.\w+ | omegaconf\.(base|dictconfig|listconfig|nodes)\.\w+
+    | megatron\.core\.dist_checkpointing\.strategies\.torch\.MCore(SavePlan|Metadata)
+    | olmo_core\.distributed\.checkpoint\.filesystem\._StorageInfo
     """,
     re.VERBOSE,
 )
