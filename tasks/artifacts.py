@@ -35,6 +35,7 @@ class Artifacts:
         self._table("state", tables.runs_table(runs), "The job, and why it waits or ended.")
         self._table("checkpoints", tables.checkpoints_table(runs), "What has become of each checkpoint.")
         self._table("attempts", tables.attempts_table(runs), "Each start of the trainer, and why it ended.")
+        self._table("history", tables.history_table(runs), "What it came from, and each change of its settings.")
 
     def output(self, text: str) -> None:
         """Show the end of the trainer's output."""

@@ -204,7 +204,8 @@ def test_with_no_pointer_a_tag_needs_all_its_files_of_one_save(tmp_path):
 @pytest.mark.parametrize(
     "name",
     [
-        "step100/model_and_optim/__0_0.distcp",
+        "step100/train/state.pt",
+        "save_100/arrays.zarr/0.0",
         "step_500/unet/diffusion_pytorch_model.safetensors",
         "1000/default/manifest.ocdbt",
         "checkpoint_1000",
@@ -218,7 +219,7 @@ def test_one_save_of_another_trainer_is_unknown_at_once(name, tmp_path):
     assert unknown_weights(Scanner(tmp_path)).files == [tmp_path / name]
 
 
-@pytest.mark.parametrize("name", ["step-100/__0_0.distcp", "tmp_run/model.pt"])
+@pytest.mark.parametrize("name", ["step-100/__0_0.distcp", "step100/model_and_optim/__0_0.distcp", "tmp_run/model.pt"])
 def test_what_is_being_written_is_unknown_once_it_has_lain_still(name, tmp_path):
     write(tmp_path, {name: DATA})
     assert unknown_weights(Scanner(tmp_path)) is None

@@ -18,7 +18,7 @@ from trainflow.records import warn_once
 log = logging.getLogger(__name__)
 
 
-class Trainer(Enum):
+class TrainerState(Enum):
     """How the trainer stands. That decides about a file whose format does not show its end."""
 
     RUNNING = auto()
@@ -39,7 +39,7 @@ class Keeper:
         self.damaged: set[str] = set()
         """The places of files that look whole and are not."""
 
-    def look(self, trainer: Trainer) -> bool:
+    def look(self, trainer: TrainerState) -> bool:
         """Keep what is new and whole. Returns whether a file has yet to lie still for long enough."""
         is_settling = False
         for file in self._rolling_files():
@@ -65,7 +65,7 @@ class Keeper:
             self._listed = listed
         return self._files
 
-    def _deal_with(self, file: Candidate, trainer: Trainer) -> bool:
+    def _deal_with(self, file: Candidate, trainer: TrainerState) -> bool:
         """Returns False where the same file may be judged otherwise later."""
         self.damaged.discard(file.place)
         if not (version := self._scanner.new_version(file)):
@@ -89,9 +89,9 @@ class Keeper:
         log.info("Kept %s" if kept else "%s was overwritten before it could be kept", version.name)
         return True
 
-    def _can_be_trusted(self, version: Checkpoint, trainer: Trainer) -> bool:
+    def _can_be_trusted(self, version: Checkpoint, trainer: TrainerState) -> bool:
         """It has lain still. So does one whose trainer was killed, or hangs, in the middle of it."""
-        if trainer is not Trainer.RUNNING:
-            return trainer is Trainer.EXITED_WELL
+        if trainer is not TrainerState.RUNNING:
+            return trainer is TrainerState.EXITED_WELL
         earlier = [one for one in self._scanner.complete() if one.trainers_path == version.path]
         return not earlier or version.path.stat().st_size >= 0.99 * earlier[-1].path.stat().st_size

@@ -28,10 +28,12 @@ def overview(
     for row in rows:
         row["evaluations"] = {score.evaluation: score.state for score in scored[row["name"]]}
         row["metrics"] = _metrics(scored[row["name"]])
-    in_use = [row for row in rows if not row["set_aside"]]
+    in_use = [row for row in rows if "set_aside" not in row]
     uploaded = [row for row in in_use if row["uploaded"] == "yes"]
     latest = {one.evaluation: one for one in scores if one.state == "done" and not one.checkpoint.origin}
     best = best_of(scores, run.experiment.checkpoints.best)
+    changes = [{"time": one.time, "step": one.step, "differences": one.differences} for one in run.changes]
+    history: dict[str, Any] = {"lineage": list(ancestors(run)), "changes": changes}
     return {
         "name": run.name,
         "folder": str(run.folder),
@@ -47,8 +49,7 @@ def overview(
         "last_upload": {"checkpoint": uploaded[-1]["name"], "step": uploaded[-1]["step"]} if uploaded else None,
         "metrics": _metrics(list(latest.values())),
         "best": best and best.name,
-        "lineage": list(ancestors(run)),
-        "changes": [{"time": one.time, "step": one.step, "differences": one.differences} for one in run.changes],
+        **{name: found for name, found in history.items() if found},
         "attempts": [_attempt(attempt) for attempt in status.attempts],
         "checkpoints": rows,
     }
@@ -73,7 +74,7 @@ def _row(inventory: Inventory, state: CheckpointState, activity: Mapping[Need, s
         "url": None if state.uploaded is InStore.NO else inventory.url_of(name),
         "export_url": inventory.url_of(export_name(name)) if inventory.export_tag(name) else None,
         "pruned": not state.local and not set_aside,
-        "set_aside": set_aside and set_aside.reason,
+        **({"set_aside": set_aside.reason} if set_aside else {}),
     }
 
 

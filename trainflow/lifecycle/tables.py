@@ -40,7 +40,7 @@ def checkpoints_table(runs: Sequence[Overview]) -> Table:
             **_run_column(run, runs),
             "checkpoint": row["name"]
             + " (best)" * (row["name"] == run["best"])
-            + " (set aside)" * bool(row["set_aside"]),
+            + " (set aside)" * ("set_aside" in row),
             "step": str(row["step"]),
             "saved": clock(row["saved"]),
             "converted": row["converted"],
@@ -78,11 +78,11 @@ def history_table(runs: Sequence[Overview]) -> Table:
     """A row for each run or checkpoint that a run came from, oldest first, and then for each setting that changed."""
     rows = []
     for run in runs:
-        for one in reversed(run["lineage"]):
+        for one in reversed(run.get("lineage", [])):
             step = "" if one["step"] is None else f"@{one['step']}"
             what = f"{one['run']} {_CAME[one['how']]} {one['source']}{step}"
             rows.append({**_run_column(run, runs), "when": "", "at step": "", "history": what})
-        for change in run["changes"]:
+        for change in run.get("changes", []):
             moment = {**_run_column(run, runs), "when": clock(change["time"]), "at step": str(change["step"])}
             rows += [{**moment, "history": difference} for difference in change["differences"]]
     return rows

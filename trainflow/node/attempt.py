@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from trainflow import disk
 from trainflow.checkpoints import Checkpoint
-from trainflow.checkpoints.keeper import Trainer
+from trainflow.checkpoints.keeper import TrainerState
 from trainflow.errors import TransientError
 from trainflow.jobs.attempts import FULL_DISK, Attempt, Outcome, reason_to_give_up
 from trainflow.jobs.closing import closed
@@ -126,7 +126,7 @@ class AttemptRunner:
     def _take_last_save(self, saves: SaveWatcher) -> None:
         """It decides whether the plan was met, and a flow can upload it while the job is queued again."""
         exited_well = self._insist(lambda: self.reports.exited_well(self.submission.tasks))
-        saves.finish(Trainer.EXITED_WELL if exited_well else Trainer.FAILED, self._must_end)
+        saves.finish(TrainerState.EXITED_WELL if exited_well else TrainerState.FAILED, self._must_end)
         if saves.lower and self.attempt.outcome is not Outcome.CANCELLED:
             self._update(outcome=Outcome.STARTED_OVER, detail=saves.explain())
             if not self._insist(lambda: self.folder.has_attempt(self.attempt.number + 1)):

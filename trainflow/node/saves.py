@@ -9,7 +9,7 @@ from contextlib import suppress
 from trainflow import disk
 from trainflow.checkpoints import Checkpoint, CheckpointGone, Scanner
 from trainflow.checkpoints.going_back import move_started_over
-from trainflow.checkpoints.keeper import Keeper, Trainer
+from trainflow.checkpoints.keeper import Keeper, TrainerState
 from trainflow.errors import TrainflowError
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.spec import Training
@@ -40,7 +40,7 @@ class SaveWatcher:
         self._names: set[str] = set()
         self._has_saved = bool(at_start)
         self._next_scan = 0.0
-        self._end: Trainer | None = None
+        self._end: TrainerState | None = None
         self._ending, self._abandoned = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self.lower: Checkpoint | None = None
@@ -49,7 +49,7 @@ class SaveWatcher:
     def start(self) -> None:
         self._thread.start()
 
-    def finish(self, trainer: Trainer, must_end: Callable[[], bool]) -> None:
+    def finish(self, trainer: TrainerState, must_end: Callable[[], bool]) -> None:
         """Take in the last save. Whatever is left undone, the next attempt does first."""
         self._end = trainer
         self._ending.set()
@@ -89,14 +89,14 @@ class SaveWatcher:
             self._ending.wait(5)
 
     def _look(self) -> None:
-        self._keeper.look(Trainer.RUNNING if self._is_running() else Trainer.FAILED)
+        self._keeper.look(TrainerState.RUNNING if self._is_running() else TrainerState.FAILED)
         if (self._reached or not self._has_saved) and (began := time.monotonic()) >= self._next_scan:
             self._scan()
             self._next_scan = time.monotonic() + max(0.5, 50 * (time.monotonic() - began))
 
     def _look_for_the_last_time(self) -> None:
         assert self._end
-        if self._end is Trainer.EXITED_WELL:
+        if self._end is TrainerState.EXITED_WELL:
             accept_last_save(self._scanner, self._keeper, self._end, self._abandoned.is_set)
         else:
             self._keeper.look(self._end)

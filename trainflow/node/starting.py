@@ -13,7 +13,7 @@ from trainflow.checkpoints import Checkpoint, Scanner
 from trainflow.checkpoints.candidate import Candidate
 from trainflow.checkpoints.completion import STRAGGLER_SECONDS
 from trainflow.checkpoints.going_back import move_unfinished, remove_unfinished
-from trainflow.checkpoints.keeper import Keeper, Trainer
+from trainflow.checkpoints.keeper import Keeper, TrainerState
 from trainflow.checkpoints.listing import like
 from trainflow.checkpoints.unknown import fits_its_layout, last_write, unknown_weights
 from trainflow.jobs.attempts import Attempt, Outcome
@@ -51,15 +51,15 @@ def last_trainer(folder: JobFolder, before: int) -> LastTrainer | None:
     return None
 
 
-def accept_last_save(scanner: Scanner, keeper: Keeper, trainer: Trainer, must_end: Callable[[], bool]) -> None:
+def accept_last_save(scanner: Scanner, keeper: Keeper, trainer: TrainerState, must_end: Callable[[], bool]) -> None:
     """Have all that a trainer left count, as far as it can be trusted."""
-    if trainer is Trainer.EXITED_WELL:
+    if trainer is TrainerState.EXITED_WELL:
         unmarked = [one for found in scanner.candidates().values() for one in found if _is_whole_and_unmarked(one)]
         if unmarked:
             scanner.aside.write_complete_up_to(max(int(one.number or 0) for one in unmarked))
     deadline = time.monotonic() + STRAGGLER_SECONDS + 5
     while not must_end() and time.monotonic() < deadline:
-        is_settling = keeper.look(trainer) and trainer is Trainer.EXITED_WELL
+        is_settling = keeper.look(trainer) and trainer is TrainerState.EXITED_WELL
         scanner.complete()
         if not (is_settling or scanner.is_settling):
             return
@@ -77,7 +77,7 @@ def checkpoints_to_start_from(
         disk.make_folder(scanner.versions.folder)
     # What is there before the first attempt, its user has brought.
     accept_last_save(
-        scanner, keeper, Trainer.FAILED if last and not last.exited_well else Trainer.EXITED_WELL, must_end
+        scanner, keeper, TrainerState.FAILED if last and not last.exited_well else TrainerState.EXITED_WELL, must_end
     )
     if last and last.attempt.made_progress:
         remove_unfinished(scanner)
