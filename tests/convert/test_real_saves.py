@@ -120,6 +120,19 @@ def test_the_command_says_that_olmos_export_is_no_model(tmp_path, trainflow_cli)
 
 
 @pytest.mark.slow
+def test_the_flow_and_the_store_say_that_olmos_export_is_no_model(tmp_path, trainflow_cli, prefect_server):
+    checkpoints = unpack("olmo", tmp_path)
+    shutil.rmtree(checkpoints / "step10")
+    done = trainflow_cli("publish", checkpoints, "--to", tmp_path / "store", "--name", "olmo")
+    verified = trainflow_cli("verify", tmp_path / "store/olmo")
+    assert done.returncode == verified.returncode == 0, done.stderr
+    for said in done.stderr, verified.stdout:
+        assert re.search(r"plain weights that transformers cannot load: .*convert\.rename", " ".join(said.split()))
+    assert json.loads((tmp_path / "store/olmo/manifests/exports/step20.json").read_text())["check"]["plain"]
+    assert [file.name for file in (tmp_path / "store/olmo/exports/step20").iterdir()] == ["model.safetensors"]
+
+
+@pytest.mark.slow
 def test_olmos_weights_under_transformers_names_give_olmos_logits(tmp_path, trainflow_cli):
     from transformers import AutoModelForCausalLM, Olmo2Config
 
