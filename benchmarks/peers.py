@@ -6,7 +6,17 @@ import sys
 import sysconfig
 from pathlib import Path
 
-REQUIREMENTS = {"deepspeed": "deepspeed==0.20.3", "lm_eval": "lm-eval[hf]"}
+# The arguments of each `pip install`. The last brings the module itself, so a broken install is taken up again.
+REQUIREMENTS = {
+    "deepspeed": [["deepspeed==0.20.3"]],
+    "lm_eval": [["lm-eval[hf]"]],
+    # Its full list has tools that it does without, and packages that could ask for a GPU's torch.
+    "torchtitan": [
+        ["datasets==4.7.0", "einops", "tensorboard", "tyro==1.0.17"],
+        ["--no-deps", "spmd_types==0.2.3", "torch_checkpointing==0.1.1", "torchdata==0.11.0"],
+        ["--no-deps", "torchtitan==0.3.0"],
+    ],
+}
 
 
 def python_with(module):
@@ -18,5 +28,6 @@ def python_with(module):
         install = [python, "-m", "pip", "install", "--quiet"]
         subprocess.run([*install, "--upgrade", "setuptools", "wheel"], check=True)
         environment = os.environ | {"DS_ACCELERATOR": "cpu", "DS_BUILD_OPS": "0"}
-        subprocess.run([*install, "--no-build-isolation", REQUIREMENTS[module]], check=True, env=environment)
+        for arguments in REQUIREMENTS[module]:
+            subprocess.run([*install, "--no-build-isolation", *arguments], check=True, env=environment)
     return python

@@ -24,6 +24,8 @@ engine.load_checkpoint(options.save_dir)
 print(f"starting after step {engine.global_steps}")
 
 while engine.global_steps < 1200:
+    # DeepSpeed saves no random state, so a batch follows from the step and the rank.
+    torch.manual_seed(engine.global_steps * engine.world_size + engine.global_rank)
     batch = torch.randn(4, 64, device=engine.device)
     engine.backward((engine(batch) - batch).square().mean())
     engine.step()
