@@ -19,7 +19,7 @@ def test_file_of_20_mb_is_refused_by_its_size(tmp_path):
 
 @pytest.mark.parametrize("item", ["1", "*a"])
 def test_too_many_values_are_refused_before_the_rest_is_parsed(tmp_path, monkeypatch, item):
-    monkeypatch.setattr(document, "_MOST_VALUES", 100)
+    monkeypatch.setattr(document, "MOST_VALUES", 100)
     assert len(read(tmp_path, "- &a 1\n" + f"- {item}\n" * 98)) == 99
     with pytest.raises(InputError, match=r"e\.yaml:100: over 100 values"):
         read(tmp_path, "- &a 1\n" + f"- {item}\n" * 200 + "\tnot YAML")
@@ -44,7 +44,7 @@ def doubled(first, form):
     ids=range(8),
 )
 def test_small_file_that_stands_for_too_much_is_refused_with_its_line(tmp_path, monkeypatch, text, message):
-    monkeypatch.setattr(document, "_MOST_VALUES", 2000)
+    monkeypatch.setattr(document, "MOST_VALUES", 2000)
     with pytest.raises(InputError, match=rf"e\.yaml:\d+: .*{message}"):
         read(tmp_path, text)
 
@@ -55,8 +55,8 @@ def test_key_with_too_many_parts_is_refused():
 
 
 def test_no_limit_locks_a_run_out_of_its_own_config(tmp_path, monkeypatch):
-    monkeypatch.setattr(document, "_LARGEST", 100)
-    monkeypatch.setattr(document, "_MOST_VALUES", 10)
+    monkeypatch.setattr(document, "LARGEST", 100)
+    monkeypatch.setattr(document, "MOST_VALUES", 10)
     text = dump_document(content := list(range(100)))
     with pytest.raises(InputError):
         read(tmp_path, text, "config.yaml")

@@ -17,8 +17,8 @@ import yaml
 from trainflow import disk
 from trainflow.errors import InputError
 
-_LARGEST = 4 * 2**20
-_MOST_VALUES = 200_000
+LARGEST = 4 * 2**20
+MOST_VALUES = 200_000
 _DEEPEST = 100
 _TOO_DEEP = f"nested over {_DEEPEST} deep, or an alias holds itself. Nest less."
 _SHORTEN = "Put long lists into files that the trainer reads."
@@ -54,6 +54,12 @@ class Value:
             return found
         return None
 
+    def at(self, keys: Sequence[str | int]) -> "Value | None":
+        found: Value | None = self
+        for key in keys:
+            found = found and found.get(key)
+        return found
+
     def set(self, keys: Sequence[str | int], value: "Value | None") -> "Value":
         """A copy with the value at `keys` replaced, or removed if it is None."""
         if len(keys) > _DEEPEST:
@@ -75,14 +81,14 @@ def read_document(path: Path) -> Value:
 
     def read(path: Path) -> bytes:
         with path.open("rb") as file:
-            return file.read(-1 if is_stored else _LARGEST + 1)
+            return file.read(-1 if is_stored else LARGEST + 1)
 
     try:
         content = disk.afresh(read, path)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
-    if len(content) > _LARGEST and not is_stored:
-        raise InputError(f"{path} is over {_LARGEST // 2**20} MiB. {_SHORTEN}")
+    if len(content) > LARGEST and not is_stored:
+        raise InputError(f"{path} is over {LARGEST // 2**20} MiB. {_SHORTEN}")
     return _parse(content, str(path), numbered=True, limited=not is_stored)
 
 
@@ -166,8 +172,8 @@ def _refuse_too_many_values(source: bytes | str, builder: "_Builder") -> None:
                 depth -= 1
             elif isinstance(event, yaml.NodeEvent):
                 count += 1
-                if count > _MOST_VALUES:
-                    raise InputError(f"{builder.place(event.start_mark)}: over {_MOST_VALUES:,} values. {_SHORTEN}")
+                if count > MOST_VALUES:
+                    raise InputError(f"{builder.place(event.start_mark)}: over {MOST_VALUES:,} values. {_SHORTEN}")
                 if depth > _DEEPEST:
                     raise InputError(f"{builder.place(event.start_mark)}: {_TOO_DEEP}")
                 if isinstance(event, yaml.CollectionStartEvent):
@@ -202,8 +208,8 @@ class _Builder:
         self._characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
         if depth > _DEEPEST:
             raise InputError(f"{place}: {_TOO_DEEP}")
-        if self._built > _MOST_VALUES or self._characters > _LARGEST:
-            most = f"{_MOST_VALUES:,} values or {_LARGEST // 2**20} MiB of text"
+        if self._built > MOST_VALUES or self._characters > LARGEST:
+            most = f"{MOST_VALUES:,} values or {LARGEST // 2**20} MiB of text"
             raise InputError(f"{place}: aliases expand to more than {most}. Nest fewer of them.")
 
     def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str | int, Value]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from trainflow.config import vjepa
 from trainflow.config.document import Value, apply_override, read_document
 from trainflow.config.experiment import Experiment
+from trainflow.config.extends import extended
 from trainflow.config.paths import absolute, existing_path, naming, trim
 from trainflow.config.signature import signature
 from trainflow.config.validation import texts_in, validate
@@ -84,7 +85,7 @@ def _documents(paths: Sequence[Path], listed_by: tuple[Path, ...]) -> Iterator[t
             raise InputError(f"{path} lists itself. Remove it from the list.")
         document = read_document(path)
         if isinstance(document.content, dict):
-            yield path, document
+            yield path, extended(document, path)
         elif isinstance(document.content, list) and document.content:
             yield from _documents([_listed(entry, path) for entry in document.content], (*listed_by, path.resolve()))
         else:
@@ -150,10 +151,13 @@ def _sweep(document: Value) -> dict[str, list[Value]]:
     sweep = document.get("sweep")
     if not sweep or sweep.content is None:
         return {}
-    for values in sweep.content.values() if isinstance(sweep.content, dict) else [Value(None, sweep.place)]:
+    given = sweep.content if isinstance(sweep.content, dict) else {"": Value(None, sweep.place)}
+    # `null` takes back a key of a shared file's sweep. Nothing at all after the colon is a mistake.
+    given = {key: values for key, values in given.items() if values.content is not None or not values.text}
+    for values in given.values():
         if not isinstance(values.content, list) or not values.content:
             raise InputError(f"{values.place}: sweep: give each key a list, as in trainer.params.lr: [1e-3, 3e-4].")
-    axes = {str(key): values.content for key, values in sweep.content.items()}
+    axes = {str(key): values.content for key, values in given.items()}
     if (size := math.prod(map(len, axes.values()))) > _LARGEST_SWEEP:
         raise InputError(f"{sweep.place}: sweep: {size:,} runs are more than {_LARGEST_SWEEP:,}. Split it.")
     return axes

@@ -1,5 +1,6 @@
 """From a document to a model, with errors that give the place, the key and the way out."""
 
+import re
 from collections.abc import Callable, Iterator
 from difflib import get_close_matches
 from pathlib import Path
@@ -9,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from trainflow.config.document import Value
+from trainflow.config.experiment import Experiment
 from trainflow.config.fields import PathContext
 from trainflow.errors import InputError
 
@@ -20,6 +22,8 @@ _WRONG_SHAPE = {
     "dict_type": "expected keys with values",
     "tuple_type": "expected a list",
 }
+_READ_FIRST = ["extends", "sweep"]
+"""Keys of an experiment file that are taken off before the rest is validated."""
 
 
 def validate(
@@ -75,11 +79,10 @@ def _explain(model: type[BaseModel], document: Value, errors: list[ErrorDetails]
         if error["type"] == "missing":
             keys, problem = (*keys, error["loc"][-1]), "is required. Add it."
         elif error["type"] in {"extra_forbidden", "invalid_key"}:
-            known = _keys_at(model, keys[:-1])
-            close = get_close_matches(str(keys[-1]), known, n=1)
-            problem = f"unknown key. Did you mean {close[0]}?" if close else f"unknown key. Use {', '.join(known)}."
+            problem = _unknown_key(model, keys)
         elif error["type"] == "value_error":
             problem = str(error["ctx"]["error"])
+            problem += _other_files(value, problem)
         elif error["type"] == "string_type" and isinstance(value.content, dict):
             problem = 'expected text. Quote a placeholder, as in "{python}".'
         else:
@@ -90,6 +93,37 @@ def _explain(model: type[BaseModel], document: Value, errors: list[ErrorDetails]
         lines.setdefault(keys, f"{place}: {name}: {problem}" if name else f"{place}: {problem}")
     # A wrong member of a list or a union is also reported as a fault of the whole.
     yield from (line for keys, line in lines.items() if not any(keys == other[: len(keys)] != other for other in lines))
+
+
+def _unknown_key(model: type[BaseModel], keys: Keys) -> str:
+    known = _keys_at(model, keys[:-1])
+    if model is Experiment and keys[-1] in _READ_FIRST:
+        return "this is read only at the top level of a file, before any --set or sweep. Write it there."
+    if model is Experiment and len(keys) == 1:
+        known += _READ_FIRST
+    close = get_close_matches(str(keys[-1]), known, n=1)
+    return f"unknown key. Did you mean {close[0]}?" if close else f"unknown key. Use {', '.join(known)}."
+
+
+def _other_files(section: Value, problem: str) -> str:
+    """Where the keys that a section's problem names are set, if one of them comes from a shared file."""
+    if not isinstance(section.content, dict) or section.place.startswith("--set"):
+        return ""
+
+    def is_shared(value: Value) -> bool:
+        return not value.place.startswith("--set") and _file_of(value) != _file_of(section)
+
+    found = {word: section.at(word.split(".")) for word in re.findall(r"\w+(?:[.-]\w+)*", problem)}
+    named = {word: value for word, value in found.items() if value and value.content is not None}
+    if any(map(is_shared, named.values())):
+        places = ", and ".join(f"{word} is set at {value.place}" for word, value in named.items())
+        return f" {places}. In a later file, null takes a key back."
+    files = sorted({_file_of(value) for value in section.content.values() if is_shared(value)})
+    return f" Some of these keys are set in {', '.join(files)}." if files and not named else ""
+
+
+def _file_of(value: Value) -> str:
+    return re.sub(r":\d+$", "", value.place)
 
 
 def _keys_at(model: type[BaseModel], keys: Keys) -> list[str]:
