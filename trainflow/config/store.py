@@ -28,7 +28,7 @@ class LogSync(Section):
     """Which other files of the run's folder are copied to the store. Patterns are written as in .gitignore."""
 
     include: tuple[Pattern, ...] = ()
-    """Files to sync besides the job logs, `logs`, `tb_run_*`, the config, the plan and evaluation results."""
+    """Files to sync besides `logs`, `tb_run_*`, TensorBoard's files, the config, the plan and evaluation results."""
     exclude: tuple[Pattern, ...] = ()
     """Files never to sync. This wins over `include` and over the defaults."""
     interval: Duration = Field(default=300.0, gt=0)
