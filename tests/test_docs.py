@@ -26,6 +26,8 @@ def test_links_lead_somewhere_and_experiment_examples_load(page, tmp_path):
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
     for example in re.findall(r"```yaml\n(?!deployments:)(.*?)```", text, re.DOTALL):
+        if shared := re.match(r"# (\w+\.yaml)\n", example):  # A later example extends it.
+            (tmp_path / shared[1]).write_text(example)
         rest = {"name": "a", "trainer": "{command: [x]}", "evaluations": "[{name: perplexity, command: [x]}]"}
         missing = [
             f"{key}: {value}\n" for key, value in rest.items() if not re.search(f"^{key}:", example, re.MULTILINE)

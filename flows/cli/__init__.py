@@ -13,7 +13,7 @@ COMMANDS = {
     "publish": "Convert and upload the checkpoints of a folder.",
     "evaluate": "Score a run's checkpoints, or any other.",
     "test": "Run a test suite in parallel over GPUs.",
-    "init": "Write a starter project.",
+    "init": "Write a starter project, or an experiment file from an sbatch script.",
     "manifest": "Write the manifest of a folder of tar shards.",
     "plan": "Show which data each checkpoint will train on.",
     "convert": "Turn a checkpoint into a Hugging Face model.",

@@ -107,9 +107,10 @@ def apply_override(document: Value, override: str) -> Value:
     return document.set(keys, _parse(text, place, numbered=False) if is_yaml else Value(_scalar(text), place, text))
 
 
-def dump_document(content: Any) -> str:
-    """YAML that means the same here and to a YAML 1.1 reader."""
-    return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+def dump_document(content: Any, *, for_editing: bool = False) -> str:
+    """YAML that means the same here and to a YAML 1.1 reader. `for_editing` keeps the lines of a text as lines."""
+    dumper = _EditableDumper if for_editing else _Dumper
+    return yaml.dump(content, Dumper=dumper, sort_keys=False, allow_unicode=True, width=120)
 
 
 def _scalar(text: str) -> Any:
@@ -137,7 +138,15 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_scalar(f"{_STANDARD}str", text, style='"' if "\x85" in text else style)
 
 
+class _EditableDumper(_Dumper):
+    def represent_lines(self, text: str) -> yaml.ScalarNode:
+        if "\n" in text and text.replace("\n", "").isprintable():
+            return self.represent_scalar(f"{_STANDARD}str", text, style="|")
+        return self.represent_text(text)
+
+
 _Dumper.add_representer(str, _Dumper.represent_text)
+_EditableDumper.add_representer(str, _EditableDumper.represent_lines)
 
 
 def _parse(source: bytes | str, name: str, numbered: bool, limited: bool = True) -> Value:

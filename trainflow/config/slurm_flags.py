@@ -53,6 +53,15 @@ def takes_a_value(flag: str) -> bool:
     return flag in _TAKE_A_VALUE
 
 
+def is_sbatch_switch(flag: str) -> bool:
+    """Whether the word after it is never its value."""
+    return flag in _SWITCHES or flag in _SWITCHES_OR_NUMBERS
+
+
+def is_srun_switch(flag: str) -> bool:
+    return flag in _SRUN_SWITCHES
+
+
 def exports_all(value: Value | None) -> bool:
     """Whether `--export` with this value passes on the whole environment."""
     return str(value).partition(",")[0].upper() == "ALL"

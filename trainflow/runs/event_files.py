@@ -31,7 +31,7 @@ def event_files(folder: Path, exclude: Sequence[str], skip: Collection[Path], kn
 
 def event_files_in_code(run_dir: Path, exclude: Sequence[str], skip: Collection[Path]) -> dict[str, Path]:
     """What was written to a relative path, and so into a copy of the code. By their names in the run's folder."""
-    files = {}
+    files: dict[str, Path] = {}
     for copy in disk.glob(run_dir / "code", "[0-9]*/"):
         prefix = f"code/{copy.name}/"
         # A link in the copy leads to the user's own folders.
