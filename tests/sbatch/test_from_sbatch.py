@@ -100,6 +100,8 @@ def test_flags(bring, directives, start, asked):
         "X=1; srun bash <<EOF\npython $X \\$SLURM_PROCID\nEOF",
         "X=1; f() { X=2; }; X=3; f; if true; then Y=4; else Y=5; fi; srun python $X $Y",
         "export SEEN=1; SEEN=2$SEEN; true && srun python",
+        "[[ -z $A || ( 1 < 3 && a =~ ^(a|b)$ ) ]] && I=1; L=(a b c); J=2; timeout 1h srun python ${L[$I]} ${L[J]}",
+        'srun bash -c "python --is_host=\\$(((SLURM_PROCID)) && echo 0 || echo 1)"',
         "set -a; SEEN=3; set +a; python",
         "SEEN=$(echo a b) srun python",
         "export SEEN=$SITE:$SLURM_NNODES; python",

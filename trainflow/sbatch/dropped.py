@@ -59,7 +59,10 @@ def _resubmits(command: ShellCommand, script_name: str) -> bool:
 
 
 def _only_prints(command: ShellCommand) -> bool:
-    starts_more = command.name in {"env", "nvidia-smi"} and len(command.words) > 1
+    starts_more = command.name == "env" and len(command.words) > 1
+    starts_more |= command.name == "nvidia-smi" and not all(
+        re.match("--query|--format|-L|topo|-m", word) for word in command.words[1:]
+    )
     sets_a_variable = command.words[:2] == ["printf", "-v"]
     return command.name in PRINTS and not (starts_more or sets_a_variable or _writes_a_file(command))
 

@@ -13,7 +13,7 @@ from trainflow.sbatch.words import MASTER_ADDR, Deferred, Part, Word, deferred_i
 
 _MOST_CHARACTERS = 2**21
 _REFERENCE = re.compile(
-    r"\$(?P<bare>\w+|[@*])|\$\{(?P<name>\w+|[@*])(?:\[(?P<index>\d+|[@*])\])?(?:(?P<sign>:?-|:?\?)(?P<default>.*))?\}",
+    r"\$(?P<bare>\w+|[@*])|\$\{(?P<name>\w+|[@*])(?:\[(?P<index>\$?\w+|[@*])\])?(?:(?P<sign>:?-|:?\?)(?P<default>.*))?\}",
     re.ASCII | re.DOTALL,
 )
 _BRACES = re.compile(r"\{[^{}]*,[^{}]*\}|\{\w+\.\.\w+(\.\.\d+)?\}")
@@ -161,7 +161,9 @@ class Expander:
             variable = ShellVariable(((Deferred(f"${name}"),),), is_whole=False)
         if index in "@*" and not reference["sign"]:
             return variable.words if variable.is_whole else ((Deferred(f"${{{name}[{index}]}}"),),)
-        if not index.isdigit() or (index != "0" and not variable.is_whole):
+        if not index.isdigit():
+            index = text_of(self.value("$" + index.lstrip("$")))
+        if not re.fullmatch("0|[1-9][0-9]{0,5}", index) or (index != "0" and not variable.is_whole):
             raise OnlyTheJobKnows
         words = variable.words[int(index) : int(index) + 1]
         if reference["sign"] and (deferred_in(words) or not any(words)):

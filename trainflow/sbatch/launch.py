@@ -13,6 +13,7 @@ from trainflow.sbatch.syntax import Redirection, ShellCommand, parse
 from trainflow.sbatch.tokens import ShellSyntaxError
 from trainflow.sbatch.words import Deferred, Part, Placeholder, Word, deferred_in, joined, text_of
 
+_MOST_WRAPPERS = 10
 _PRIVATE_USE = 0xF0000
 _RENDEZVOUS_ID = re.compile(r"--rdzv[-_]id")
 _IN_THE_LOGS = "the output goes to the run's folder. See `trainflow logs`."
@@ -32,10 +33,17 @@ def read_launch(command: ShellCommand, expander: Expander, values: Mapping[str, 
     launch = ScriptLaunch()
     expander.line = command.line
     _take(command, expander, launch)
-    while launch.words:
+    for _ in range(_MOST_WRAPPERS):
+        if not launch.words:
+            break
         name = text_of(launch.words[0]).rpartition("/")[2]
-        if name in {"time", "exec", "nohup"} and not text_of((launch.words[1:] or [()])[0]).startswith("-"):
+        second = text_of(launch.words[1]) if launch.words[1:] else ""
+        if name in {"time", "exec", "nohup"} and not second.startswith("-"):
             del launch.words[0]
+        elif name == "timeout" and re.fullmatch(r"[\d.]+[smhd]?", second):
+            why = "trainflow ends the trainer before the time limit. See recovery.grace."
+            expander.notes.add(command.line, Fate.CHECK, f"timeout {second}", why)
+            del launch.words[:2]
         elif name == "srun" and launch.srun is None:
             _take_srun(launch, command.line, values)
         elif not _unwrap_shell(launch, command, expander):

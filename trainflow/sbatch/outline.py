@@ -8,7 +8,7 @@ from trainflow.sbatch.notes import Fate, ScriptNotes
 from trainflow.sbatch.syntax import ShellCommand, Statement
 from trainflow.sbatch.tokens import ASSIGNMENT
 
-PRINTS = {"echo", "printf", "date", "hostname", "pwd", "nvidia-smi", "env", "printenv", "which", ":", "true"}
+PRINTS = {"echo", "clear", "printf", "date", "hostname", "pwd", "nvidia-smi", "env", "printenv", "which", ":", "true"}
 TESTS = {"[", "[[", "test", "if", "{", "(", "function"}
 DECLARES = {"export", "declare", "typeset", "readonly", "local"}
 _NEVER_TRAINS = {
@@ -20,7 +20,8 @@ _NEVER_TRAINS = {
 }
 _NO_TRAINING = re.compile(
     r"^(\S*python\S* (-c|-V|--version|-m (pip|venv))|(conda|mamba|micromamba|uv|poetry|pixi) (?!run)|env$|eval \$\()"
-    r"|^srun( +-\S+( +[^-\s]\S*)??)* +(hostname|nvidia-smi|mkdir|cp|rsync|echo|tar|ls|rm)\b"
+    r"|^(?!.*(python|torchrun|\.py\b))"
+    r"srun( +-\S+( +[^-\s]\S*)??)* +(hostname|nvidia-smi|mkdir|cp|rsync|echo|tar|ls|rm)\b"
 )
 LAUNCHER = re.compile(r"\b(torchrun|torch\.distributed\.(run|launch)|accelerate launch|deepspeed |mpirun|mpiexec)")
 _SIGNS = (
@@ -74,7 +75,7 @@ def _scores(statements: Sequence[Statement]) -> dict[ShellCommand, float]:
         for word in command.words if command.name in DECLARES else command.assignments:
             if assignment := ASSIGNMENT.match(word):
                 texts[assignment["name"]] = written_out(word[assignment.end() :]).strip("( )")
-        text = re.sub(r"^(time|exec|nohup) ", "", written_out(" ".join(command.words)))
+        text = re.sub(r"^(time|exec|nohup|timeout \w+) ", "", written_out(" ".join(command.words)))
         name = text.partition(" ")[0]
         is_flag_or_sum = name.startswith(("-", "(("))
         if command.blocks or command in no_commands or name in _NEVER_TRAINS or name in functions or is_flag_or_sum:

@@ -9,12 +9,12 @@ _SECRET_NAME = re.compile(
     r"|(WANDB|COMET|OPENAI|HF|AUTH|ACCOUNT|STORAGE|LICENSE)_KEY$"
 )
 _NO_SECRET_NAME = re.compile(r"_(FILE|PATH|DIR)$|(^|_)(EOS|BOS|EOD|PAD|UNK|SEP|CLS|MASK|START|END|STOP|PER|MULTI)_")
-_VALUE = r"""(?P<value>\\"[^"\n]*\\"|"[^"\n]*"|'[^'\n]*'|\$\{[^}\n]*\}|(?:\\[^\s"']|[^\s"';&|()<>\\])+)"""
+_VALUE = re.compile(r"""(?P<value>\\"[^"\n]*\\"|"[^"\n]*"|'[^'\n]*'|\$\{[^}\n]*\}|(?:\\[^\s"']|[^\s"';&|()<>\\])+)""")
 _GAP = r"(?:[ \t]|\\\n)+"
 _SETTINGS = (
-    re.compile(rf"(?<![\w-])(?P<name>[\w-]+)=(?={_VALUE})"),
-    re.compile(rf"""(?<![\w-])(?P<name>[\w-]+)["']?:[ \t]+(?={_VALUE})"""),  # In a here-document of YAML or JSON.
-    re.compile(rf"(?<![\w.-])--(?P<name>[\w.-]+){_GAP}(?!-)(?={_VALUE})"),
+    re.compile(r"(?<![\w-])(?P<name>[\w-]+)="),
+    re.compile(r"""(?<![\w-])(?P<name>[\w-]+)["']?:[ \t]+"""),  # In a here-document of YAML or JSON.
+    re.compile(rf"(?<![\w.-])--(?P<name>[\w.-]+){_GAP}(?!-)"),
 )
 _FROM_ELSEWHERE = re.compile(r"\$\{?(?P<name>\w+)(:?-|:?\?[^}]*)?\}?|\$|\$\(.*|`.*|true|false|\d{0,5}", re.IGNORECASE)
 _BY_THEIR_LOOK = {
@@ -34,16 +34,18 @@ def is_secret(name: str) -> bool:
 
 def redacted(text: str, notes: ScriptNotes) -> str:
     """With a variable in place of each secret, for the job to inherit. Every line keeps its number."""
-    settings = [match for pattern in _SETTINGS for match in pattern.finditer(text)]
-    secret = {match["name"] for match in settings if is_secret(match["name"])}
-    for _ in range(3):  # As in KEY=abc, and then WANDB_API_KEY=$KEY.
-        sources = (_FROM_ELSEWHERE.fullmatch(_bare(match)) for match in settings if match["name"] in secret)
-        secret |= {source["name"] for source in sources if source and source["name"]}
-    found = [
-        (match, _variable_for(match["name"]))
-        for match in settings
-        if match["name"] in secret and not _FROM_ELSEWHERE.fullmatch(_bare(match))
-    ]
+    names = [match for pattern in _SETTINGS for match in pattern.finditer(text)]
+    secret = {match["name"] for match in names if is_secret(match["name"])}
+    found = []
+    for _ in range(4):  # As in KEY=abc, and then WANDB_API_KEY=$KEY.
+        values = [(_VALUE.match(text, match.end()), match["name"]) for match in names if match["name"] in secret]
+        secret = set()
+        for value, name in values:
+            source = value and _FROM_ELSEWHERE.fullmatch(value[0].strip("\\\"'"))
+            if value and not source:
+                found.append((value, _variable_for(name)))
+            elif source and source["name"] and not is_secret(source["name"]):
+                secret.add(source["name"])
     found += [(match, name) for name, pattern in _BY_THEIR_LOOK.items() for match in re.finditer(pattern, text)]
     kept, at = [], 0
     for match, name in sorted(found, key=lambda one: one[0].start("value")):
@@ -60,10 +62,6 @@ def _tell(text: str, position: int, name: str, notes: ScriptNotes) -> None:
     if before.startswith("#SBATCH") or not before.lstrip().startswith("#"):
         remedy = f"this secret is not copied, since the file goes to the store. Export {name} where you launch."
         notes.add(text.count("\n", 0, position) + 1, Fate.LEFT_OUT, name, remedy)
-
-
-def _bare(setting: re.Match[str]) -> str:
-    return setting["value"].strip("\\\"'")
 
 
 def _variable_for(name: str) -> str:

@@ -123,7 +123,7 @@ class ScriptSetup:
             notes.add(step.line, Fate.REPLACED, step.text, f"each task is given {name}.")
             return False
         elif name in inlined and re.search(r"(^|\s)--\w.*\s", text_of(value)):
-            notes.add(step.line, Fate.REPLACED, name, "its text is in the command, and it is no longer exported.")
+            notes.add(step.line, Fate.REPLACED, name, "its text is in the command, so the trainer is not given it.")
             return False
         return True
 

@@ -126,6 +126,8 @@ class _Parser:
             commands.append(self._command())
         if in_background := self.next.text == "&":
             self._take()
+        elif self.next.text not in {"\n", ";", *_ENDS_A_BLOCK}:
+            raise ShellSyntaxError(self.next.start, f"bash does not expect {self.next.text[:1]} here")
         return Statement(*self._since(first), commands, joins, in_background)
 
     def _command(self) -> ShellCommand:
@@ -141,6 +143,9 @@ class _Parser:
             blocks = self._blocks()
         elif ahead[0] in _CLOSER_OF:
             words, blocks = [ahead[0]], self._blocks()
+        elif ahead[0] == "[[":  # Its brackets, && and < are its own.
+            while not words or words[-1] != "]]":
+                words.append(self._take().text)
         while self.next.kind is TokenKind.REDIRECTION or (self.next.kind is TokenKind.WORD and not blocks):
             if (token := self._take()).kind is TokenKind.WORD:
                 words.append(token.text)

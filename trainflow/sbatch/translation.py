@@ -23,6 +23,8 @@ from trainflow.sbatch.tokens import ShellSyntaxError
 from trainflow.sbatch.trainer import trainer_of
 from trainflow.sbatch.variables import SIZES, ShellVariables, given_variables
 
+_MOST_FLAGS = 200
+
 
 @dataclass(frozen=True)
 class Translation:
@@ -53,6 +55,8 @@ def _translate(text: str, script: Path, directory: Path, notes: ScriptNotes) -> 
 
     # A first reading finds the flags of srun. They decide whether $SLURM_NTASKS is the number of tasks that start.
     _, trial = _read(parts, flags, script, ScriptNotes(), follows_the_job=True)
+    if len(flags) + len(trial.srun or ()) > _MOST_FLAGS:
+        raise InputError(f"{script} gives Slurm over {_MOST_FLAGS} flags. Remove those that it does not know.")
     if trial.srun and not flags:
         flags = {name: flag for name, flag in trial.srun.items() if name in OF_THE_JOB}
     job = allocated_shape(flags, notes)

@@ -4,8 +4,10 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from trainflow.sbatch.tokens import ShellSyntaxError
 from trainflow.sbatch.words import CONFIG_DIR, MASTER_ADDR, Deferred, Placeholder, Word, deferred_in
 
+_MOST_VARIABLES = 1000
 PER_TASK = {"SLURM_PROCID": "rank", "SLURM_NODEID": "node_rank", "SLURM_LOCALID": "local_rank"}
 SIZES = {
     "SLURM_NNODES": "node_count",
@@ -47,6 +49,8 @@ class ShellVariables:
 
     def set_to(self, name: str, variable: ShellVariable | None) -> None:
         """None is a value that only the job will know."""
+        if len(self.own) > _MOST_VARIABLES:
+            raise ShellSyntaxError(-1, f"it sets over {_MOST_VARIABLES:,} variables")
         if name in self._mentioned:  # A value that was written in terms of the old one can no longer be.
             self._mentioned.remove(name)
             for other in [other for other, value in self.own.items() if _mentions(value, name) and other != name]:
