@@ -1,6 +1,6 @@
 import pytest
 
-from trainflow.jobs.attempts import Attempt, Outcome
+from trainflow.jobs.attempts import Attempt, Outcome, unloadable_step
 from trainflow.jobs.folder import NOT_SUBMITTED, VANISHED, End, Wish
 from trainflow.jobs.queue import Presence
 from trainflow.jobs.slurm_queue import Listing, QueueRow
@@ -77,3 +77,30 @@ def test_array_ranges_are_expanded(job_id, indexes):
 
 def test_only_known_placeholders_are_filled_and_only_once():
     assert fill("{a}/{b} {0..9} {} {{a}}", {"a": "{b}", "b": "x"}) == "{b}/x {0..9} {} {{b}}"
+
+
+@pytest.mark.parametrize(
+    ("history", "counts_from", "step", "phase"),
+    [
+        ("crashed 30", 0, None, Phase.RETRYING),
+        ("crashed 30, hung 30", 0, 30, Phase.RETRYING),
+        ("crashed 30, interrupted 30, crashed 30", 0, 30, Phase.RETRYING),
+        ("crashed 30, crashed 30, crashed 20", 3, None, Phase.RETRYING),
+        ("crashed 30, crashed 30, crashed 20, crashed 20", 3, None, Phase.FAILED),
+        ("crashed 30, crashed 30, crashed+ 20, crashed 21, crashed 21", 3, 21, Phase.RETRYING),
+        ("crashed 30, unhealthy 30", 0, None, Phase.FAILED),
+        ("crashed -, crashed -", 0, None, Phase.FAILED),
+        ("crashed 30, crashed 30, refused -", 0, None, Phase.FAILED),
+        ("started over 30", 0, None, Phase.FAILED),
+    ],
+)
+def test_when_a_run_falls_back(history, counts_from, step, phase):
+    """Each attempt has the step that it resumed from."""
+    made = []
+    for number, (word, _, start) in enumerate((one.rpartition(" ") for one in history.split(", ")), 1):
+        resumed = None if start == "-" else int(start)
+        steps = {"resume_step": resumed, "last_step": resumed and resumed + word.endswith("+")}
+        made.append(Attempt(number, 1, 1, "7", 0, outcome=Outcome(word.rstrip("+")), **steps))
+    limits = Limits(max_failures=2, fall_back=1, counts_from=counts_from)
+    assert (unloadable_step(made, limits), phase_after(End("FAILED"), made, Wish.RUN, limits)[0]) == (step, phase)
+    assert unloadable_step(made, Limits(max_failures=2)) is None

@@ -72,7 +72,7 @@ class Keeper:
             return not self._scanner.is_settling
         if file.layout.name == "rolling" and any(one.layout != "rolling" for one in self._scanner.complete()):
             return True  # The scanner would pass over it.
-        if wholeness(file.path) is Wholeness.UNKNOWN and not self._can_be_trusted(version, trainer):
+        if (found := wholeness(file.path)) is Wholeness.UNKNOWN and not self._can_be_trusted(version, trainer):
             return False
         if not self._accepts(version):
             return True
@@ -81,7 +81,7 @@ class Keeper:
             warn_once(f"{version.name} is not kept, since the disk is nearly full. Set checkpoints.keep_last.")
             return False
         try:
-            kept = self._scanner.versions.keep(version)
+            kept = self._scanner.versions.keep(version, found)
         except DamagedVersion as error:
             log.warning("%s It is not kept.", error)
             self.damaged.add(file.place)

@@ -31,7 +31,7 @@ class Wholeness(Enum):
 
 def wholeness(path: Path) -> Wholeness:
     """Zips, as torch and NumPy write, safetensors, pickles and JSON show their own end."""
-    if is_cut_short(path):
+    if is_cut_short(path) or path.stat().st_size < 2:
         return Wholeness.TORN
     if is_whole(path):
         return Wholeness.WHOLE

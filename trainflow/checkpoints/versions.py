@@ -14,7 +14,7 @@ from trainflow import disk
 from trainflow.checkpoints.aside import split_repeat
 from trainflow.checkpoints.checkpoint import SLASH, VERSIONS, Checkpoint
 from trainflow.checkpoints.layouts import Layout
-from trainflow.checkpoints.rolling import has_its_checksums
+from trainflow.checkpoints.rolling import Wholeness, has_its_checksums, wholeness
 from trainflow.errors import TrainflowError
 
 _STAGED = ".copying-"
@@ -41,16 +41,21 @@ class Versions:
         self._known = {name: self._known.get(name) or self._describe(name) for name in names}
         return [version for version in self._known.values() if version]
 
-    def keep(self, live: Checkpoint) -> Checkpoint | None:
-        """Copy a rolling file. Returns None if the trainer began to overwrite it meanwhile."""
+    def keep(self, live: Checkpoint, found: Wholeness) -> Checkpoint | None:
+        """Copy a rolling file, which was `found` so. Returns None if the trainer began to overwrite it meanwhile."""
         staged = self.folder / f"{_STAGED}{secrets.token_hex(4)}"
         disk.make_folder(self.folder.parent, parents=False)  # A run that was just deleted stays so.
         disk.make_folder(self.folder, parents=False)
         disk.make_folder(staged, parents=False)
         try:
-            if _copy(live.path, staged / live.path.name) != live.written_ns:
+            if _copy(live.path, copy := staged / live.path.name) != live.written_ns:
                 return None
-            if not has_its_checksums(staged / live.path.name):
+            # Times alone do not tell: they are coarse, and a file is emptied just before its time changes.
+            layout = next(layout for layout in self._layouts if layout.name == live.layout)
+            step = layout.recorded_step(copy) if layout.recorded_step else None
+            if found is Wholeness.TORN or wholeness(copy) is not found or step not in (None, live.step):
+                return None
+            if not has_its_checksums(copy):
                 raise DamagedVersion(f"{live.path} has its end, and its contents do not match their checksums.")
             disk.sync_folder(staged)
             return self.adopt(staged, live.name)
@@ -101,7 +106,7 @@ def _copy(source: Path, dest: Path) -> int | None:
         os.fsync(writer.fileno())
         # NFS asks its server only when a file is opened.
         after = now if os.path.samestat(now := disk.current_stat(source), before) else os.fstat(reader.fileno())
-        is_unchanged = (after.st_mtime_ns, after.st_size) == (before.st_mtime_ns, writer.tell())
+        is_unchanged = after.st_mtime_ns == before.st_mtime_ns and after.st_size == before.st_size == writer.tell()
     dest.chmod(before.st_mode & 0o777)
     os.utime(dest, ns=(before.st_mtime_ns, before.st_mtime_ns))
     return before.st_mtime_ns if is_unchanged else None
