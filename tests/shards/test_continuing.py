@@ -46,7 +46,7 @@ def test_each_source_goes_on_where_it_was_whatever_the_ranks_and_the_length(requ
             assert max(Counter(after[start : start + len(shards)]).values()) == 1
     for segment, start in list(zip(new["segments"], [0, *steps(new)], strict=False))[kept:]:
         delivered = steps_of_real_loaders(segment, sizes, ranks, asked["workers"], 12)
-        assert 0 <= delivered - (segment["step"] - start) < asked["workers"]  # The workers take whole turns.
+        assert segment["step"] - start == delivered - delivered % asked["workers"]
         assert segment["tokens"] == segment["step"] * 12 * 8
 
 
