@@ -24,6 +24,7 @@ from trainflow.checkpoints.going_back import set_aside, take_back
 from trainflow.checkpoints.keeper import Keeper, TrainerState
 from trainflow.checkpoints.unknown import unknown_weights
 from trainflow.config.checkpoints import Checkpoints
+from trainflow.runs.seeding import link_init
 
 RUNNING = TrainerState.RUNNING
 times = itertools.count(1_000_000)
@@ -221,6 +222,17 @@ def test_a_second_checkpoint_of_a_name_keeps_its_own_name_when_restored_elsewher
     restored = Scanner(tmp_path / "b").install(shutil.copytree(second.path, tmp_path / "copy"), second.name)
     assert [second.name] == [restored.name] == names(Scanner(tmp_path / "b")) == ["opt_step-10~2"]
     assert restored.path == tmp_path / "b/opt_step-10"
+
+
+@pytest.mark.parametrize("trainer", ["deepspeed", "megatron", "open_lm", "lightning", "rolling"])
+def test_what_a_stage_begins_with_is_as_its_trainer_saved_it(trainer, tmp_path):
+    scanner = Scanner(tmp_path / "a")
+    keep(scanner, "ckpt.pt", torch_file({"step": 10})) if trainer == "rolling" else save(tmp_path / "a", trainer, 10)
+    [checkpoint] = scanner.complete()
+    path = link_init(checkpoint, argparse.Namespace(folder=tmp_path / "b"))
+    scanner.delete(checkpoint)
+    assert path.name == checkpoint.trainers_path.name
+    assert [one.step for one in Scanner(path.parent).complete(ended=True)] == [10]
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,9 @@ class Candidate:
     def path(self) -> Path:
         return self.directory / self.place
 
+    def is_rolling_file(self) -> bool:
+        return self.rolling and self.layout.rolls_as_a_file(self.place) and disk.is_file(self.path)
+
     def may_be_changing(self) -> bool:
         """Whether a trainer that runs could be overwriting it."""
         try:

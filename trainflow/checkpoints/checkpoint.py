@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from trainflow import disk
+from trainflow.checkpoints.aside import split_repeat
 from trainflow.errors import TrainflowError
 
 # A checkpoint's name is one folder's in the store and in the run, wherever the trainer put it.
@@ -56,6 +58,11 @@ class Checkpoint:
     @property
     def is_kept_version(self) -> bool:
         return self.path.parts[-4:-1] == (*VERSIONS.parts, self.name)
+
+    @property
+    def is_rolling(self) -> bool:
+        """Whether its trainer overwrites it, or what it is a copy of."""
+        return self.is_kept_version or self.written_ns is not None
 
     @property
     def trainers_path(self) -> Path:
@@ -111,6 +118,17 @@ class Checkpoint:
             yield
         except FileNotFoundError:
             raise CheckpointGone(f"{self.path} was deleted.") from None
+
+
+def age(checkpoint: Checkpoint) -> tuple[object, ...]:
+    """To sort by. Of two of one step, a rolling file is the later: its trainer resumes from that."""
+    first, repeat = split_repeat(checkpoint.name)
+    return checkpoint.step, checkpoint.is_rolling, checkpoint.written_ns or 0, naturally(Path(first).stem), repeat
+
+
+def naturally(name: str) -> list[str | int]:
+    """To sort names with their numbers as numbers."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def walk(folder: Path, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[tuple[str, Path]]:

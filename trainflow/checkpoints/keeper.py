@@ -61,7 +61,7 @@ class Keeper:
         listed = stat.st_mtime_ns, stat.st_size, disk.now(self._scanner.directory) - stat.st_mtime > 2
         if listed != self._listed or not listed[-1]:
             firsts = (candidates[0] for candidates in self._scanner.candidates().values())
-            self._files = [one for one in firsts if one.layout.rolls_as_a_file(one.place) and disk.is_file(one.path)]
+            self._files = [one for one in firsts if one.is_rolling_file()]
             self._listed = listed
         return self._files
 

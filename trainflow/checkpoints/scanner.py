@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from trainflow import disk
-from trainflow.checkpoints.aside import Aside, SetAside, free_name, split_repeat, with_repeat
+from trainflow.checkpoints.aside import SetAside, free_name, split_repeat
 from trainflow.checkpoints.candidate import NOT_THERE, Candidate, candidates_for
-from trainflow.checkpoints.checkpoint import SLASH, Checkpoint, CheckpointGone
+from trainflow.checkpoints.checkpoint import SLASH, Checkpoint, age, naturally
 from trainflow.checkpoints.completion import Unsettled
 from trainflow.checkpoints.layouts import Layout, is_weights, layouts_for, names_of
 from trainflow.checkpoints.listing import FolderListing
+from trainflow.checkpoints.naming import Naming
 from trainflow.checkpoints.rolling import Wholeness, is_same_version, wholeness
 from trainflow.checkpoints.strays import Found, strays
-from trainflow.checkpoints.versions import Versions
 from trainflow.errors import InputError, TrainflowError, TransientError
 from trainflow.placeholders import fill
 from trainflow.records import write_atomically
@@ -34,13 +34,16 @@ class Scanner:
         self.directory = Path(directory).absolute()
         self._layouts = layouts_for(layout)
         self._listing = FolderListing(self.directory, self._layouts)
-        self.versions, self.aside = Versions(self.directory, self._layouts), Aside(self.directory)
+        self._naming = Naming(self.directory, self._layouts)
+        self.versions, self.aside = self._naming.versions, self._naming.aside
         self._known: dict[Path, tuple[object, Found]] = {}
-        self._kept: list[Checkpoint] = []
-        self.set_aside: dict[str, SetAside] = {}
-        """As the last look found them, by name."""
         self.is_settling = False
         """Whether the last look met one that will count as complete once it has lain still for long enough."""
+
+    @property
+    def set_aside(self) -> Mapping[str, SetAside]:
+        """As the last look found them, by name."""
+        return self._naming.set_aside
 
     def complete(self, ended: bool = False) -> list[Checkpoint]:
         """The complete checkpoints, oldest first.
@@ -48,11 +51,11 @@ class Scanner:
         Of a rolling file, those are its kept versions. The file itself counts only if `ended`: no trainer is running.
         """
         found = [checkpoint for checkpoint in self._scan(ended).values() if checkpoint]
-        return sorted(found, key=_age)
+        return sorted(found, key=age)
 
     def incomplete(self, ended: bool = False) -> list[str]:
         """The names of checkpoints that are being written, or that a crash cut short."""
-        return sorted((name for name, checkpoint in self._scan(ended).items() if not checkpoint), key=_naturally)
+        return sorted((name for name, checkpoint in self._scan(ended).items() if not checkpoint), key=naturally)
 
     def candidates(self) -> dict[str, list[Candidate]]:
         """Each name that fits a layout, complete or not, by its path below the folder."""
@@ -60,10 +63,10 @@ class Scanner:
 
     def new_version(self, candidate: Candidate) -> Checkpoint | None:
         """What a rolling file holds now, under the name that it is to be kept by. None if that is torn, or not new."""
-        self._read_ours()
+        self._read_names()
         self.is_settling = False
         found = self._first_complete([candidate])
-        return found and self._as_new_version(found[1])
+        return found and self._naming.of_rolling(found[1])
 
     def describe(self) -> str:
         """Say what is there, as in `3 complete checkpoints (hf), 1 incomplete`."""
@@ -111,7 +114,7 @@ class Scanner:
         is_file = disk.is_file(folder / target.name)
         if is_file and any(layout.rolls_as_a_file(place) for layout in self._layouts) and "@" in name:
             return self._install_version(folder, name, place)
-        self._leave_room_for(name)
+        self._naming.leave_room_for(name)
         if folder.absolute() == target and is_file:
             folder = folder.rename(self.directory / f".{secrets.token_hex(4)}")
         if folder.absolute() != target:
@@ -135,7 +138,7 @@ class Scanner:
             if checkpoint := _examine(candidate):
                 if not self._points_past(checkpoint):
                     self._point_at(candidate, checkpoint)
-                self._read_ours()
+                self._read_names()
                 return replace(checkpoint, name=free_name(checkpoint.name, self.set_aside))
         raise TrainflowError(f"{target} is in place, but it is not a complete checkpoint.")
 
@@ -163,16 +166,10 @@ class Scanner:
         if not (version := self.versions.adopt(folder, name)):
             raise TrainflowError(f"{self.versions.folder / name} is in place, but it is not a complete checkpoint.")
         shutil.rmtree(folder, ignore_errors=True)
-        if version != max((one for one in self.versions.all() if one.trainers_path == version.trainers_path), key=_age):
+        if version != max((one for one in self.versions.all() if one.trainers_path == version.trainers_path), key=age):
             return version
         self.make_newest(version)
         return replace(version, path=version.trainers_path, written_ns=version.trainers_path.stat().st_mtime_ns)
-
-    def _leave_room_for(self, name: str) -> None:
-        """`step-200~2` keeps that name only where `step-200` is known to be taken."""
-        first, repeat = split_repeat(name)
-        if repeat > 1 and (earlier := with_repeat(first, repeat - 1)) not in self.aside.set_aside():
-            self.aside.add(SetAside(earlier, 0, f"{name} has taken its place"))
 
     def _candidates(self, place: str) -> list[Candidate]:
         path = self.directory / place
@@ -190,74 +187,40 @@ class Scanner:
         reached = (other for other in alike if other.layout.pointer and other.is_behind_pointer())
         return any(other.step > checkpoint.step for other in filter(None, map(_examine, reached)))
 
-    def _read_ours(self) -> None:
-        set_aside = self.aside.set_aside()
-        if set_aside != self.set_aside:
-            self.set_aside, self._known = set_aside, {}
-        self._kept = self.versions.all()
+    def _read_names(self) -> None:
+        if self._naming.read():
+            self._known = {}
 
     def _scan(self, ended: bool) -> dict[str, Checkpoint | None]:
         self.is_settling = False
         try:
             listed = self.candidates()
-            self._read_ours()
+            self._read_names()
             places = [place for place in listed if ended or not disk.patiently(listed[place][0].may_be_changing)]
             complete = {place: found for place in places if (found := self._first_complete(listed[place], ended))}
             left_out = strays(complete, self._listing.pointers)
             scanned = {place: complete[place][1] if place in complete else None for place in places}
             for place, (candidate, checkpoint) in complete.items():
-                if candidate.rolling and disk.is_file(candidate.path):
-                    scanned[place] = self._live_version(checkpoint)
-                    left_out |= {place} if not scanned[place] and self._is_known(checkpoint) else set()
+                if candidate.is_rolling_file():
+                    scanned[place] = None
+                    with suppress(*NOT_THERE):
+                        if not (version := self._naming.of_rolling(checkpoint)):
+                            left_out.add(place)
+                        elif self._shows_its_end(version):
+                            scanned[place] = version
         except OSError as error:
             # Calling them incomplete would resume the run from an older checkpoint, or from nothing.
             raise TransientError(f"Cannot read the checkpoints in {self.directory}: {error}") from error
         scanned = {place: found for place, found in scanned.items() if place not in left_out}
-        scanned |= {version.name: version for version in self._kept if version.name not in self.set_aside}
+        scanned |= {version.name: version for version in self._naming.kept if version.name not in self.set_aside}
         if any(found and found.layout != "rolling" for found in scanned.values()):
             # Beside a trainer's own checkpoints, a ckpt.pt is something else.
             return {place: found for place, found in scanned.items() if not found or found.layout != "rolling"}
         return scanned
 
-    def _live_version(self, checkpoint: Checkpoint) -> Checkpoint | None:
-        """One that does not show its end lies as still when its trainer was killed. Only the node runner can tell."""
-        with suppress(*NOT_THERE):
-            version = self._as_new_version(checkpoint)
-            if version and (not self.versions.are_kept() or wholeness(checkpoint.path) is Wholeness.WHOLE):
-                return version
-        return None
-
-    def _as_new_version(self, checkpoint: Checkpoint) -> Checkpoint | None:
-        if self._is_known(checkpoint):
-            return None
-        first = checkpoint.name.rpartition("@")[0]
-        taken = {
-            **{one.name: one.step for one in self._kept},
-            **{one.name: one.step for one in self.set_aside.values()},
-        }
-        steps = [step for name, step in taken.items() if name.rpartition("@")[0] == first]
-        layout = next(layout for layout in self._layouts if layout.name == checkpoint.layout)
-        has_step = checkpoint.step or (layout.recorded_step and layout.recorded_step(checkpoint.path) == 0)
-        step = checkpoint.step if has_step else max(steps, default=0) + 1
-        return replace(checkpoint, name=free_name(f"{first}@{step}", taken), step=step)
-
-    def _is_known(self, live: Checkpoint) -> bool:
-        """Whether what a rolling file holds has been kept, or set aside."""
-        own = sorted((one for one in self._kept if one.trainers_path == live.path), key=_age)
-        with suppress(*NOT_THERE):  # One is being pruned, or the file is being replaced.
-            if any(
-                is_same_version(live.path, one.path) for one in own[::-1] if one is own[-1] or one.step == live.step
-            ):
-                return True
-        return self._is_set_aside(live)
-
-    def _is_set_aside(self, checkpoint: Checkpoint) -> bool:
-        """Its record comes first, and its files are moved after that."""
-        fingerprints = {record.fingerprint for record in self.set_aside.values()} - {""}
-        is_named = checkpoint.written_ns is not None or free_name(checkpoint.name, self.set_aside) != checkpoint.name
-        with suppress(CheckpointGone):
-            return bool(fingerprints) and is_named and checkpoint.fingerprint() in fingerprints
-        return True
+    def _shows_its_end(self, live: Checkpoint) -> bool:
+        """Any other lies as still when its trainer was killed. Where a node runner has watched, that decides."""
+        return not self.versions.are_kept() or wholeness(live.path) is Wholeness.WHOLE
 
     def _first_complete(self, candidates: Iterable[Candidate], ended: bool = True) -> Found | None:
         for candidate in candidates:
@@ -277,10 +240,8 @@ class Scanner:
             return known
         if not candidate.is_committed() or not (checkpoint := candidate.examine()):
             return None
-        if not (candidate.rolling and disk.is_file(candidate.path)) and self.set_aside:
-            if self._is_set_aside(checkpoint):
-                return None
-            checkpoint = replace(checkpoint, name=free_name(checkpoint.name, self.set_aside))
+        if not candidate.is_rolling_file() and not (checkpoint := self._naming.of_numbered(checkpoint)):
+            return None
         self._known[candidate.path] = stamp, (candidate, checkpoint)
         return candidate, checkpoint
 
@@ -329,14 +290,3 @@ def _place_of(name: str, layouts: Iterable[Layout]) -> str:
     place = split_repeat(name)[0].replace(SLASH, "/")
     unversioned = re.sub(r"@\d+$", "", place)
     return unversioned if any(layout.is_rolling(unversioned) for layout in layouts) else place
-
-
-def _age(checkpoint: Checkpoint) -> tuple[object, ...]:
-    """Of two of one step, a rolling file is the later: its trainer resumes from that."""
-    is_rolling = checkpoint.is_kept_version or checkpoint.written_ns is not None
-    first, repeat = split_repeat(checkpoint.name)
-    return checkpoint.step, is_rolling, checkpoint.written_ns or 0, _naturally(Path(first).stem), repeat
-
-
-def _naturally(name: str) -> list[str | int]:
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]

@@ -15,6 +15,7 @@ log = logging.getLogger("trainflow.publish")
 
 Standing = Literal["publishing", "published", "skipped", "busy", "failed"]
 _ALREADY, _DELETED = "already published", "deleted meanwhile"
+_UNMARKED = "nothing shows that it is complete; name the file that is written last, as `complete` in the layout"
 
 
 class PublishSummary:
@@ -38,8 +39,9 @@ class PublishSummary:
             if not ended and checkpoint.written_ns is not None and checkpoint.name not in inventory.checkpoints:
                 reason = "the trainer overwrites it in place, so it waits for the end (--ended)"
                 self._add(checkpoint.name, "skipped", reason)
+        has_marker = not isinstance(layout := inventory.folder.layout, Mapping) or layout.get("complete", True)
         for name in reversed(unfinished):
-            self._add(name, "skipped", "not finished saving")
+            self._add(name, "skipped", "not finished saving" if has_marker else _UNMARKED)
         for state in reversed(inventory.local()):
             standing, reason = self._plan(state, force, require_converted)
             state.passed_over = standing != "publishing"

@@ -137,8 +137,7 @@ class SaveWatcher:
 
 def _kind(checkpoint: Checkpoint) -> str:
     """Steps are compared only where they count the same thing."""
-    is_rolling = checkpoint.is_kept_version or checkpoint.written_ns is not None
-    return str(checkpoint.trainers_path) if is_rolling else checkpoint.layout
+    return str(checkpoint.trainers_path) if checkpoint.is_rolling else checkpoint.layout
 
 
 def _written(checkpoint: Checkpoint) -> float:

@@ -114,7 +114,7 @@ def _cut_short(scanner: Scanner, complete: Sequence[Checkpoint], last: LastTrain
     for place in scanner.incomplete(ended=True):
         candidate = candidates[place][0]
         written = last_write(candidate.path) - lead
-        if candidate.layout.rolls_as_a_file(place) and disk.is_file(candidate.path):
+        if candidate.is_rolling_file():
             found.append(place)
         elif written < last.attempt.started - 2 or candidate.rolling or candidate.lacks_only_its_pointer():
             continue

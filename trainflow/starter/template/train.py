@@ -46,6 +46,9 @@ def train(params: dict, plan: dict, checkpoint_dir: Path, resume_from: Path | No
     if resume_from:
         checkpoint.load(resume_from, model, optimizer)
         log(f"resumed at step {first_step}")
+    elif init_from := os.environ.get("TRAINFLOW_INIT_FROM"):
+        checkpoint.load(Path(init_from), model, optimizer)
+        log(f"began with {init_from}")
     ddp = DistributedDataParallel(model)
     # DDP regroups the gradients after its first backward pass, which changes how their sums are rounded.
     # Get that over with, or the first step after a resume would differ from an undisturbed one.
