@@ -1,6 +1,7 @@
 """A plain DeepSpeed ZeRO-3 script, with a tiny model. It resumes by its own `latest` file."""
 
 import argparse
+import importlib
 
 import deepspeed
 import torch
@@ -10,7 +11,8 @@ parser.add_argument("--save_dir")
 options = parser.parse_args()
 
 if not torch.cuda.is_available():
-    deepspeed.comm.torch.build_shm_op = lambda: None  # It would compile an extension that gloo does without.
+    # It would compile an extension that gloo does without. As an attribute, `deepspeed.comm.torch` is torch itself.
+    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
 deepspeed.init_distributed("nccl" if torch.cuda.is_available() else "gloo")
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(64, 16), torch.nn.GELU(), torch.nn.Linear(16, 64))
