@@ -1,8 +1,10 @@
 """One submission to an executor: a job, or an array of jobs with equal resources."""
 
 import io
+import py_compile
 import shlex
 import sys
+import tempfile
 import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -76,5 +78,15 @@ def node_runner() -> bytes:
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as bundle:
         bundle.write(package / "node" / "__main__.py", "__main__.py")
         for path in sorted(sources):
-            bundle.write(path, path.relative_to(package.parent))
+            name = str(path.relative_to(package.parent))
+            bundle.write(path, name)
+            bundle.writestr(zipfile.ZipInfo(f"{name}c"), _byte_code(path, name), zipfile.ZIP_DEFLATED)
     return archive.getvalue()
+
+
+def _byte_code(source: Path, name: str) -> bytes:
+    """Python caches nothing for a zip, so every task would compile the runner. Another version takes the source."""
+    with tempfile.TemporaryDirectory(prefix="trainflow-") as scratch:
+        compiled, unchecked = Path(scratch, "module.pyc"), py_compile.PycInvalidationMode.UNCHECKED_HASH
+        py_compile.compile(str(source), str(compiled), name, doraise=True, optimize=0, invalidation_mode=unchecked)
+        return compiled.read_bytes()
