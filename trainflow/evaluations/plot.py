@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -12,6 +13,9 @@ from trainflow.evaluations.metrics import headline
 from trainflow.evaluations.scores import Score
 
 _COLUMNS, _MOST_LABELS = 3, 10
+
+Curves = tuple[tuple[str, tuple[tuple[int, float], ...]], ...]
+"""Each run's name, with its steps and values."""
 
 
 def plotted_metrics(scores: Sequence[Score]) -> list[str]:
@@ -23,12 +27,18 @@ def plot_scores(scores: Sequence[Score]) -> bytes | None:
     """A PNG with a panel for each metric and a line for each run, or None while there is nothing to draw."""
     if not (names := plotted_metrics(scores)):
         return None
-    columns = min(len(names), _COLUMNS)
-    rows = math.ceil(len(names) / columns)
+    return _plot(tuple((name, _curves(name, scores)) for name in names))
+
+
+@lru_cache(maxsize=8)
+def _plot(panels: tuple[tuple[str, Curves], ...]) -> bytes:
+    """Drawing takes most of a second, and a flow wants each picture twice: as a file and as an artifact."""
+    columns = min(len(panels), _COLUMNS)
+    rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(max(3.8 * columns, 6), 2.8 * rows), layout="constrained")
-    for place, name in enumerate(names, 1):
-        draw_metric(figure.add_subplot(rows, columns, place), name, scores)
-    if 1 < len({score.run for score in scores}) <= _MOST_LABELS:
+    for place, (name, curves) in enumerate(panels, 1):
+        _draw_curves(figure.add_subplot(rows, columns, place), name, curves)
+    if 1 < len(panels[0][1]) <= _MOST_LABELS:
         lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
         lines = {label: line for label, line in lines.items() if not str(label).startswith("_")}
         figure.legend(lines.values(), map(str, lines), loc="outside lower center", ncols=3, frameon=False)
@@ -37,9 +47,20 @@ def plot_scores(scores: Sequence[Score]) -> bytes | None:
 
 def draw_metric(axes: Axes, name: str, scores: Sequence[Score]) -> None:
     """One metric against steps, with a line for each run."""
-    for number, run in enumerate(sorted({score.run for score in scores})):
+    _draw_curves(axes, name, _curves(name, scores))
+
+
+def _curves(name: str, scores: Sequence[Score]) -> Curves:
+    curves = []
+    for run in sorted({score.run for score in scores}):
         own = [one for one in scores if one.run == run and not one.checkpoint.origin]
         points = sorted((one.checkpoint.step, value) for one in own if (value := one.metric(name)) is not None)
+        curves.append((run, tuple(points)))
+    return tuple(curves)
+
+
+def _draw_curves(axes: Axes, name: str, curves: Curves) -> None:
+    for number, (run, points) in enumerate(curves):
         colour, steps = f"C{number % 10}", [step for step, _ in points]
         axes.plot(steps, [value for _, value in points], marker="o", markersize=3, color=colour, label=run)
         for step in (step for step, value in points if not math.isfinite(value)):
