@@ -4,6 +4,11 @@ Prefect begins most transactions as DEFERRED, reads, and then writes. If another
 written since the read, SQLite refuses at once, whatever its busy timeout. Prefect answers 503, and the UI gives up.
 """
 
+# ruff: noqa: E402
+from trainflow.processes import spare_the_collector
+
+spare_the_collector()
+
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import asynccontextmanager

@@ -12,6 +12,9 @@ from hypothesis import settings
 from flows import server
 from tests.support import services
 from tests.support.services import require
+from trainflow.processes import spare_the_collector
+
+spare_the_collector()  # As each command does. Commands run in this process, among torch's and Prefect's objects.
 
 # The xdist workers inherit this folder, and so share one Prefect server. Set it to keep that server between runs.
 OWNS_HOME = "TRAINFLOW_TEST_HOME" not in os.environ
