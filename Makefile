@@ -8,7 +8,9 @@ export PATH := $(abspath $(BIN)):$(PATH)
 demo: .venv/has-trainflow
 	$(BIN)/python -m flows.pretrain --demo
 
+# Where PYTHONDONTWRITEBYTECODE is set, each of the tests' many processes would compile our sources again.
 test: lint
+	$(BIN)/python -m compileall -q -x starter/template flows tasks trainflow tests/support
 	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder --durations 15
 ifneq ($(CI)$(wildcard $(SLURM_24)/built),)
 	$(MAKE) test-slurm-24

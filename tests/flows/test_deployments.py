@@ -39,6 +39,19 @@ from trainflow.runs.flow_records import flow_records
 
 pytestmark = pytest.mark.usefixtures("worker", "prefect_server")
 ALL = ["opt_step-1", "opt_step-2", "opt_step-3"]
+# At full speed the starter, and the work on each of its checkpoints, would take both cores from the browser.
+PACED = """
+import time
+import train
+
+def paced(*arguments, batches=train.batches, **options):
+    for step, batch in batches(*arguments, **options):
+        time.sleep(3 if step > 32 else 0)
+        yield step, batch
+
+train.batches = paced
+train.main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +121,9 @@ def test_starter_is_started_from_the_form_watched_and_cancelled_in_the_browser(c
     text = (
         config.read_text().replace("executor: local", "executor: slurm").replace("checkpoints: 4", "checkpoints: 400")
     )
-    config.write_text(text.replace("samples_per_checkpoint: 1024", "samples_per_checkpoint: 512"))
+    text = text.replace("samples_per_checkpoint: 1024", "samples_per_checkpoint: 512")
+    config.write_text(text.replace("train.py]", "paced.py]"))
+    config.with_name("paced.py").write_text(PACED)
     flags = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
@@ -128,6 +143,7 @@ def test_starter_is_started_from_the_form_watched_and_cancelled_in_the_browser(c
             created = submit_form(page)
             assert created.ok, created.text()
             flow_run = client.read_flow_run(created.json()["id"])
+            page.goto("about:blank")  # An open page polls the server, and is drawn again and again.
             wait_for(lambda: (config.parent / "store/starter/manifests/step-32.json").exists(), "the first upload", 400)
             page.goto(f"{prefect_server.url}/v2/runs/flow-run/{flow_run.id}?tab=Artifacts")
             page.get_by_text(re.compile("^checkpoints-starter")).first.click()
