@@ -15,21 +15,19 @@ from prefect.cache_policies import NO_CACHE
 from prefect.runtime import task_run
 
 from tasks.credentials import Destination
+from tasks.make_ready import make_ready
 from tasks.policy.retries import can_pass, with_backoff
 from tasks.policy.stopping import Stopped, pause
-from tasks.restore import restore_start
-from trainflow.errors import TrainflowError, TransientError
+from trainflow.errors import InputError, TrainflowError, TransientError
 from trainflow.jobs import control
 from trainflow.jobs.folder import Wish
 from trainflow.jobs.submit import submit
 from trainflow.jobs.watch import Phase
-from trainflow.jobs.work import Work, executor_of
+from trainflow.jobs.work import executor_of
 from trainflow.runs.flow_records import watched_runs
 from trainflow.runs.launch import Action, Launch
-from trainflow.runs.ownership import require_own_checkpoint_dir
-from trainflow.runs.preparing import code_in_use, discard
+from trainflow.runs.preparing import discard
 from trainflow.runs.run import name_of
-from trainflow.runs.training import training_work
 
 log = logging.getLogger("trainflow")
 
@@ -60,10 +58,11 @@ def submit_job(launches: Sequence[Launch]) -> dict[Path, str]:
         if launch.status.submission and launch.status.wish is Wish.DETACH:
             launch.run.jobs.write_wish(Wish.RUN, launch.status.submission.series)
     wanted = [launch for launch in launches if launch.action is not Action.ATTACH]
+    to_train = {launch.run.folder for launch in wanted}
     requests, errors = [], dict[Path, TrainflowError]()
     for launch in wanted:
         try:
-            requests.append((_work(launch), launch.status))
+            requests += [(work, launch.status)] if (work := make_ready(launch, to_train)) else []
         except Stopped:
             raise
         except TrainflowError as error:  # One run's trouble must not hold up the others.
@@ -73,7 +72,8 @@ def submit_job(launches: Sequence[Launch]) -> dict[Path, str]:
         if launch.run.folder in refusals:
             discard(launch)
     errors |= refusals
-    submitted = [launch for launch in wanted if launch.run.folder not in errors]
+    asked = {work.folder.path for work, _ in requests}
+    submitted = [launch for launch in wanted if launch.run.folder in asked - errors.keys()]
     passing = {folder: error for folder, error in errors.items() if can_pass(error)}
     for launch in wanted:
         if launch.run.folder not in passing:  # Its status is stale now, so a retry for the others must leave it alone.
@@ -87,21 +87,12 @@ def submit_job(launches: Sequence[Launch]) -> dict[Path, str]:
     return {folder: str(error) for folder, error in refused.items()}
 
 
-def _work(launch: Launch) -> Work:
-    """A run that has had checkpoints never starts from nothing."""
-    run, status = launch.run, launch.status
-    require_own_checkpoint_dir(run)
-    if (launch.has_uploads or run.identity.origin or status.had_checkpoints) and not run.scanner().complete(ended=True):
-        restore_start(run)
-    return training_work(run, launch.code or code_in_use(run), status.attempts)
-
-
 def _note_submitted(launches: Sequence[Launch]) -> None:
     if taken := [launch.run for launch in launches if not launch.run.jobs.is_deferred()]:
         executors = " and ".join(sorted({executor_of(run.experiment.resources) for run in taken}))
         log.info("Submitted %s to the %s executor", name_of(taken), executors)
     for launch in launches:
-        if launch.status.phase is Phase.NEW:
+        if launch.status.phase is Phase.NEW or launch.status.is_held:
             with suppress(TrainflowError):  # Its first upload tries again, and reports what is wrong.
                 Destination.of(launch.run).open().claim(launch.run.identity.owner)
 
@@ -116,4 +107,7 @@ def _stop_replaced(launches: Sequence[Launch]) -> None:
         # It may have finished meanwhile, or another launch may have replaced it.
         is_ours = status.phase is Phase.STOPPED and old and new and old.series == new.series
         # Either way it is not stopped again, if this task is retried.
-        launch.action, launch.status = Action.RESUBMIT if is_ours else Action.ATTACH, status
+        goes_on = is_ours or (launch.changes and not status.phase.is_live)
+        launch.action, launch.status = Action.RESUBMIT if goes_on else Action.ATTACH, status
+        if launch.changes and not goes_on:
+            launch.refusal = InputError(f"Another launch has given {launch.run.name} a job, without these changes.")
