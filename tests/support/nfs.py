@@ -94,6 +94,15 @@ class Client:
                 self.forget(path)
 
 
+def contents(path):
+    """The server reads three files at each call, and pathlib would double its work."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: os.read(descriptor, 2**16), b""))
+    finally:
+        os.close(descriptor)
+
+
 class Server:
     use_ns = True
 
@@ -104,7 +113,7 @@ class Server:
         self._calm, self._calm_until = Counter(), Counter()
 
     def _settings(self):
-        return json.loads((self._folder / "settings").read_bytes())
+        return json.loads(contents(f"{self._folder}/settings"))
 
     def _real(self, path):
         return self._folder / "files" / path.lstrip("/")
@@ -114,10 +123,10 @@ class Server:
         thread, settings = self._caller(), self._settings()
         command = environment = b""
         with suppress(OSError):
-            if Path(f"/proc/{self._owner}/task/{thread}").exists():
+            if os.access(f"/proc/{self._owner}/task/{thread}", os.F_OK):
                 thread = 0
             else:
-                command, environment = (Path(f"/proc/{thread}/{name}").read_bytes() for name in ("cmdline", "environ"))
+                command, environment = (contents(f"/proc/{thread}/{name}") for name in ("cmdline", "environ"))
         if takes_room and settings.get("full"):
             raise OSError(errno.EDQUOT, "")
         if settings.get("faults") and (role := ROLES.search(command)):
