@@ -66,6 +66,14 @@ def test_paths_start_at_the_file_that_has_them_and_defaults_at_the_experiment(wr
     assert one.checkpoint_dir == tmp_path / "exp/runs/a/saves"
 
 
+@pytest.mark.parametrize(
+    ("written", "meant"), [("base@8", "base@8"), ("runs/base@8", "{}/s/runs/base@8"), ("b.yaml@8", "{}/s/b.yaml@8")]
+)
+def test_init_from_is_a_runs_name_or_a_path_from_the_shared_file(write, tmp_path, written, meant):
+    path = write({"e.yaml": f"extends: s/c.yaml\n{LEAST}", "s/c.yaml": f"init_from: {written}", "s/b.yaml": ""})
+    assert load_experiment(path).init_from == meant.format(tmp_path)
+
+
 def test_every_key_that_takes_a_path_is_known():
     def path_keys(model: type[BaseModel], prefix):
         for name, field in model.model_fields.items():

@@ -118,7 +118,8 @@ def _with_absolute_paths(document: Value, folder: Path) -> Value:
 
 
 def _anchored(value: Value, key: str, folder: Path) -> Value:
-    if key in PATH_KEYS and value.text and value.content is not None:
+    is_path = key in PATH_KEYS or (key == "init_from" and _names_a_path(value.text or "", folder))
+    if is_path and value.text and value.content is not None:
         with suppress(ValueError):  # Validation reports it, unless a later file replaces it.
             text = escape(location(value.text, folder))
             return Value(text, value.place, text)
@@ -132,6 +133,11 @@ def _anchored(value: Value, key: str, folder: Path) -> Value:
     if isinstance(value.content, list):
         return replace(value, content=[_anchored(part, f"{prefix}N", folder) for part in value.content])
     return value
+
+
+def _names_a_path(text: str, folder: Path) -> bool:
+    """`init_from` also takes a run's name."""
+    return "/" in text or os.path.lexists(folder / text) or os.path.lexists(folder / text.partition("@")[0].strip())
 
 
 def _axes(document: Value) -> dict[str | int, Value]:
