@@ -53,7 +53,10 @@ def trainer_of(launch: ScriptLaunch, setup: ScriptSetup, shape: JobShape, line: 
         first.insert(0, _ONLY_ON_THE_FIRST_NODE)
     for source, doubt in _doubts(launch, parts, setup, shape):
         setup.expander.notes.add(line, Fate.CHECK, source, doubt)
-    return ScriptTrainer(as_command(words, first), env, lines, list(_to_do(launch)))
+    to_do = list(_to_do(launch))
+    if parts or first or launch.is_a_shell_line:
+        to_do.append('A shell reads the command, so put a path in quotes there: "{checkpoint_dir}".')
+    return ScriptTrainer(as_command(words, first), env, lines, to_do)
 
 
 def _doubts(
