@@ -92,7 +92,7 @@ def _go_back(
         if checkpoint.step > step:
             set_aside(scanner, checkpoint, reason, attempt)
     if not step and step not in stored and not scanner.complete(ended=True):
-        run.jobs.forget_saved()
+        run.jobs.note_saved(False)
     elif all(one.step != step for one in scanner.complete(ended=True)):
         manifest = stored[step][-1]
         restore_into(Destination.of(run).open(), manifest, scanner, transfer_progress(f"{manifest.name}: restoring"))

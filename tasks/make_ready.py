@@ -56,7 +56,7 @@ def make_ready(launch: Launch, to_train: Collection[Path]) -> Work | None:
 def _has_its_start(launch: Launch) -> bool:
     """A run that has had checkpoints never starts from nothing."""
     run, status = launch.run, launch.status
-    had_any = launch.has_uploads or run.identity.origin or status.had_checkpoints or run.jobs.has_saved()
+    had_any = launch.has_uploads or run.identity.origin or run.jobs.has_saved()
     if not had_any or run.scanner().complete(ended=True) or restore_start(run) or not run.jobs.has_saved():
         return True
     gone = (

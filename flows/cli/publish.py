@@ -42,8 +42,8 @@ def publish(
     name
         The run's name in the store. The default is the folder's.
     layout
-        m4, hf, deepspeed, dcp, megatron, lightning, open_lm or vjepa, or one of your own, as in
-        '{pattern: "ckpt_{step}", complete: DONE}'. The default is to recognise it.
+        A value of checkpoints.layout: a trainer's name, such as hf or accelerate, or one of your own, as in
+        '{pattern: "ckpt_{step}", complete: DONE}' or '{rolling: net.pt}'. The default is to recognise it.
     no_convert
         Upload the checkpoints only, and make no exports.
     dtype

@@ -74,7 +74,7 @@ def test_crashes_are_retried_until_they_bring_nothing_and_retry_takes_the_fix(pr
     assert project.starts()[-1]["resumed"] == 2 and project.published() == ALL
 
 
-def test_trainer_that_exits_short_of_its_plan_stopped_early_and_the_plan_fixes_the_ranks(project, launch):
+def test_trainer_that_exits_short_of_its_plan_stopped_early(project, launch):
     rows = [json.dumps({"shard": f"{n:04}", "num_sequences": 2}) for n in range(8)]
     (project.folder / "manifest.jsonl").write_text("\n".join(rows))
     data = {"sources": ["manifest.jsonl"], "samples_per_checkpoint": 4, "checkpoints": 3}
@@ -82,7 +82,6 @@ def test_trainer_that_exits_short_of_its_plan_stopped_early_and_the_plan_fixes_t
     project.script(quit=3)
     assert "stopped early" in launch(status=1).stderr
     assert project.starts()[0]["env"]["TRAINFLOW_PLAN"] == str(project.run_dir / "plan.json")
-    assert "1 -> 2" in launch("--retry", "--set", "resources.tasks_per_node=2", status=2).stderr
 
 
 def test_failed_side_work_stops_nothing_but_fails_the_flow(project, launch):

@@ -141,19 +141,23 @@ def test_refusal_of_one_run_outlasts_the_retry_for_another(project, launch, monk
     control.stop(observe([refused.jobs, delayed.jobs]))
     control.await_ends([refused.jobs, delayed.jobs])
     project.script(hold=None)
-    work, submit, blips = tasks.submit_job._work, SUBMITTERS["local"].submit, [TransientError("The store is away.")]
+    work, submit, blips = (
+        tasks.submit_job.make_ready,
+        SUBMITTERS["local"].submit,
+        [TransientError("The store is away.")],
+    )
 
-    def with_a_blip(launch):
+    def with_a_blip(launch, to_train):
         if launch.run.folder == delayed.folder and blips:
             raise blips.pop()
-        return work(launch)
+        return work(launch, to_train)
 
     def refusing(batch):
         if batch.members[0][0].folder.path == refused.folder:
             raise InputError("Invalid account.")
         return submit(batch)
 
-    monkeypatch.setattr(tasks.submit_job, "_work", with_a_blip)
+    monkeypatch.setattr(tasks.submit_job, "make_ready", with_a_blip)
     monkeypatch.setattr(SUBMITTERS["local"], "submit", refusing)
     summary = json.loads(launch("--json", status=1).stdout)
     assert summary["problems"] == [f"{refused.name}: Invalid account."]

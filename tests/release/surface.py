@@ -56,9 +56,12 @@ def flags():
 
 def config_keys():
     schema = Experiment.model_json_schema()
+    # The trainer's section has a class of its own, which adds to the one that it had.
+    earlier_names = {"Trainer": ["Program"]}
     for section in schema, *schema["$defs"].values():
-        for key, field in section.get("properties", {}).items():
-            yield f"config {section['title']}.{key} = {field.get('default')}"
+        for title in section["title"], *earlier_names.get(section["title"], []):
+            for key, field in section.get("properties", {}).items():
+                yield f"config {title}.{key} = {field.get('default')}"
 
 
 def variables():

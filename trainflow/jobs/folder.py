@@ -7,7 +7,7 @@ jobs/claim-N.json        the job that may run the command
 jobs/attempt-N.json      one start of the command; jobs/attempt-N/ is where its tasks report
 jobs/TOKEN/              a submission's batch script, node runner and input files, and a mark if the disk was full
 jobs/wish.json           what the user last asked for
-jobs/saved.json          there once the trainer has had a checkpoint, after which no attempt starts from nothing
+jobs/saved.json          whether the trainer has had a checkpoint, after which no attempt starts from nothing
 logs/job.log, logs/attempt-N/rank-R.log
 
 What a job writes never makes `jobs/`, so that it cannot bring back a folder that has just been deleted.
@@ -234,14 +234,16 @@ class JobFolder:
             return Wish.STOP if Outcome.STOPPED in last else Wish.CANCEL if Outcome.CANCELLED in last else Wish.RUN
         return Wish(fields["wish"]) if fields["series"] == series else Wish.RUN
 
-    def note_saved(self) -> None:
-        ensure_record(self.records / "saved.json", {}, make_folder=False)
+    def note_saved(self, has_saved: bool = True) -> None:
+        """False is for a run that has gone back to its very start on purpose."""
+        if read_if_there(self.records / "saved.json") != {"saved": has_saved}:
+            write_record(self.records / "saved.json", {"saved": has_saved}, make_folder=False)
 
     def has_saved(self) -> bool:
-        return disk.exists(self.records / "saved.json")
-
-    def forget_saved(self) -> None:
-        disk.patiently((self.records / "saved.json").unlink, missing_ok=True)
+        """The attempts alone would miss a checkpoint that its trainer deleted before the attempt's end."""
+        if record := read_if_there(self.records / "saved.json"):
+            return bool(record["saved"])
+        return any(attempt.last_step is not None for attempt in self.attempts())
 
     def request_save(self) -> None:
         write_record(self.records / "save.json", {"request": secrets.token_hex(8)})

@@ -7,6 +7,7 @@ from typing import Any
 
 from trainflow.evaluations.metrics import headline, show
 from trainflow.evaluations.scores import Score
+from trainflow.export_check import Check
 
 Overview = Mapping[str, Any]
 Table = list[dict[str, str]]
@@ -44,7 +45,7 @@ def checkpoints_table(runs: Sequence[Overview]) -> Table:
             "step": str(row["step"]),
             "saved": clock(row["saved"]),
             "converted": row["converted"],
-            "export": ("checked" if row["check"]["model"] else "unchecked") if row["check"] else "",
+            "export": Check.from_json(row["check"]).label if row["check"] else "",
             "uploaded": row["uploaded"],
             "evaluated": _evaluated(row["evaluations"]),
             "pruned": "yes" if row["pruned"] else "no",

@@ -60,8 +60,9 @@ def accept_last_save(scanner: Scanner, keeper: Keeper, trainer: TrainerState, mu
     deadline = time.monotonic() + STRAGGLER_SECONDS + 5
     while not must_end() and time.monotonic() < deadline:
         is_settling = keeper.look(trainer) and trainer is TrainerState.EXITED_WELL
-        scanner.complete()
-        if not (is_settling or scanner.is_settling):
+        # One that a failure may have cut short is waited for only where there is no other to resume from.
+        is_worth_waiting = not scanner.complete() or trainer is TrainerState.EXITED_WELL
+        if not (is_settling or (scanner.is_settling and is_worth_waiting)):
             return
         time.sleep(1)
 
@@ -81,8 +82,10 @@ def checkpoints_to_start_from(
     )
     if last and last.attempt.made_progress:
         remove_unfinished(scanner)
+    kept = {version.trainers_path for version in scanner.versions.all()}
     for place in keeper.damaged:
-        move_unfinished(scanner, place, attempt - 1)
+        if scanner.directory / place in kept:  # With nothing to put in its place, the trainer may as well try it.
+            move_unfinished(scanner, place, attempt - 1)
     complete = scanner.complete(ended=True)
     cut_short = _cut_short(scanner, complete, last)
     if not complete:

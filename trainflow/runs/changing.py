@@ -103,9 +103,12 @@ def commit(run: Run, changes: Changes, step: int) -> None:
         plan=plan_name,
         planned_from=planned_from,
     )
+    overtaken = InputError(f"Another launch has just changed {run.folder}. See `trainflow status`, and launch again.")
+    if run.is_outdated():
+        raise overtaken
     run.write_config()  # First, so that a launch of the folder finds the changes again if this is killed.
-    if run.is_outdated() or not add_change(run.folder, change):
-        raise InputError(f"Another launch has just changed {run.folder}. See `trainflow status`, and launch again.")
+    if not add_change(run.folder, change):
+        raise overtaken
     run.changes.append(change)
     run.install_plan()
 
