@@ -34,7 +34,7 @@ def fetch_init(run: Run, init: Init) -> Init:
             found = _stored(run, replace(init, step=found.step))
     if not isinstance(found, Checkpoint):
         store, manifest = found
-        folder = init_folder(run, manifest.name)
+        folder = init_folder(run, store.url, manifest.name)
         restore(store, manifest, folder, transfer_progress(f"{manifest.name}: restoring"))
         path, step = point_at_init(folder), manifest.step
     write_init(run, init := replace(init, step=step, path=str(path)))

@@ -50,25 +50,42 @@ def fall_back(run: Run, status: Status, step: int) -> bool:
 @task(name="change_run", task_run_name="change {run.name}", cache_policy=NO_CACHE, persist_result=False)
 def change_run(run: Run, status: Status, changes: Changes) -> None:
     """Record the changes, and give the run the plan that they call for."""
-    step = newest = max((one.step for one in run.scanner().complete(ended=True)), default=0)
-    if changes.replans and run.steps and newest < run.steps[-1] and (step := last_segment_end(run, newest)) != newest:
-        revised_plan(run, step, replans=True)  # Whatever refuses it does so before anything is set aside.
-        stored = _only_stored(run)
-        if step and step not in {*stored, *(one.step for one in run.scanner().complete(ended=True))}:
-            raise InputError(
-                f"{run.name} is at step {newest}, in the middle of a segment, and has no checkpoint of step {step}, "
-                "where that began. Only at a segment's end is it known which shards are left. Go on with the earlier "
-                "settings until it has saved at one."
-            )
+    newest = max((one.step for one in run.scanner().complete(ended=True)), default=0)
+    if (step := step_to_go_on_from(run, changes)) != newest:
         reason = f"it lies inside a segment, and the plan was made anew from step {step}"
         log.warning("%s goes back from step %d, since %s.", run.name, newest, reason)
-        _go_back(run, status, step, stored, reason)
-    commit(run, changes, step)
+        _go_back(run, status, step, _only_stored(run), reason)
+    commit(run, changes, step, status.submissions)
     log.info("%s goes on from step %d with other settings:%s", run.name, step, listed(changes))
     if run.steps and (changes.extends or changes.replans):
         show_plan(plan := read_record(run.plan_file))
         for warning in plan["warnings"]:
             log.warning("%s", warning)
+
+
+def step_to_go_on_from(run: Run, changes: Changes, will_save: bool = False) -> int:
+    """Raises InputError for whatever would refuse the changes. `will_save` is for a job that has yet to be stopped."""
+    steps = {one.step for one in run.scanner().complete(ended=True)}
+    step = newest = max(steps, default=0)
+    if changes.replans and run.steps and newest < run.steps[-1]:
+        step = last_segment_end(run, newest)
+        lost = sum(one > step for one in steps) + will_save
+        if step and step not in steps and step not in _only_stored(run):
+            raise InputError(
+                f"{run.name} is at step {newest}, in the middle of a segment, and has no checkpoint of step {step}, "
+                "where that began. Only at a segment's end is it known which shards are left. Go on with the earlier "
+                "settings until it has saved at one."
+            )
+        # To lose less than from one checkpoint to the next is what any failure costs.
+        if (lost > 1 or (lost and not step)) and not changes.are_accepted:
+            raise InputError(
+                f"{run.name} would go back to step {step}, where its segment began, since only there is it known which "
+                f"shards are left. Its newest checkpoint is of step {newest}. To lose that training, add "
+                "--accept-changes. Or go on with the earlier settings until it has saved at a segment's end."
+            )
+    if changes.extends or changes.replans:
+        revised_plan(run, step, replans=changes.replans)
+    return step
 
 
 def _only_stored(run: Run) -> dict[int, Sequence[Manifest]]:
@@ -93,6 +110,6 @@ def _go_back(
             set_aside(scanner, checkpoint, reason, attempt)
     if not step and step not in stored and not scanner.complete(ended=True):
         run.jobs.note_saved(False)
-    elif all(one.step != step for one in scanner.complete(ended=True)):
+    elif step in stored and all(one.step != step for one in scanner.complete(ended=True)):
         manifest = stored[step][-1]
         restore_into(Destination.of(run).open(), manifest, scanner, transfer_progress(f"{manifest.name}: restoring"))

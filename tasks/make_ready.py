@@ -73,7 +73,7 @@ def _apply_changes(launch: Launch) -> None:
     run, changes = launch.run, launch.changes
     if run.planned_from and all(one.step < run.planned_from for one in run.scanner().complete(ended=True)):
         lines = changes.lines if changes else [f"the plan before step {run.planned_from} was for other settings"]
-        changes = Changes(lines, need_consent=False, extends=False, replans=True)
+        changes = Changes(lines, need_consent=False, extends=False, replans=True, are_accepted=True)
     if changes:
         change_run(run, launch.status, changes)
         launch.changes = None

@@ -12,6 +12,7 @@ from prefect.cache_policies import NO_CACHE
 
 from tasks.credentials import Destination
 from tasks.fetch_init import locate_init
+from tasks.go_back import step_to_go_on_from
 from tasks.notify import load_block
 from tasks.plan_shards import plan_shards, show_plan
 from tasks.policy.retries import with_backoff
@@ -20,7 +21,6 @@ from trainflow.evaluations.pairs import define_all, define_new
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.watch import Phase, observe
 from trainflow.records import read_record
-from trainflow.runs.changing import revised_plan
 from trainflow.runs.launch import Action, Decision, Launch, Mode
 from trainflow.runs.preparing import data_to_plan, inherited_plan, prepare
 from trainflow.runs.registry import no_longer_listed
@@ -88,9 +88,8 @@ def _check_store(launch: Launch) -> None:
         store = Destination.of(run).open()
         store.require_free_for(run.identity.owner)
         launch.has_uploads = bool(store.published())
-    if (changes := launch.changes) and (changes.extends or changes.replans):  # Before a live job is stopped for it.
-        step = max((one.step for one in run.scanner().complete(ended=True)), default=0)
-        revised_plan(run, step, replans=changes.replans)
+    if launch.changes:  # Before a live job is stopped for them.
+        step_to_go_on_from(run, launch.changes, will_save=launch.status.phase is Phase.RUNNING)
     if launch.successor and (origin := run.identity.origin) and not local_origin(origin):
         stored_origin(origin, Destination.of(Run.open(Path(origin.folder))).open())
 

@@ -7,6 +7,7 @@ submission in the run's folder, and the token in the job's name.
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from trainflow.jobs import control
 from trainflow.jobs.folder import Wish
 from trainflow.jobs.submit import submit
 from trainflow.jobs.watch import Phase
-from trainflow.jobs.work import executor_of
+from trainflow.jobs.work import Work, executor_of
 from trainflow.runs.flow_records import watched_runs
 from trainflow.runs.launch import Action, Launch
 from trainflow.runs.preparing import discard
@@ -59,6 +60,7 @@ def submit_job(launches: Sequence[Launch]) -> dict[Path, str]:
             launch.run.jobs.write_wish(Wish.RUN, launch.status.submission.series)
     wanted = [launch for launch in launches if launch.action is not Action.ATTACH]
     to_train = {launch.run.folder for launch in wanted}
+    changed = {launch.run.folder for launch in wanted if launch.changes}
     requests, errors = [], dict[Path, TrainflowError]()
     for launch in wanted:
         try:
@@ -71,6 +73,9 @@ def submit_job(launches: Sequence[Launch]) -> dict[Path, str]:
     for launch in wanted:
         if launch.run.folder in refusals:
             discard(launch)
+    errors |= {
+        work.folder.path: _overtaken(work) for work, _ in requests if work.folder.path in changed and _lost(work)
+    }
     errors |= refusals
     asked = {work.folder.path for work, _ in requests}
     submitted = [launch for launch in wanted if launch.run.folder in asked - errors.keys()]
@@ -85,6 +90,18 @@ def submit_job(launches: Sequence[Launch]) -> dict[Path, str]:
     if refused and len(refused) == len(launches):
         raise next(iter(refused.values()))
     return {folder: str(error) for folder, error in refused.items()}
+
+
+def _lost(work: Work) -> bool:
+    """Whether the run's job is another flow's, with other settings."""
+    job = work.folder.current_submission()
+    return bool(
+        job and (job.tasks, replace(job.spec, values={})) != (work.resources.tasks, replace(work.spec, values={}))
+    )
+
+
+def _overtaken(work: Work) -> InputError:
+    return InputError(f"Another flow has just given {work.name} a job with its earlier settings. Add --replace.")
 
 
 def _note_submitted(launches: Sequence[Launch]) -> None:

@@ -41,6 +41,9 @@ def test_trainer_is_preempted_and_killed_in_a_save_and_ends_with_the_weights_of_
     if recipe == "deepspeed":
         monkeypatch.setenv("DS_ACCELERATOR", "cpu")
         monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+        monkeypatch.setenv(
+            "PYTHONWARNINGS", "ignore"
+        )  # One at each step would make its log the file that is too large.
     if recipe in {"deepspeed", "torchtitan"}:
         changes.append(f"resources.python={python_with(recipe)}")
 

@@ -56,6 +56,12 @@ def test_no_state_on_the_way_to_a_save_counts(case, tmp_path):
     assert steps(folder) == [first.step, last.step]
 
 
+def test_megatron_folder_that_a_crash_left_without_its_last_file_does_not_count(tmp_path):
+    folder = unpack("megatron-0.16", tmp_path)
+    (folder / "iter_0000010/metadata.json").unlink()
+    assert steps(folder) == [20]
+
+
 def test_orbax_folder_that_is_not_committed_does_not_count(tmp_path):
     folder = unpack("orbax", tmp_path)
     (folder / "20/commit_success.txt").unlink()

@@ -118,6 +118,30 @@ def test_a_step_that_is_saved_again_is_one_checkpoint_unless_its_bytes_differ(tm
     assert keep(scanner, "ckpt.pt", first) == ["ckpt.pt@5~2", "ckpt.pt@5~3"]
 
 
+def test_steps_that_count_from_each_epochs_start_keep_the_versions_in_order(tmp_path, caplog):
+    saves = [torch_file({"epoch": epoch, "step": step}) for epoch, step in [(0, 500), (0, 900), (1, 500), (1, 600)]]
+    assert keep(Scanner(tmp_path), "ckpt.pt", *saves) == [f"ckpt.pt@{step}" for step in (500, 900, 901, 902)]
+    assert "step: epoch" in caplog.text
+    overwrite(tmp_path / "ckpt.pt", saves[0] + b" ")  # As from a trainer that starts over.
+    assert "ckpt.pt@500~2" in names(Scanner(tmp_path), ended=True)
+
+
+def test_a_trainer_that_goes_back_by_itself_is_resumed_from_where_it_went(tmp_path):
+    keeper = Keeper(scanner := Scanner(tmp_path), accepts=lambda version: True)
+    for step in 10, 20, 15, 30:
+        overwrite(tmp_path / "ckpt.pt", torch_file({"step": step}))
+        keeper.look(RUNNING)
+        assert scanner.complete()[-1].path.read_bytes() == torch_file({"step": step})
+
+
+def test_setting_one_without_a_marker_aside_leaves_the_one_before_it_complete(tmp_path):
+    write(tmp_path, {f"it{step}/w": b"w" for step in (1, 2, 3)})
+    scanner = Scanner(tmp_path, {"pattern": "it{step}"})
+    scanner.aside.write_complete_up_to(3)
+    set_aside(scanner, scanner.complete()[-1], "a reason", 1)
+    assert names(Scanner(tmp_path, {"pattern": "it{step}"})) == ["it1", "it2"]
+
+
 def test_a_kept_version_has_the_fingerprint_that_the_file_had(tmp_path):
     overwrite(tmp_path / "latest.pt", torch_file({"epoch": 3}))
     [live] = Scanner(tmp_path).complete(ended=True)

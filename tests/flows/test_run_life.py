@@ -9,8 +9,10 @@ from tests.support.plain import advance, kill_trainer, names, state_in, use_plai
 from tests.support.project import evaluation
 from tests.support.waiting import wait_for
 from trainflow.config.document import dump_document
+from trainflow.errors import InputError
 from trainflow.jobs import control
 from trainflow.jobs.folder import JobFolder
+from trainflow.jobs.submit import SUBMITTERS
 from trainflow.jobs.watch import Phase, observe
 from trainflow.store.run_store import RunStore
 
@@ -151,7 +153,7 @@ def test_a_change_takes_one_flag_and_is_recorded_with_its_step(project, launch, 
     assert "NCCL_DEBUG" in trainflow_cli("status", project.config).stdout
 
 
-def test_a_run_is_resized_and_extended_with_each_shard_once(project, launch):
+def test_a_run_is_resized_and_extended_with_each_shard_once(project, launch, monkeypatch):
     shards = [json.dumps({"shard": f"{number:03}", "num_sequences": 4}) for number in range(40)]
     (manifest := project.folder / "manifest.jsonl").write_text("\n".join(shards[:16]))
     numbered(project, "--plan={plan}")
@@ -161,7 +163,10 @@ def test_a_run_is_resized_and_extended_with_each_shard_once(project, launch):
     def segments():
         return json.loads((project.run_dir / "plan.json").read_text())["segments"]
 
-    project.script(also=[10])
+    project.script(also=[2, 10])
+    stop_at(project, launch, 4)
+    assert "would go back to step 0" in launch("--set=resources.tasks_per_node=2", status=2).stderr
+    assert names(project) == ["it2"]
     stop_at(project, launch, 12)
     first = segments()
     project.script(also=[])
@@ -173,6 +178,13 @@ def test_a_run_is_resized_and_extended_with_each_shard_once(project, launch):
     project.configure(data={"checkpoints": 6})
     assert "would run out of data" in launch(status=2).stderr and segments() == resized
     manifest.write_text("\n".join(shards[:24]))
+
+    def refuse(batch):
+        raise InputError("Invalid account.")
+
+    with monkeypatch.context() as patch:  # The change is on record by then, and the next launch still gives it its job.
+        patch.setattr(SUBMITTERS["local"], "submit", refuse)
+        launch(status=2)
     run = summary(launch("--json"))
     assert segments()[:4] == resized and (run["step"], run["final_step"]) == (24, 24)
     assert [change["step"] for change in run["changes"]] == [8, 16]
@@ -219,7 +231,7 @@ def test_a_stage_waits_for_its_step_and_keeps_it_through_pruning(project, trainf
         done = trainflow_cli("pretrain", last, cool, project.config)
     assert done.returncode == 0, done.stderr
     assert (began_with(project, "cool"), began_with(project, "last")) == ([[1, 2]], [[1, 2, 1, 2, 3]])
-    assert names(project) == ["it3"] and state_in(project.folder / "runs/cool/init/it2")["iter_num"] == 2
+    assert names(project) == ["it3"] and state_in(next(project.folder.glob("runs/cool/init/*/it2")))["iter_num"] == 2
     shown = trainflow_cli("status", last).stdout
     assert "cool began with" in shown and "toy@2" in shown and "cool@3" in shown
 
@@ -248,4 +260,12 @@ def test_a_stage_begins_with_what_a_store_or_a_path_has_and_a_missing_one_is_ref
     assert done.returncode == 0, done.stderr
     assert [len(began_with(project, f"s{number}")[0]) for number in range(5)] == list(sources.values())
     assert RunStore(f"{project.folder}/store/s3").published().keys() == {"it1"}
-    assert (project.folder / "runs/s3/init/it3/state.pt").samefile(project.run_dir / "checkpoints/it3/state.pt")
+    assert next(project.folder.glob("runs/s3/init/*/it3/state.pt")).samefile(
+        project.run_dir / "checkpoints/it3/state.pt"
+    )
+
+    # A stage that has not saved yet is corrected to a checkpoint of the same name in another run.
+    project.script(steps=0)
+    for text in "toy@1", "s1@1":
+        assert trainflow_cli("pretrain", stage(project, text), "--accept-changes").returncode == 0
+    assert began_with(project, "cool") == [[1], [1, 2, 1]]

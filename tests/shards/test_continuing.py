@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from tests.shards.sources import column, plan, settings, steps
 from tests.shards.test_weighted import requests, steps_of_real_loaders
+from trainflow.config.data import Data
 from trainflow.errors import InputError
 from trainflow.shards import make_plan
 
@@ -54,6 +55,16 @@ def test_shards_that_are_added_join_the_pass_that_is_under_way(tmp_path):
     old = plan(tmp_path, [100] * 8, checkpoints=5, multi_pass=True)
     new = continued(tmp_path, old, 5, [100] * 12, checkpoints=7, multi_pass=True)
     assert len(set(order(new)[16:28])) == 12
+
+
+def test_shards_of_the_same_names_in_another_folder_are_refused_unless_they_are_said_to_be_others(tmp_path):
+    old = plan(tmp_path / "a", [100] * 12)
+    with pytest.raises(InputError, match="keep the earlier path"):
+        continued(tmp_path / "b", old, 1, [100] * 12)
+    sources = [{"manifest": str(tmp_path / f"{one}/source0/manifest.jsonl"), "weight": int(one == "b")} for one in "ab"]
+    data = Data(**{**dict(settings(tmp_path / "b", [100] * 12)), "sources": sources})
+    new = make_plan(data, 1, {**old, "segments": old["segments"][:1]}).to_json()
+    assert column(new, "samples") == [[400], [0, 400], [0, 400]]
 
 
 def test_tokens_go_on_from_the_total_when_the_batch_size_changes(tmp_path):

@@ -66,9 +66,7 @@ class Candidate:
         return not (pointer and pointer.commits) or self.is_behind_pointer()
 
     def lacks_only_its_pointer(self) -> bool:
-        with suppress(*NOT_THERE, Unsettled):
-            return bool(self.layout.pointer and self.examine())
-        return False
+        return bool(self.layout.pointer and self.examined())
 
     def is_behind_pointer(self) -> bool:
         assert self.layout.pointer
@@ -83,6 +81,12 @@ class Candidate:
             return int(match[1]) >= int(self.number or 0)
         # Empty while the trainer rewrites it, or for ever if it died then. Or a tag without a number, such as `final`.
         return file.stat().st_mtime_ns >= disk.current_stat(self.path).st_mtime_ns
+
+    def examined(self) -> Checkpoint | None:
+        """As `examine`, with None for each kind of no."""
+        with suppress(*NOT_THERE, Unsettled):
+            return self.examine()
+        return None
 
     def examine(self) -> Checkpoint | None:
         """The checkpoint, if its own files show it complete. NOT_THERE and Unsettled say that they do not."""

@@ -125,7 +125,9 @@ def megatron_finished(folder: Path) -> bool:
     if ranks := disk.glob(folder, "mp_rank_*"):
         files = [disk.glob(rank, "*.pt") for rank in ranks]
         return all(files) and not any(is_cut_short(file) for rank in files for file in rank)
-    return disk.exists(folder / "metadata.json") or disk.exists(folder / ".metadata")
+    # torch_dist, which has a common.pt, writes metadata.json after DCP's own file.
+    is_plain_dcp = not disk.exists(folder / "common.pt") and disk.exists(folder / ".metadata")
+    return disk.exists(folder / "metadata.json") or is_plain_dcp
 
 
 def lightning_finished(path: Path) -> bool:

@@ -12,21 +12,33 @@ from trainflow.checkpoints.scanner import Scanner
 
 def set_aside(scanner: Scanner, checkpoint: Checkpoint, reason: str, attempt: int) -> None:
     """Nothing is deleted. The record comes first, so a kill leaves one that is still in place and does not count."""
+    # Asked first: one without a marker may count only because this one follows it.
+    remaining = [one for one in scanner.complete(ended=True) if one.name != checkpoint.name]
     with suppress(CheckpointGone, FileNotFoundError):  # Another flow was first.
         scanner.aside.add(SetAside(checkpoint.name, checkpoint.step, reason, attempt, checkpoint.fingerprint()))
+        if remaining:
+            scanner.make_newest(remaining[-1])
         _move(checkpoint, scanner.aside.place_of(checkpoint.name))
-    if remaining := scanner.complete(ended=True):
-        scanner.make_newest(remaining[-1])
     if checkpoint.is_kept_version and not any(one.trainers_path == checkpoint.trainers_path for one in remaining):
         checkpoint.trainers_path.unlink(missing_ok=True)  # It is a copy of what was set aside.
 
 
+def finish_setting_aside(scanner: Scanner) -> None:
+    """Move what has the record and is still in place, where a trainer would find it."""
+    names = {record.fingerprint: name for name, record in scanner.aside.set_aside().items()}
+    candidates = scanner.candidates() if names else {}
+    for place in scanner.incomplete() if names else ():
+        for checkpoint in filter(None, (candidate.examined() for candidate in candidates[place])):
+            if (name := names.get(checkpoint.fingerprint())) and not disk.exists(scanner.aside.place_of(name)):
+                _move(checkpoint, scanner.aside.place_of(name))
+                break
+
+
 def take_back(scanner: Scanner, record: SetAside) -> None:
     """Have one count again. If its files are no longer here, the store may have them."""
-    folder = scanner.aside.place_of(record.name)
-    scanner.aside.remove(record.name)
-    if disk.is_dir(folder):
+    if disk.is_dir(folder := scanner.aside.place_of(record.name)):
         scanner.install(folder, record.name)
+    scanner.aside.remove(record.name)
 
 
 def move_unfinished(scanner: Scanner, place: str, attempt: int) -> Path:

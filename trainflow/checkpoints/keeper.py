@@ -17,6 +17,8 @@ from trainflow.records import warn_once
 
 log = logging.getLogger(__name__)
 
+_NAME_THE_KEY = "Name a key that does, as in checkpoints.layout: {rolling: FILE, step: epoch}."
+
 
 class TrainerState(Enum):
     """How the trainer stands. That decides about a file whose format does not show its end."""
@@ -29,7 +31,8 @@ class TrainerState(Enum):
 class Keeper:
     """Keep it between looks: it opens a file again only after that has changed."""
 
-    def __init__(self, scanner: Scanner, accepts: Callable[[Checkpoint], bool] = lambda version: True) -> None:
+    def __init__(self, scanner: Scanner, accepts: Callable[[Checkpoint], bool] | None = None) -> None:
+        """`accepts` is for beside a trainer. It tells whether that has gone on from where it was to."""
         self._scanner, self._accepts = scanner, accepts
         self._listed: object = None
         self._files: list[Candidate] = []
@@ -68,20 +71,25 @@ class Keeper:
     def _deal_with(self, file: Candidate, trainer: TrainerState) -> bool:
         """Returns False where the same file may be judged otherwise later."""
         self.damaged.discard(file.place)
+        step = file.layout.recorded_step(file.path) if file.layout.recorded_step else None
         if not (version := self._scanner.new_version(file)):
             return not self._scanner.is_settling
         if file.layout.name == "rolling" and any(one.layout != "rolling" for one in self._scanner.complete()):
             return True  # The scanner would pass over it.
         if (found := wholeness(file.path)) is Wholeness.UNKNOWN and not self._can_be_trusted(version, trainer):
             return False
-        if not self._accepts(version):
+        if self._accepts and not self._accepts(version):
             return True
+        if self._accepts:  # Its trainer has resumed, so a lower step is one that it went back to by itself.
+            version = self._scanner.new_version(file, is_latest=True) or version
+        if step is not None and step != version.step:
+            warn_once(f"The steps in {file.place} do not always rise, so its versions are numbered on. {_NAME_THE_KEY}")
         # The trainer needs room for its own next save.
         if shutil.disk_usage(file.path).free < 2 * file.path.stat().st_size:
             warn_once(f"{version.name} is not kept, since the disk is nearly full. Set checkpoints.keep_last.")
             return False
         try:
-            kept = self._scanner.versions.keep(version, found)
+            kept = self._scanner.versions.keep(version, found, step)
         except DamagedVersion as error:
             log.warning("%s It is not kept.", error)
             self.damaged.add(file.place)

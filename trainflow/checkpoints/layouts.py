@@ -198,7 +198,7 @@ LAYOUTS = (
 
 _WEIGHTS = re.compile(
     r".*\.(pt|pth|pth\.tar|ckpt|safetensors|distcp|gguf|nemo|msgpack|keras|pdparams|ocdbt|data-\d+-of-\d+)"
-    r"|.*(model|weights|params|state|checkpoint|ckpt|snapshot|epoch|step|iter|best|last|latest).*"
+    r"|.*(model|weights|(?<!h)(?<!hyper)params|state|checkpoint|ckpt|snapshot|epoch|step|iter|best|last|latest).*"
     r"\.(bin|h5|hdf5|np[yz]|pkl|pickle|tar|joblib|dat)"
     r"|checkpoint(_\d+)?",  # Flax and T5X.
     re.IGNORECASE,

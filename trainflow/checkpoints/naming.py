@@ -9,7 +9,7 @@ from trainflow.checkpoints.aside import Aside, SetAside, free_name, split_repeat
 from trainflow.checkpoints.candidate import NOT_THERE
 from trainflow.checkpoints.checkpoint import Checkpoint, CheckpointGone, age
 from trainflow.checkpoints.layouts import Layout
-from trainflow.checkpoints.rolling import is_same_version
+from trainflow.checkpoints.rolling import is_same_version, saved_step
 from trainflow.checkpoints.versions import Versions
 
 
@@ -34,15 +34,18 @@ class Naming:
             return checkpoint
         return None if self._is_set_aside(checkpoint) else replace(checkpoint, name=name)
 
-    def of_rolling(self, live: Checkpoint) -> Checkpoint | None:
+    def of_rolling(self, live: Checkpoint, is_latest: bool = False) -> Checkpoint | None:
         """What a rolling file holds now. None if that has been kept, or set aside."""
         if self._is_kept(live) or self._is_set_aside(live):
             return None
         file = live.name.rpartition("@")[0]
         taken = {one.name: one.step for one in self.kept} | {one.name: one.step for one in self.set_aside.values()}
         step = live.step
-        if not step and not self._holds_its_step(live):
+        newest = max((one for one in self.kept if one.trainers_path == live.path), key=age, default=None)
+        if not step and self._recorded_step(live) is None:
             step = max((step for name, step in taken.items() if name.rpartition("@")[0] == file), default=0) + 1
+        elif newest and step < newest.step and (is_latest or self._progress(live) >= self._progress(newest)):
+            step = newest.step + 1  # Versions are resumed from, and pruned, in the order of their steps.
         return replace(live, name=free_name(f"{file}@{step}", taken), step=step)
 
     def leave_room_for(self, name: str) -> None:
@@ -51,9 +54,13 @@ class Naming:
         if repeat > 1 and (earlier := with_repeat(first, repeat - 1)) not in self.aside.set_aside():
             self.aside.add(SetAside(earlier, 0, f"{name} has taken its place"))
 
-    def _holds_its_step(self, live: Checkpoint) -> bool:
-        read = next(layout for layout in self._layouts if layout.name == live.layout).recorded_step
-        return bool(read and read(live.path) is not None)
+    def _recorded_step(self, version: Checkpoint) -> int | None:
+        read = next(layout for layout in self._layouts if layout.name == version.layout).recorded_step
+        return read(version.path) if read else None
+
+    def _progress(self, version: Checkpoint) -> tuple[int, int]:
+        """Some trainers count their steps from the start of each epoch."""
+        return saved_step(version.path, "epoch") or 0, self._recorded_step(version) or 0
 
     def _is_kept(self, live: Checkpoint) -> bool:
         own = sorted((one for one in self.kept if one.trainers_path == live.path), key=age)

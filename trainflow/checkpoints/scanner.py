@@ -61,12 +61,15 @@ class Scanner:
         """Each name that fits a layout, complete or not, by its path below the folder."""
         return disk.patiently(self._listing.candidates)
 
-    def new_version(self, candidate: Candidate) -> Checkpoint | None:
-        """What a rolling file holds now, under the name that it is to be kept by. None if that is torn, or not new."""
+    def new_version(self, candidate: Candidate, is_latest: bool = False) -> Checkpoint | None:
+        """What a rolling file holds now, under the name that it is to be kept by. None if that is torn, or not new.
+
+        With `is_latest`, it comes after all that are kept, whatever step it holds.
+        """
         self._read_names()
         self.is_settling = False
         found = self._first_complete([candidate])
-        return found and self._naming.of_rolling(found[1])
+        return found and self._naming.of_rolling(found[1], is_latest)
 
     def describe(self) -> str:
         """Say what is there, as in `3 complete checkpoints (hf), 1 incomplete`."""
@@ -120,7 +123,7 @@ class Scanner:
         if folder.absolute() != target:
             if self._first_complete(self._candidates(place)):
                 raise InputError(f"{target} exists and is complete, so it was not replaced.")
-            if any(map(_examine, self._candidates(place))):
+            if any(map(Candidate.examined, self._candidates(place))):
                 # Whole as far as its files show, and lacking only the pointer: it may be someone's only copy.
                 target.rename(self.directory / f"{target.name}.replaced-{secrets.token_hex(4)}")
             self.delete(Checkpoint(name, 0, target, "unknown"))
@@ -135,7 +138,7 @@ class Scanner:
         for candidate in self._candidates(place):
             if candidate.marker and "/" not in candidate.marker and not is_file:
                 (self.directory / candidate.marker).touch()  # A marker beside a folder is not among its files.
-            if checkpoint := _examine(candidate):
+            if checkpoint := candidate.examined():
                 if not self._points_past(checkpoint):
                     self._point_at(candidate, checkpoint)
                 self._read_names()
@@ -148,7 +151,7 @@ class Scanner:
         if checkpoint.is_kept_version:
             if not (disk.is_file(live := checkpoint.trainers_path) and is_same_version(live, checkpoint.path)):
                 self.versions.put_back(checkpoint)
-        elif found := next((one for one in self._candidates(place) if _examine(one)), None):
+        elif found := next((one for one in self._candidates(place) if one.examined()), None):
             self._point_at(found, checkpoint)
 
     def _point_at(self, candidate: Candidate, checkpoint: Checkpoint) -> None:
@@ -185,7 +188,7 @@ class Scanner:
             vouched = self.aside.complete_up_to()
             return any(checkpoint.step < int(other.number or 0) == vouched for other in alike)
         reached = (other for other in alike if other.layout.pointer and other.is_behind_pointer())
-        return any(other.step > checkpoint.step for other in filter(None, map(_examine, reached)))
+        return any(other.step > checkpoint.step for other in filter(None, map(Candidate.examined, reached)))
 
     def _read_names(self) -> None:
         if self._naming.read():
@@ -260,7 +263,7 @@ def identify(path: str | os.PathLike[str]) -> Checkpoint:
         path = inner
     siblings = [sibling.name for sibling in path.parent.iterdir()] if disk.is_file(path) else []
     candidates = candidates_for(path.parent, path.name, layouts, siblings)
-    if checkpoint := next(filter(None, map(_examine, candidates)), None):
+    if checkpoint := next(filter(None, map(Candidate.examined, candidates)), None):
         return checkpoint
     # A file copied away from its companions is as good as ever, and its reader checks it.
     if disk.is_file(path) or not (candidates := [one for one in candidates if _is_sure_of(one)]):
@@ -269,13 +272,6 @@ def identify(path: str | os.PathLike[str]) -> Checkpoint:
         f"{path} is not a complete {candidates[0].layout.name} checkpoint: it is still being written, or it was cut "
         "short. Choose another. If a different trainer wrote it, name the weights file inside it."
     )
-
-
-def _examine(candidate: Candidate) -> Checkpoint | None:
-    try:
-        return candidate.examine()
-    except (*NOT_THERE, Unsettled):
-        return None
 
 
 def _is_sure_of(candidate: Candidate) -> bool:

@@ -24,6 +24,7 @@ _DEEPEST = 6
 _LONGEST_SAVE_SECONDS = 3600
 _TEMPORARY = re.compile(r"tmp[-_.]|.*[-.](tmp|part|partial|orbax-checkpoint-tmp.*)$")
 _A_SAVE = re.compile(r"(checkpoint|ckpt|snapshot|save|state|step|epoch|iter(ation)?|it)[-_=]?\d+", re.IGNORECASE)
+_BY_PRODUCTS = re.compile(r"eval|val|sample|result|metric|log|pred|generat|profil|trace", re.IGNORECASE)
 _NO_STATE = re.compile(r".*\.(log|out|err|txt|md|csv|tsv|jsonl|ya?ml|html|png|jpe?g|gif|svg|pdf|mp4|wav)|.*tfevents.*")
 
 
@@ -140,7 +141,9 @@ def last_write(path: Path) -> float:
 
 def _is_part_of_a_save(path: Path) -> bool:
     """Whatever its format, if it or a folder that it is in is named for a step."""
-    return not _NO_STATE.fullmatch(path.name) and any(_A_SAVE.fullmatch(one.partition(".")[0]) for one in path.parts)
+    if _NO_STATE.fullmatch(path.name) or any(map(_BY_PRODUCTS.match, path.parts)):
+        return False
+    return any(_A_SAVE.fullmatch(one.partition(".")[0]) for one in path.parts)
 
 
 def _is_passing(entry: os.DirEntry[str], patience: float) -> bool:

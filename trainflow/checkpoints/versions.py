@@ -41,8 +41,8 @@ class Versions:
         self._known = {name: self._known.get(name) or self._describe(name) for name in names}
         return [version for version in self._known.values() if version]
 
-    def keep(self, live: Checkpoint, found: Wholeness) -> Checkpoint | None:
-        """Copy a rolling file, which was `found` so. Returns None if the trainer began to overwrite it meanwhile."""
+    def keep(self, live: Checkpoint, found: Wholeness, held_step: int | None) -> Checkpoint | None:
+        """Copy a rolling file, as it was found. Returns None if the trainer began to overwrite it meanwhile."""
         staged = self.folder / f"{_STAGED}{secrets.token_hex(4)}"
         disk.make_folder(self.folder.parent, parents=False)  # A run that was just deleted stays so.
         disk.make_folder(self.folder, parents=False)
@@ -53,7 +53,7 @@ class Versions:
             # Times alone do not tell: they are coarse, and a file is emptied just before its time changes.
             layout = next(layout for layout in self._layouts if layout.name == live.layout)
             step = layout.recorded_step(copy) if layout.recorded_step else None
-            if found is Wholeness.TORN or wholeness(copy) is not found or step not in (None, live.step):
+            if found is Wholeness.TORN or wholeness(copy) is not found or step != held_step:
                 return None
             if not has_its_checksums(copy):
                 raise DamagedVersion(f"{live.path} has its end, and its contents do not match their checksums.")

@@ -151,7 +151,6 @@ class AttemptRunner:
         checkpoints = checkpoints_to_start_from(self.folder, training, number, self._must_end) if training else []
         if checkpoints:
             self._update(resume_from=str(checkpoints[-1].trainers_path), resume_step=checkpoints[-1].step)
-            self.folder.note_saved()
         resume_from = self.attempt.resume_from
         values = self.spec.values | {
             "attempt": str(number),

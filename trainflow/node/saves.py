@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from trainflow import disk
 from trainflow.checkpoints import Checkpoint, CheckpointGone, Scanner
 from trainflow.checkpoints.going_back import move_started_over
 from trainflow.checkpoints.keeper import Keeper, TrainerState
+from trainflow.checkpoints.listing import like
 from trainflow.errors import TrainflowError
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.spec import Training
@@ -33,8 +33,7 @@ class SaveWatcher:
         self._folder, self._is_running = folder, is_running
         self._scanner = Scanner(training.checkpoint_dir, training.layout)
         self._keeper = Keeper(self._scanner, self._accepts)
-        self._began = disk.now(self._scanner.directory)
-        self._at_start = {one.name: _written(one) for one in at_start}
+        self._last_saved = max(map(_written, at_start), default=0)
         self._reached = {_kind(one): one.step for one in at_start}
         """For each kind of checkpoint, until a new one has shown that the trainer went on from there."""
         self._names: set[str] = set()
@@ -118,7 +117,7 @@ class SaveWatcher:
         if self._is_lower(checkpoint):
             self.lower = self.lower or checkpoint
             return False
-        if not self.lower and checkpoint.name not in self._at_start and self._is_new(checkpoint):
+        if not self.lower and _kind(checkpoint) in self._reached and self._is_new(checkpoint):
             self._reached.pop(_kind(checkpoint), None)
         return not self.lower
 
@@ -127,17 +126,20 @@ class SaveWatcher:
 
     def _is_new(self, checkpoint: Checkpoint) -> bool:
         """By its largest file, since trainers and people add to old checkpoints, and take from them."""
-        if (written := _written(checkpoint)) == self._at_start.get(checkpoint.name) or written < self._began - 1:
+        if _written(checkpoint) <= self._last_saved:
             return False
         with suppress(CheckpointGone, OSError, ValueError):
             largest = max((path.stat() for path in checkpoint.files().values()), key=lambda stat: stat.st_size)
-            return largest.st_mtime >= self._began - 1
+            return largest.st_mtime_ns / 1e9 > self._last_saved
         return False
 
 
 def _kind(checkpoint: Checkpoint) -> str:
     """Steps are compared only where they count the same thing."""
-    return str(checkpoint.trainers_path) if checkpoint.is_rolling else checkpoint.layout
+    if checkpoint.is_rolling:
+        return str(checkpoint.trainers_path)
+    # Accelerate's examples save both step_N and epoch_N.
+    return like(checkpoint.path.name) if checkpoint.layout == "accelerate" else checkpoint.layout
 
 
 def _written(checkpoint: Checkpoint) -> float:

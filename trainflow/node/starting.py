@@ -4,7 +4,7 @@ import logging
 import math
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,19 +12,18 @@ from trainflow import disk
 from trainflow.checkpoints import Checkpoint, Scanner
 from trainflow.checkpoints.candidate import Candidate
 from trainflow.checkpoints.completion import STRAGGLER_SECONDS
-from trainflow.checkpoints.going_back import move_unfinished, remove_unfinished
+from trainflow.checkpoints.going_back import finish_setting_aside, move_unfinished, remove_unfinished
 from trainflow.checkpoints.keeper import Keeper, TrainerState
+from trainflow.checkpoints.layouts import is_weights
 from trainflow.checkpoints.listing import like
-from trainflow.checkpoints.unknown import fits_its_layout, last_write, unknown_weights
+from trainflow.checkpoints.rolling import Wholeness, wholeness
+from trainflow.checkpoints.unknown import fits_its_layout, last_write, search, unknown_weights
 from trainflow.jobs.attempts import Attempt, Outcome
 from trainflow.jobs.folder import OWN_FOLDERS, JobFolder
 from trainflow.jobs.spec import Training
 from trainflow.node.reports import Reports
 
 log = logging.getLogger(__name__)
-
-_LONGEST_DYING_SECONDS = 900
-"""From a failed save to the attempt's end. NCCL's own timeout is ten minutes."""
 
 
 class CannotStart(Exception):
@@ -82,12 +81,16 @@ def checkpoints_to_start_from(
     )
     if last and last.attempt.made_progress:
         remove_unfinished(scanner)
+    finish_setting_aside(scanner)
     kept = {version.trainers_path for version in scanner.versions.all()}
     for place in keeper.damaged:
         if scanner.directory / place in kept:  # With nothing to put in its place, the trainer may as well try it.
             move_unfinished(scanner, place, attempt - 1)
     complete = scanner.complete(ended=True)
-    cut_short = _cut_short(scanner, complete, last)
+    if not complete and (unproven := _unproven_files(scanner)):
+        log.warning("Nothing shows that %s is whole, and there is no other to resume from.", unproven[-1].path)
+        return unproven
+    cut_short = _cut_short(scanner, complete, kept, last)
     if not complete:
         _require_no_progress(folder, training, scanner, cut_short)
     for place in cut_short:
@@ -96,11 +99,19 @@ def checkpoints_to_start_from(
     for newest in {one.trainers_path: one for one in complete if one.is_kept_version}.values():
         if newest.trainers_path.name in cut_short:
             scanner.make_newest(newest)
-    if complete and (cut_short or complete[-1].is_kept_version):
-        scanner.make_newest(complete[-1])
-    elif not complete:
+    if not complete:
         scanner.aside.write_complete_up_to(None)
+        return []
+    if cut_short or scanner.set_aside or complete[-1].is_kept_version:
+        scanner.make_newest(complete[-1])
+    folder.note_saved()
     return complete
+
+
+def _unproven_files(scanner: Scanner) -> list[Checkpoint]:
+    """Rolling files whose format does not show its end. If one is torn, its trainer will say so."""
+    files = (found[0] for found in scanner.candidates().values() if found[0].is_rolling_file())
+    return list(filter(None, map(scanner.new_version, files)))
 
 
 def _is_whole_and_unmarked(candidate: Candidate) -> bool:
@@ -108,25 +119,40 @@ def _is_whole_and_unmarked(candidate: Candidate) -> bool:
     return bool(layout.among_others) and (not layout.finished or layout.finished(candidate.path))
 
 
-def _cut_short(scanner: Scanner, complete: Sequence[Checkpoint], last: LastTrainer | None) -> list[str]:
-    """The saves that the last trainer did not finish. Other things may have a checkpoint's name, and they stay."""
+def _cut_short(
+    scanner: Scanner, complete: Sequence[Checkpoint], kept: Collection[Path], last: LastTrainer | None
+) -> list[str]:
+    """The saves that the last trainer did not finish. Other things may have a checkpoint's name, and they stay.
+
+    `kept` are the rolling files that have a version to take their place.
+    """
     if not last or last.exited_well:
         return []
-    lead, candidates = disk.lead(scanner.directory), scanner.candidates()
-    found = []
-    for place in scanner.incomplete(ended=True):
-        candidate = candidates[place][0]
-        written = last_write(candidate.path) - lead
-        if candidate.is_rolling_file():
-            found.append(place)
-        elif written < last.attempt.started - 2 or candidate.rolling or candidate.lacks_only_its_pointer():
-            continue
-        elif complete:
-            found += [place] if _follows(candidate, complete[-1], scanner) else []
-        elif any(map(fits_its_layout, candidates[place])):
-            ended = last.attempt.quiet_since or last.attempt.ended or time.time()
-            found += [place] if ended - written < _LONGEST_DYING_SECONDS or candidate.layout.name == "custom" else []
-    return found
+    began, candidates = last.attempt.started + disk.lead(scanner.directory) - 2, scanner.candidates()
+
+    def is_cut_short(fitting: Sequence[Candidate]) -> bool:
+        first = fitting[0]
+        if first.path in kept:
+            return True
+        if last_write(first.path) < began:
+            return False
+        if first.rolling:
+            return first.is_rolling_file() and wholeness(first.path) is Wholeness.TORN
+        if first.lacks_only_its_pointer():
+            return False
+        return _follows(first, complete[-1], scanner) if complete else any(map(_is_a_torn_first_save, fitting))
+
+    return [place for place in scanner.incomplete(ended=True) if is_cut_short(candidates[place])]
+
+
+def _is_a_torn_first_save(candidate: Candidate) -> bool:
+    """Under a name that all kinds of trainers use, whole files may be all of a save in another layout."""
+    if not candidate.layout.parts:
+        return True
+    weights = [file for file in search(candidate.path) if is_weights(file.name)]
+    is_torn = any(file.suffix == ".distcp" or wholeness(file) is Wholeness.TORN for file in weights)
+    has_hardly_begun = all(re.fullmatch(r"\..*|.*config\.json", entry.name) for entry in disk.entries(candidate.path))
+    return fits_its_layout(candidate) and (is_torn or has_hardly_begun)
 
 
 def _follows(candidate: Candidate, newest: Checkpoint, scanner: Scanner) -> bool:
@@ -145,4 +171,5 @@ def _require_no_progress(folder: JobFolder, training: Training, scanner: Scanner
     skip = {*first_save, *(folder.path / name for name in (*OWN_FOLDERS, "evaluations")), *map(Path, training.others)}
     if unknown := unknown_weights(scanner, skip, ended=True, patience=math.inf):
         remedy = unknown.remedy("checkpoints.dir", "checkpoints.layout")
-        raise CannotStart(Outcome.REFUSED, f"the trainer would start from nothing, over them. {unknown} {remedy}")
+        detail = f"the trainer would start from nothing. {unknown} {remedy} If they are no checkpoints, move them away"
+        raise CannotStart(Outcome.REFUSED, detail)

@@ -10,6 +10,7 @@ from trainflow.config.document import dump_document
 from trainflow.config.experiment import Experiment
 from trainflow.config.signature import differences
 from trainflow.errors import InputError
+from trainflow.jobs.watch import Status
 from trainflow.records import FORMAT, read_if_there
 from trainflow.runs.history import Change, add_change, next_number, stage_plan
 from trainflow.runs.run import Run
@@ -26,6 +27,8 @@ class Changes:
     extends: bool
     replans: bool
     """The segments that are still to come no longer fit."""
+    are_accepted: bool = False
+    """By `--accept-changes`."""
 
 
 def changes_of(run: Run) -> Changes | None:
@@ -63,6 +66,11 @@ def last_segment_end(run: Run, step: int) -> int:
     return max((end for end in run.steps if end <= step), default=0)
 
 
+def lacks_a_job(run: Run, status: Status) -> bool:
+    """Whether its last change is on record, and its launch was killed or refused before it had a job."""
+    return bool(run.changes and status.submission and status.submission.number <= run.changes[-1].submissions)
+
+
 def revised_plan(run: Run, step: int, *, replans: bool) -> dict[str, Any] | None:
     """The plan under the run's present settings, for a trainer that resumes at `step`.
 
@@ -81,8 +89,8 @@ def revised_plan(run: Run, step: int, *, replans: bool) -> dict[str, Any] | None
     return make_plan(data, run.experiment.resources.world_size, {**old, "segments": kept}).to_json()
 
 
-def commit(run: Run, changes: Changes, step: int) -> None:
-    """Record the changes, with the step that the run goes on from. Only for when it has no job."""
+def commit(run: Run, changes: Changes, step: int, submissions: int) -> None:
+    """Record the changes, with the step that the run goes on from. It had no job after that many `submissions`."""
     last = run.changes[-1] if run.changes else None
     steps, plan_name, planned_from = run.steps, last.plan if last else None, run.planned_from
     world_size = run.world_size if run.steps else run.experiment.resources.world_size
@@ -102,9 +110,12 @@ def commit(run: Run, changes: Changes, step: int) -> None:
         steps=steps,
         plan=plan_name,
         planned_from=planned_from,
+        submissions=submissions,
     )
-    overtaken = InputError(f"Another launch has just changed {run.folder}. See `trainflow status`, and launch again.")
-    if run.is_outdated():
+    overtaken = InputError(
+        f"Another flow has just changed {run.folder}, or given it a job. See `trainflow status`, and launch again."
+    )
+    if run.is_outdated() or run.jobs.last("submission") != submissions:
         raise overtaken
     run.write_config()  # First, so that a launch of the folder finds the changes again if this is killed.
     if not add_change(run.folder, change):

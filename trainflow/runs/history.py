@@ -30,6 +30,8 @@ class Change:
     """The name of that plan's file, if this change or an earlier one made it."""
     planned_from: int
     """Before this step, the plan's segments may be for other ranks or other data."""
+    submissions: int
+    """How many the run had. Only a later one has these settings."""
 
 
 def read_changes(run_dir: Path) -> list[Change]:

@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from trainflow.jobs.submit import check_resources
 from trainflow.jobs.watch import Phase, Status, observe
 from trainflow.jobs.watcher import poll_seconds
 from trainflow.records import is_on_record
-from trainflow.runs.changing import Changes, changes_of, listed, refusal
+from trainflow.runs.changing import Changes, changes_of, lacks_a_job, listed, refusal
 from trainflow.runs.code import Freezer, last_copy
 from trainflow.runs.lineage import Successor, current_folder, last_successor, next_successor
 from trainflow.runs.named_paths import path_warnings
@@ -212,7 +212,11 @@ def _launch(wanted: _Wanted, status: Status, request: Request) -> Launch:
 def _going_on(run: Run, status: Status, action: Action, request: Request) -> Launch:
     """A run that exists. Other settings give it a new job, whatever its last one came to."""
     changes = changes_of(run)
-    if not changes or (status.phase is Phase.FINISHED and not changes.need_consent and not changes.extends):
+    if status.phase.is_over and lacks_a_job(run, status):
+        action = Action.RESUBMIT
+    if not changes or (
+        action is Action.ATTACH and status.phase is Phase.FINISHED and not changes.need_consent and not changes.extends
+    ):
         return Launch(run, status, action)
     if changes.need_consent and not request.accept_changes:
         raise refusal(run, changes)
@@ -224,7 +228,7 @@ def _going_on(run: Run, status: Status, action: Action, request: Request) -> Lau
     if action not in {Action.REPLACE, Action.RESUBMIT}:
         action = Action.RESUBMIT if changes.need_consent else Action.SUBMIT
     launch = Launch(run, status, action)
-    launch.changes = changes
+    launch.changes = replace(changes, are_accepted=request.accept_changes)
     return launch
 
 

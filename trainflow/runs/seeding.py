@@ -1,5 +1,7 @@
 """Giving a run the checkpoint that it is to start from."""
 
+import hashlib
+import os
 import re
 import secrets
 import shutil
@@ -52,13 +54,15 @@ def copy_in(checkpoint: Checkpoint, run: Run) -> Checkpoint:
     return scanner.install(staged, split_repeat(checkpoint.name)[0])
 
 
-def init_folder(run: Run, name: str) -> Path:
-    return run.folder / "init" / split_repeat(Path(name).name)[0]
+def init_folder(run: Run, source: str, name: str) -> Path:
+    """`init_from` may be corrected, to a checkpoint that has the same name in another run or store."""
+    digest = hashlib.sha256(os.fsencode(f"{source}/{name}")).hexdigest()[:8]
+    return run.folder / "init" / digest / split_repeat(Path(name).name)[0]
 
 
 def link_init(checkpoint: Checkpoint, run: Run) -> Path:
     """Give a run the checkpoint that it only reads. Hard links take no room, and outlast the original's pruning."""
-    folder = init_folder(run, checkpoint.name)
+    folder = init_folder(run, str(checkpoint.directory), checkpoint.name)
     staged = folder.with_name(f".{secrets.token_hex(4)}")
     try:
         for name, path in checkpoint.files().items():

@@ -86,6 +86,7 @@ def make_plan(data: Data, world_size: int, earlier: Mapping[str, Any] | None = N
         Trained(earlier["segments"], [one["manifest"] for one in earlier.get("sources", ())]) if earlier else Trained()
     )
     request = ScheduleRequest(data, [manifests[location] for location in locations], world_size, trained)
+    _refuse_moved(request)
     if request.samples <= 0 and data.rules != "open_lm":
         raise InputError(
             f"data.checkpoints: the run has {counted(trained.samples, 'sample')} behind it, which is all that "
@@ -96,6 +97,25 @@ def make_plan(data: Data, world_size: int, earlier: Mapping[str, Any] | None = N
     sources = _source_uses(request, schedule.segments)
     warnings = [*_review_shards(request, sources), *_review_run(request, schedule.segments, sources)]
     return Plan(data, world_size, schedule.segments, sources, [*warnings, *schedule.warnings], trained)
+
+
+def _refuse_moved(request: ScheduleRequest) -> None:
+    """The same names in another folder may be a copy of what was trained on, or other data that is numbered alike."""
+    trained, locations = request.trained, {manifest.location for manifest in request.manifests}
+    for place, gone in enumerate(trained.manifests):
+        if gone in locations:
+            continue
+        # Sources may have been added since the first segments were made.
+        read = {url for one in trained.segments for draw in one["sources"][place : place + 1] for url in draw["shards"]}
+        names = {url.rpartition("/")[2] for url in read}
+        for manifest in (one for one in request.manifests if one.location not in trained.manifests):
+            urls = manifest.urls(np.arange(len(manifest)))
+            if twin := next((url for url in urls if url not in read and url.rpartition("/")[2] in names), None):
+                raise InputError(
+                    f"data.sources: {twin} has the name of a shard of {gone} that was trained on. If it is the same "
+                    "data, keep the earlier path, as a link if need be. If it is other data, keep that source too, "
+                    "with weight 0."
+                )
 
 
 def _refuse_endless(request: ScheduleRequest) -> None:
