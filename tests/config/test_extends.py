@@ -101,6 +101,41 @@ def test_sweeps_overrides_and_lists_of_files(write, tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("shared", "own", "meant"),
+    [
+        ("layout: {rolling: a, step: s}", "layout: {pattern: 'b{step}'}", "layout: {pattern: 'b{step}'}"),
+        ("layout: {pattern: 'b{step}', complete: c}", "layout: {rolling: a, pattern: null}", "layout: {rolling: a}"),
+        ("layout: {rolling: a, step: s}", "layout: {rolling: b}", "layout: {rolling: b, step: s}"),
+        ("layout: {rolling: a}", "layout: {step: s}", "layout: {rolling: a, step: s}"),
+        ("convert: {dtype: bf16}", "convert: true", "convert: {dtype: bf16}"),
+        ("convert: {dtype: bf16}", "convert: false", "convert: false"),
+        ("convert: false", "convert: true", "convert: true"),
+    ],
+)
+def test_layout_of_another_kind_replaces_and_true_keeps(write, shared, own, meant):
+    files = {"e.yaml": f"extends: c.yaml\n{LEAST}checkpoints: {{{own}}}", "c.yaml": f"checkpoints: {{{shared}}}"}
+    write(files | {"one.yaml": f"{LEAST}checkpoints: {{{meant}}}"})
+    assert load_experiment("e.yaml") == load_experiment("one.yaml")
+
+
+@pytest.mark.parametrize(
+    ("own", "runs", "warns"),
+    [
+        ("trainer: {params: {opt: {lr: 3}}}", 1, True),
+        ("trainer: {params: null}", 1, True),
+        ("trainer: {params: {opt: sgd}}", 1, True),
+        ("trainer: {params: {opt: {wd: 3}}}", 2, False),
+        ("trainer:\n  params:", 2, False),
+        ("trainer: {params: null}\nsweep: null", 1, False),
+    ],
+)
+def test_shared_axis_that_a_later_file_replaces_goes_with_a_warning(write, caplog, own, runs, warns):
+    shared = "trainer: {command: [train]}\nsweep: {trainer.params.opt.lr: [1, 2]}"
+    assert len(load_experiments([write({"e.yaml": f"extends: c.yaml\nname: a\n{own}", "c.yaml": shared})])) == runs
+    assert ("e.yaml:3: this replaces the sweep over trainer.params.opt.lr at c.yaml:2" in caplog.text) == warns
+
+
 def test_file_that_is_reached_twice_undoes_nothing_and_is_read_once(write):
     files = {"e.yaml": f"extends: [a0.yaml, b0.yaml]\n{LEAST}", "a40.yaml": "resources: {nodes: 1}", "b40.yaml": "{}"}
     for level in range(40):
@@ -129,6 +164,7 @@ def test_file_that_is_reached_twice_undoes_nothing_and_is_read_once(write):
             "resources:\n  gpus: 1\n  mem: 4G",
             "e.yaml:4: resources: .* mem is set at s/c.yaml:3, and mem_per_gpu is set at e.yaml:5",
         ),
+        ("checkpoints: {layout: {rolling: a, pattern: b}}", "{}", "e.yaml:4: .*pattern: this does not go with rolling"),
         ("", "trainer:\n  entrypoint: a:b", "e.yaml:3: .* entrypoint is set at s/c.yaml:2"),
     ],
 )

@@ -1,5 +1,6 @@
 """`extends`: the settings of shared files, laid under those of an experiment file."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,6 +11,8 @@ from trainflow import disk
 from trainflow.config.document import LARGEST, MOST_VALUES, Value, read_document
 from trainflow.config.paths import absolute, escape, existing_path, location, naming
 from trainflow.errors import InputError
+
+log = logging.getLogger(__name__)
 
 PATH_KEYS = {
     *("run_dir", "config_dir", "code.root", "store.url", "checkpoints.dir", "checkpoints.convert.assets"),
@@ -147,17 +150,44 @@ def _axes(document: Value) -> dict[str | int, Value]:
 
 def _without_replaced_axes(under: Value, over: Value) -> Value:
     """A sweep is applied last, so a shared one would beat the value that a later file gives its key."""
-    axes = _axes(under)
-    kept = {key: axis for key, axis in axes.items() if not over.at(str(key).split("."))}
+    axes, kept = _axes(under), {}
+    sweep = over.get("sweep")
+    for key, axis in axes.items():
+        if not (own := _replacement(over, tuple(str(key).split(".")))):
+            kept[key] = axis
+        elif axis.content is not None and key not in _axes(over) and not (sweep and sweep.text):
+            log.warning(
+                "%s: this replaces the sweep over %s at %s, so that key is not varied.", own.place, key, axis.place
+            )
     return under.set(["sweep"], replace(under.content["sweep"], content=kept)) if axes else under
 
 
-def _merged(under: Value | None, over: Value) -> Value:
+def _replacement(over: Value, keys: tuple[str, ...]) -> Value | None:
+    """What a file puts in place of the value at `keys`, or of a section that holds it."""
+    for depth in range(1, len(keys)):
+        section = over.at(keys[:depth])
+        if section and not isinstance(section.content, dict) and not _keeps_section(section, keys[:depth]):
+            return section
+    return over.at(keys)
+
+
+def _keeps_section(over: Value, keys: tuple[str, ...]) -> bool:
+    """A section whose lines are all commented out is no wish to drop the shared ones. Nor is `convert: true`."""
+    return (over.content is None and over.text == "") or (over.content is True and keys == ("checkpoints", "convert"))
+
+
+def _layout_kinds(layout: Value) -> set[str]:
+    return {key for key in ("rolling", "pattern") if (value := layout.get(key)) and value.content is not None}
+
+
+def _merged(under: Value | None, over: Value, keys: tuple[str, ...] = ()) -> Value:
     if not under or not isinstance(under.content, dict):
         return over
-    if over.content is None and over.text == "":
-        return under  # A section whose lines are all commented out is no wish to drop the shared ones.
+    if _keeps_section(over, keys):
+        return under
     if not isinstance(over.content, dict):
         return over
-    own = {key: _merged(under.get(key), value) for key, value in over.content.items()}
+    if keys == ("checkpoints", "layout") and _layout_kinds(under) and _layout_kinds(over) - _layout_kinds(under):
+        return replace(over, content={key: value for key, value in _parts(over) if value.content is not None})
+    own = {key: _merged(under.get(key), value, (*keys, key)) for key, value in over.content.items()}
     return Value(under.content | own, over.place)

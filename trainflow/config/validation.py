@@ -79,7 +79,7 @@ def _explain(model: type[BaseModel], document: Value, errors: list[ErrorDetails]
         if error["type"] == "missing":
             keys, problem = (*keys, error["loc"][-1]), "is required. Add it."
         elif error["type"] in {"extra_forbidden", "invalid_key"}:
-            problem = _unknown_key(model, keys)
+            problem = _unknown_key(model, keys, document)
         elif error["type"] == "value_error":
             problem = str(error["ctx"]["error"])
             problem += _other_files(value, problem)
@@ -95,8 +95,12 @@ def _explain(model: type[BaseModel], document: Value, errors: list[ErrorDetails]
     yield from (line for keys, line in lines.items() if not any(keys == other[: len(keys)] != other for other in lines))
 
 
-def _unknown_key(model: type[BaseModel], keys: Keys) -> str:
-    known = _keys_at(model, keys[:-1])
+def _unknown_key(model: type[BaseModel], keys: Keys, document: Value) -> str:
+    kinds = _models_at(model, keys[:-1])
+    known = [name for kind in kinds for name in kind.model_fields if name != keys[-1]]
+    if alike := [name for kind in kinds if keys[-1] in kind.model_fields for name in kind.model_fields]:
+        others = [name for name in known if name not in alike and document.at((*keys[:-1], name))]
+        return f"this does not go with {' and '.join(others) or 'the other keys'}. Remove one of them."
     if model is Experiment and keys[-1] in _READ_FIRST:
         return "this is read only at the top level of a file, before any --set or sweep. Write it there."
     if model is Experiment and len(keys) == 1:
@@ -126,13 +130,13 @@ def _file_of(value: Value) -> str:
     return re.sub(r":\d+$", "", value.place)
 
 
-def _keys_at(model: type[BaseModel], keys: Keys) -> list[str]:
+def _models_at(model: type[BaseModel], keys: Keys) -> list[type[BaseModel]]:
     models = [model]
     for key in keys:
         if isinstance(key, str):
             fields = (model.model_fields[key] for model in models if key in model.model_fields)
             models = [inner for field in fields for inner in _models_in(field.annotation)]
-    return [name for model in models for name in model.model_fields]
+    return models
 
 
 def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
