@@ -102,6 +102,10 @@ def test_flags(bring, directives, start, asked):
         "export SEEN=1; SEEN=2$SEEN; true && srun python",
         "[[ -z $A || ( 1 < 3 && a =~ ^(a|b)$ ) ]] && I=1; L=(a b c); J=2; timeout 1h srun python ${L[$I]} ${L[J]}",
         'srun bash -c "python --is_host=\\$(((SLURM_PROCID)) && echo 0 || echo 1)"',
+        'export SEEN="--a=1 --b=2"; export SEEN="$SEEN --c=3"; srun python',
+        'export SEEN="--a 1 --b 2"; B=$SEEN; srun python $SEEN',
+        "export SEEN=1; SITE=${SITE} SEEN=2; python",
+        'shift; A=1 && shift 2; shift || true; python a "${@:1}" "${@:2:3}" "${*:2}" ${@:2}',
         "set -a; SEEN=3; set +a; python",
         "SEEN=$(echo a b) srun python",
         "export SEEN=$SITE:$SLURM_NNODES; python",
@@ -150,6 +154,12 @@ def test_slurms_variables_and_the_rendezvous_become_placeholders(bring):
         ("cd $(dirname $0)\npython train.py < input", [1, 2], []),
         ("python train.py --name '{rank}'\n", [], [1]),
         ("python train.py ../data", [], [1]),
+        ("MASTER_ADDR=$(hostname)\nMASTER_ADDR=${MASTER_ADDR}i\npython train.py $MASTER_ADDR", [], [2]),
+        ("MASTER_ADDR=$(hostname)\nexport MASTER_ADDR=$(nslookup $MASTER_ADDR)\npython train.py", [2], []),
+        ("MASTER_ADDR=node7\nif true; then MASTER_ADDR=${MASTER_ADDR}i; fi\npython train.py", [1, 2], []),
+        ("export PYTHONPATH=$SLURM_SUBMIT_DIR:$PYTHONPATH\nPYTHONPATH=`pwd`/src python train.py", [], [1, 2]),
+        ("D=$PWD\n[ -d src ] && export PYTHONPATH=$D/src\nPYTHONPATH=src:/opt/x\npython train.py", [], [2]),
+        ('srun bash -c "cd /tmp; python $PWD/train.py"', [], [1]),
     ],
 )
 def test_what_is_lost_or_unsure_is_listed_with_its_line(bring, text, left_out, to_check):
@@ -169,6 +179,11 @@ def test_what_is_lost_or_unsure_is_listed_with_its_line(bring, text, left_out, t
         f'ARGS="--a 1 --hub_token={SECRET}"\npython train.py $ARGS wandb.api_key={SECRET} --api-key \\\n {SECRET}',
         f"wandb login {SECRET}00\nexport https_proxy=http://me:{SECRET}@proxy:80\npython train.py",
         f"if true; then export AWS_SECRET_ACCESS_KEY='{SECRET} b'; fi\npython train.py\nhf auth login --token {SECRET}",
+        f': "${{WANDB_API_KEY:={SECRET}}}"\nexport GITHUB_TOKEN_RO={SECRET} MY_TOKEN={SECRET}\npython train.py',
+        f"aws configure set aws_secret_access_key {SECRET}\npython train.py\ncurl -s \\\n -u alice:{SECRET} url",
+        f"python -c \"import wandb; wandb.login(key='{SECRET}00')\"\npython train.py --pw={SECRET}",
+        f'curl -H "X-Api-Key: {SECRET}" url\ndocker login -u me -p {SECRET}\nsshpass -p {SECRET} a\npython train.py',
+        f'echo "HF_TOKEN={SECRET}" > .env\necho "HF_TOKEN={SECRET}"\npython train.py',
         f'cat >c.json <<E\n{{"password": "{SECRET}"}}\nE\npython train.py',
     ],
 )
@@ -184,6 +199,41 @@ def test_what_only_looks_like_a_secret_stays(bring):
     experiment, written = bring(f"{line}\npython train.py --eos_token '</s>' --use_auth_token True --max_token 4096")
     assert experiment.trainer.command[3::2] == ("</s>", "True", "4096")
     assert experiment.resources.setup == (line,) and written.is_whole
+
+
+@pytest.mark.parametrize(
+    ("line", "written"),
+    [
+        ('if true; then echo "HF_TOKEN: present"; ml a; fi', None),
+        ("true || echo 'Set HF_TOKEN=yours first' >&2", "true || echo 'Set HF_TOKEN=... first' >&2"),
+        ("export WANDB_API_KEY=local-$(cat ~/.k)", None),
+        ('export WANDB_API_KEY="local-`cat ~/.k`"', None),
+        ("export MAX_TOKEN=131072", None),
+        ("hf auth login --token abc", "hf auth login --token ${LOGIN_TOKEN}"),
+        ('cat >/c <<E\n{"sos_token": "<s>"}\nE', None),
+        ('cat >/c <<E\npassword: "abc"\nE', 'cat >/c <<E\npassword: "${PASSWORD}"\nE'),
+        ("python -c \"login(password='abc')\"", "python -c \"login(password='${PASSWORD}')\""),
+    ],
+)
+def test_redaction_breaks_no_line_and_makes_none_print_a_secret(bring, line, written):
+    experiment, outcome = bring(f"{line}\npython train.py")
+    assert experiment.resources.setup == (written or line,) and outcome.is_whole == ("${" not in (written or ""))
+
+
+def test_a_tokenizers_tokens_are_no_secrets(bring):
+    flags = (
+        "--placeholder_token <cat-toy> --initializer_token toy data.num_token=2000000 --image_token reserved_token_0"
+    )
+    experiment, written = bring(f"T=toy\npython train.py {flags.replace('<cat-toy>', repr('<cat-toy>'))} --token $T")
+    assert experiment.trainer.command[2:] == (*flags.split(), "--token", "toy") and written.is_whole
+
+
+@pytest.mark.parametrize("folder", ["${DIR}", "$PWD", "$SLURM_SUBMIT_DIR", "HERE"])
+def test_program_is_the_one_in_the_copy_of_the_code(bring, tmp_path, folder):
+    text = f'DIR=`pwd`\nsrun sh -c "python {folder}/train.py --save $DIR/out"'
+    experiment, written = bring(text.replace("HERE", str(tmp_path)))
+    assert experiment.trainer.command == ("python", "./train.py", "--save", "{config_dir}/out")
+    assert not lines_of(written, Fate.CHECK)
 
 
 def test_paths_stay_what_they_were_from_another_folder(tmp_path):

@@ -27,6 +27,8 @@ def note_if_dropped(statement: Statement, script_name: str, notes: ScriptNotes) 
         fate, why = Fate.REPLACED, "`setup` ends the job at its first line that fails."
     elif len(commands) == 1 and _only_prints(first) and not re.search(r"\$\{\w+:?=", first.text):
         fate, why = Fate.REPLACED, "it only prints. The run's logs and `trainflow status` tell of each job."
+    elif first.name == "shift" and all(map(_does_no_work, commands[1:])):
+        fate, why = Fate.REPLACED, "`setup` has no arguments to shift."
     elif first.name == "exec" and len(first.words) == 1:
         fate, why = Fate.REPLACED, "the output goes to the run's folder. See `trainflow logs`."
     elif first.name.startswith("-"):

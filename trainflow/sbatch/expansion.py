@@ -16,6 +16,7 @@ _REFERENCE = re.compile(
     r"\$(?P<bare>\w+|[@*])|\$\{(?P<name>\w+|[@*])(?:\[(?P<index>\$?\w+|[@*])\])?(?:(?P<sign>:?-|:?\?)(?P<default>.*))?\}",
     re.ASCII | re.DOTALL,
 )
+_SOME_ARGUMENTS = r"\$\{[@*]:(?![-=?+])[^}]+\}"
 _BRACES = re.compile(r"\{[^{}]*,[^{}]*\}|\{\w+\.\.\w+(\.\.\d+)?\}")
 HOSTS = r"""scontrol\s+show\s+hostnames?(\s+"?\$\{?SLURM_(JOB_|STEP_)?NODELIST\}?"?)?"""
 _FIRST_HOST = re.compile(
@@ -103,7 +104,8 @@ class Expander:
                 yield from _in_quotes(self._expansion(piece, computes=splits), " ")
 
     def _quoted(self, inner: str, computes: bool) -> Iterator[Part | None]:
-        if not re.fullmatch(r"\$@|\$\{(@|\w+\[@\])\}", inner):  # These may come to no argument at all.
+        # These may come to no argument at all.
+        if not re.fullmatch(rf"\$@|\$\{{(@|\w+\[@\])\}}|(?=..@){_SOME_ARGUMENTS}", inner):
             yield ""
         for piece in pieces(inner, in_quotes=True):
             if len(piece) == 1:
@@ -130,7 +132,7 @@ class Expander:
         return words
 
     def _known(self, source: str) -> tuple[Word, ...]:
-        if reference := _REFERENCE.fullmatch(source):
+        if reference := _REFERENCE.fullmatch("$@" if re.fullmatch(_SOME_ARGUMENTS, source) else source):
             return self._referenced(reference)
         if arithmetic := re.fullmatch(r"\$\(\((.*)\)\)|\$\[(.*)\]", source, re.DOTALL):
             return ((self._calculated(source, arithmetic[1] or arithmetic[2] or ""),),)

@@ -1,24 +1,44 @@
 """Secrets leave a script's text before anything reads it, so that none can reach the file or the terminal."""
 
 import re
+from collections.abc import Iterator
 
 from trainflow.sbatch.notes import Fate, ScriptNotes
+from trainflow.sbatch.tokens import ShellSyntaxError, tokens
 
 _SECRET_NAME = re.compile(
-    r"SECRET|PASSWORD|PASSWD|API_?KEY|ACCESS_KEY|PRIVATE_KEY|WEBHOOK|(^|_)(TOKEN|PASS|PAT)$"
+    r"SECRET|PASSWORD|PASSWD|API_?KEY|ACCESS_KEY|PRIVATE_KEY|WEBHOOK|(^|_)(PASS|PAT|PW)$"
     r"|(WANDB|COMET|OPENAI|HF|AUTH|ACCOUNT|STORAGE|LICENSE)_KEY$"
+    r"|(^|_)(HF|HUB|HUGGINGFACE|WANDB|GH|GITHUB|GITLAB|SLACK|BOT|API|AUTH|ACCESS|SESSION)_TOKEN(_|$)"
 )
+_DOUBTFUL_NAME = re.compile(r"(^|_)(TOKEN(_|$)|KEY$)")  # As often a tokenizer's, or a dictionary's.
 _NO_SECRET_NAME = re.compile(r"_(FILE|PATH|DIR)$|(^|_)(EOS|BOS|EOD|PAD|UNK|SEP|CLS|MASK|START|END|STOP|PER|MULTI)_")
-_VALUE = re.compile(r"""(?P<value>\\"[^"\n]*\\"|"[^"\n]*"|'[^'\n]*'|\$\{[^}\n]*\}|(?:\\[^\s"']|[^\s"';&|()<>\\])+)""")
-_GAP = r"(?:[ \t]|\\\n)+"
-_SETTINGS = (
-    re.compile(r"(?<![\w-])(?P<name>[\w-]+)="),
-    re.compile(r"""(?<![\w-])(?P<name>[\w-]+)["']?:[ \t]+"""),  # In a here-document of YAML or JSON.
-    re.compile(rf"(?<![\w.-])--(?P<name>[\w.-]+){_GAP}(?!-)"),
+_VALUE = re.compile(
+    r"""(?P<value>\\"[^"\n]*\\"|"[^"\n]*"|'[^'\n]*'|\$\{[^}\n]*\}|(?:\\[^\s"']|(?!\$\()[^\s"'`;&|()<>\\])+)"""
 )
-_FROM_ELSEWHERE = re.compile(r"\$\{?(?P<name>\w+)(:?-|:?\?[^}]*)?\}?|\$|\$\(.*|`.*|true|false|\d{0,5}", re.IGNORECASE)
+_DEFAULT_VALUE = re.compile(r"(?P<value>(?:\$\{\w+\}|[^{}\n])+)(?=\})")
+_GAP = r"(?:[ \t]|\\\n)+"
+_DEFAULT = re.compile(r"\$\{(?P<name>\w+):?[-=]")
+_ENTRY = re.compile(r"""(?<![\w$-])(?P<name>[\w-]+)(?P<quote>\\?["']\]?)?(?::|[ \t]+=)[ \t]+""")  # YAML, JSON or INI.
+_SETTINGS = (
+    _DEFAULT,
+    _ENTRY,
+    re.compile(r"(?<![\w-])(?<!\$\{)(?P<name>[\w-]+)="),
+    re.compile(rf"(?<![\w.-])--(?P<name>[\w.-]+){_GAP}(?!-)"),
+    re.compile(rf"\bconfig(?:ure)?{_GAP}set{_GAP}(?P<name>[\w.-]+){_GAP}(?!-)"),
+)
+_FROM_ELSEWHERE = re.compile(
+    r"\$\{?(?P<name>\w+)(:?-|:?\?[^}]*)?\}?|\$|\$\(.*|`.*|true|false|\d{0,5}(\.\d+)?", re.IGNORECASE
+)
+_ARGUMENTS = r"(?:[^\n;&|]|\\\n){0,500}?[ \t]"
 _BY_THEIR_LOOK = {
-    "WANDB_API_KEY": r"wandb[ \t]+login[ \t]+(?:--\S+[ \t]+)*[\"']?(?P<value>\w[\w-]{15,})",
+    "WANDB_API_KEY": r"wandb(?:[ \t]+login[ \t]+(?:--\S+[ \t]+)*[\"']?|\.login\((?:key=)?\\?[\"'])"
+    r"(?P<value>\w[\w-]{15,})",
+    "CURL_PASSWORD": rf"\bcurl\b{_ARGUMENTS}(?:-[a-zA-Z]*[uU]|--(?:proxy-)?user)[ \t=]*[\"']?[^\s:]+:"
+    r"(?P<value>[^\s\"'`$;&|)][^\s\"';|)]*)",
+    "LOGIN_PASSWORD": rf"\b(?:sshpass|(?:docker|podman) login(?:{_ARGUMENTS})??)[ \t]*-p[ \t]*(?![\"']?[$`])"
+    + _VALUE.pattern,
+    "LOGIN_TOKEN": rf"[ \t]login{_ARGUMENTS}--(?:token|key)(?:=|{_GAP})(?![\"']?[$`]){_VALUE.pattern}",
     "HF_TOKEN": r"\b(?P<value>hf_[A-Za-z0-9]{30,})",
     "PASSWORD": r"://[^\s/:@]*:(?P<value>[^\s/@$][^\s/@]*)@",
     "TOKEN": r"(?:Bearer[ \t]+|hooks\.slack\.com/|\b(?=gh[pousr]_|github_pat_|glpat-|sk-|xox[bp]-|AKIA))"
@@ -34,27 +54,65 @@ def is_secret(name: str) -> bool:
 
 def redacted(text: str, notes: ScriptNotes) -> str:
     """With a variable in place of each secret, for the job to inherit. Every line keeps its number."""
-    names = [match for pattern in _SETTINGS for match in pattern.finditer(text)]
-    secret = {match["name"] for match in names if is_secret(match["name"])}
-    found = []
-    for _ in range(4):  # As in KEY=abc, and then WANDB_API_KEY=$KEY.
-        values = [(_VALUE.match(text, match.end()), match["name"]) for match in names if match["name"] in secret]
-        secret = set()
-        for value, name in values:
-            source = value and _FROM_ELSEWHERE.fullmatch(value[0].strip("\\\"'"))
-            if value and not source:
-                found.append((value, _variable_for(name)))
-            elif source and source["name"] and not is_secret(source["name"]):
-                secret.add(source["name"])
-    found += [(match, name) for name, pattern in _BY_THEIR_LOOK.items() for match in re.finditer(pattern, text)]
+    found = [(match.span("value"), name) for name, look in _BY_THEIR_LOOK.items() for match in re.finditer(look, text)]
     kept, at = [], 0
-    for match, name in sorted(found, key=lambda one: one[0].start("value")):
-        start, end = match.span("value")
-        if start >= at:
-            kept += [text[at:start], f"${{{name}}}", "\\\n" * match["value"].count("\n")]
+    for (start, end), name in sorted([*found, *_by_their_names(text)], key=lambda one: one[0][0]):
+        if start >= at and _is_only_printed(text, start, end):
+            kept += [text[at:start], "..."]  # A variable would put the true secret into the log.
+        elif start >= at:
+            kept += [text[at:start], f"${{{name}}}", "\\\n" * text.count("\n", start, end)]
             _tell(text, start, name, notes)
         at = max(at, end)
     return "".join([*kept, text[at:]])
+
+
+def _by_their_names(text: str) -> Iterator[tuple[tuple[int, int], str]]:
+    """The place of each secret, and a variable for it."""
+    settings = [match for pattern in _SETTINGS for match in pattern.finditer(text)]
+    documents = _documents(text)
+    names = {setting["name"] for setting in settings}
+    sure = set(filter(is_secret, names))
+    doubtful = {name for name in names if _DOUBTFUL_NAME.search(_variable_for(name))}
+    for _ in range(4):  # As in K=abc, and then WANDB_API_KEY=$K.
+        suspects, were_sure = sure | doubtful, set(sure)
+        for setting in (one for one in settings if one["name"] in suspects):
+            if not (value := (_DEFAULT_VALUE if setting.re is _DEFAULT else _VALUE).match(text, setting.end())):
+                continue
+            bare, (start, end) = value[0].strip("\\\"'"), value.span()
+            is_sure = setting["name"] in were_sure
+            if setting.re is _ENTRY and not setting["quote"]:  # Outside a here-document, it may be any sentence.
+                is_sure = is_sure and any(start in document for document in documents)
+            if source := _FROM_ELSEWHERE.fullmatch(bare):
+                (sure if is_sure else doubtful).update(filter(None, [source["name"]]))
+                continue
+            if value[0][0] != "'" and (re.search(r"\$\(|`", bare) or text.startswith(("$(", "`"), end)):
+                # As in local-$(cat FILE).
+                bare, is_sure = re.split(r"\$\(|`", bare)[0], False
+            if is_sure or _looks_like_a_credential(bare):
+                # In JSON or in a call of Python's, the quotes are not the shell's.
+                keeps_quotes = setting.re is _ENTRY or text.endswith(("(", ", "), 0, setting.start())
+                quotes = value[0].index(bare) if keeps_quotes else 0
+                yield (start + quotes, end - quotes), _variable_for(setting["name"])
+
+
+def _looks_like_a_credential(value: str) -> bool:
+    is_path_or_text = re.search(r"^[/.~]|^\$\{?\w+\}?/|://|\.[a-z]{1,7}$|[\s<\[]", value)
+    is_random = len(re.findall(r"\d[A-Za-z]", value)) > 1 or re.search(r"[A-Za-z\d]{20}", value)
+    return len(value) >= 12 and bool(is_random) and not is_path_or_text
+
+
+def _documents(text: str) -> list[range]:
+    try:
+        found = tokens(f"{text}\n")
+    except (ShellSyntaxError, RecursionError):
+        return [range(len(text))]
+    return [range(one.document_start, one.document_start + len(one.document)) for one in found if one.document]
+
+
+def _is_only_printed(text: str, start: int, end: int) -> bool:
+    before = text[max(text.rfind("\n", 0, start) + 1, start - 500) : start]
+    is_echoed = re.search(r"(^|[;&|{]|then|else)\s*(echo|printf)\s[^;&|>`(]*$", before)
+    return bool(is_echoed and re.match(r"([^\n;&|>\\]|>&2)*(\n|;|&&|$)", text[end : end + 500]))
 
 
 def _tell(text: str, position: int, name: str, notes: ScriptNotes) -> None:

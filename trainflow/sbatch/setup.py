@@ -41,6 +41,8 @@ class ScriptSetup:
     script_name: str
     folder_line: int = 0
     """That of the last `cd`."""
+    python_paths: list[tuple[int, Word]] = field(default_factory=list)
+    """Each value that PYTHONPATH is given, with its line."""
     _steps: list[_Step] = field(default_factory=list)
     _computed: int = 0
     _functions: dict[str, Statement] = field(default_factory=dict)
@@ -50,6 +52,11 @@ class ScriptSetup:
         """Note what the next statement does."""
         self.expander.line = statement.line
         first = statement.commands[0]
+        if set(statement.joins) == {"&&"} and statement.commands[-1].name == "shift" and only_assigns(first):
+            for at in range(len(statement.commands)):
+                self.take(statement.part(at, at + 1))
+            return
+        self._record_python_paths(statement)
         if note_if_dropped(statement, self.script_name, self.expander.notes):
             for name in names_set(statement):
                 self.expander.variables.set_to(name, None)
@@ -72,8 +79,8 @@ class ScriptSetup:
             target = joined([*here.words[0], "/", *target])
         variables.given["PWD"] = target or (Deferred("$PWD"),)
 
-    def finish(self, needed: Collection[str], inlined: Collection[str]) -> tuple[list[str], dict[str, str]]:
-        """`setup` and `env`. The command reads the variables `needed`, and has the text of those `inlined`."""
+    def finish(self, needed: Collection[str]) -> tuple[list[str], dict[str, str]]:
+        """`setup` and `env`. The command reads the variables `needed`."""
         self._add()
         live, settled, env = set(needed), set[str](), dict[str, str]()
         exported = self.expander.variables.exported - dict(self.expander.computed).keys()
@@ -81,7 +88,7 @@ class ScriptSetup:
         later = _Step("", 0)  # What the kept steps after this one may read.
         for step in reversed(self._steps):
             exports = [name for name in step.sets if name in exported]
-            fresh = [name for name in exports if name not in settled and self._is_for_tasks(name, step, inlined)]
+            fresh = [name for name in exports if name not in settled and self._is_for_tasks(name, step)]
             settled.update(exports)
             stays = step.is_command or not live.isdisjoint(step.sets) or (later.reads_all and bool(step.sets))
             stays |= later.reads_exported and any(not self._has_placeholder(name) for name in exports)
@@ -113,19 +120,11 @@ class ScriptSetup:
             if name in live and name in self.expander.numbers:
                 yield f"{name}={shlex.quote(self.expander.numbers[name])}"
 
-    def _is_for_tasks(self, name: str, step: _Step, inlined: Collection[str]) -> bool:
-        value, notes = self._value(name), self.expander.notes
-        if name == "MASTER_ADDR" and value != (MASTER_ADDR,):
-            notes.add(
-                step.line, Fate.CHECK, step.text, "{master_addr} is the first node's NodeAddr, and may be no name."
-            )
-        elif name in SET_FOR_EACH_TASK:
-            notes.add(step.line, Fate.REPLACED, step.text, f"each task is given {name}.")
-            return False
-        elif name in inlined and re.search(r"(^|\s)--\w.*\s", text_of(value)):
-            notes.add(step.line, Fate.REPLACED, name, "its text is in the command, so the trainer is not given it.")
-            return False
-        return True
+    def _is_for_tasks(self, name: str, step: _Step) -> bool:
+        if name not in SET_FOR_EACH_TASK or (name == "MASTER_ADDR" and self._value(name) != (MASTER_ADDR,)):
+            return True
+        self.expander.notes.add(step.line, Fate.REPLACED, step.text, f"each task is given {name}.")
+        return False
 
     def _value(self, name: str) -> Word:
         variable = self.expander.variables.get(name)
@@ -146,23 +145,42 @@ class ScriptSetup:
         self._steps += steps
 
     def _assign_all(self, command: ShellCommand) -> None:
-        names = []
-        for word in [*command.assignments, *command.words[1:]]:
+        names, words = [], [*command.assignments, *command.words[1:]]
+        for word in words:
             assignment = ASSIGNMENT.match(word)
             name = assignment["name"] if assignment else word
             # What came with the environment stays exported.
             if command.name == "export" or self._exports_all or name in os.environ or name in _SEARCH_PATHS:
                 self.expander.variables.exported.add(name)
-            if assignment and word[assignment.end() :] == f"${{{name}}}" and len(command.words) <= 2:
+            if assignment and word[assignment.end() :] == f"${{{name}}}" and len(words) == 1:
                 return  # It is inherited, as a secret now is.
             if assignment:
-                self.expander.variables.set_to(name, self._assigned(assignment, word[assignment.end() :]))
+                self._set(name, self._assigned(assignment, word[assignment.end() :]), word)
             if name == "IFS":
                 self.expander.notes.add(
                     command.line, Fate.CHECK, word, "variables are split at white space all the same."
                 )
             names.append(name)
         self._add(_Step(command.text, command.line, names))
+
+    def _set(self, name: str, variable: ShellVariable | None, source: str) -> None:
+        value = variable.words[0] if variable and variable.words else ()
+        if name == "MASTER_ADDR" and value != (MASTER_ADDR,):
+            if MASTER_ADDR in value or value in {("localhost",), ("127.0.0.1",)}:
+                fate, why = Fate.CHECK, "{master_addr} is the first node's NodeAddr, and may be no name."
+            else:
+                fate, why = Fate.LEFT_OUT, "{master_addr}, the first node's NodeAddr, stands in for this address."
+            self.expander.notes.add(self.expander.line, fate, source, why)
+        self.expander.variables.set_to(name, variable)
+
+    def _record_python_paths(self, statement: Statement) -> None:
+        for command in statement.every_command():
+            for word in () if command.name in {"echo", "printf"} else (*command.assignments, *command.words):
+                if (assignment := ASSIGNMENT.match(word)) and assignment["name"] == "PYTHONPATH":
+                    value: Word = (word[assignment.end() :],)
+                    with suppress(OnlyTheJobKnows):
+                        value = self.expander.value(text_of(value))
+                    self.python_paths.append((command.line, value))
 
     def _assigned(self, assignment: re.Match[str], source: str) -> ShellVariable | None:
         old = self.expander.variables.get(assignment["name"]) if assignment["adds"] else ShellVariable(())
@@ -192,7 +210,7 @@ class ScriptSetup:
         statements, first = self._with_functions(statement), statement.commands[0]
         commands = [command for one in statements for command in one.every_command()]
         for name in (names := [name for one in statements for name in names_set(one)]):
-            self.expander.variables.set_to(name, None)
+            self._set(name, None, statement.text)
         exported = [word for command in commands if command.name == "export" for word in command.words[1:]]
         self.expander.variables.exported.update(word.partition("=")[0] for word in exported)
         if first.name in {"cd", "pushd"}:

@@ -39,8 +39,7 @@ def trainer_of(launch: ScriptLaunch, setup: ScriptSetup, shape: JobShape, line: 
     parts = deferred_in(words)
     names = sorted({part.variable for part in parts if part.variable})
     arrays = sorted({part.variable for part in parts if part.variable and "[" in part.source})
-    in_the_text = re.findall(r"\$\{?(\w+)", text_of(words[-1])) if launch.is_a_shell_line else []
-    lines, env = setup.finish(names, setup.expander.used - set(in_the_text))
+    lines, env = setup.finish(names)
     env |= {name: text_of(word) for name, word in launch.env.items() if name not in late}
 
     may_be_set = [name for name in names if name in variables.own or setup.sources_a_file()]

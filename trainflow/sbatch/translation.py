@@ -10,7 +10,7 @@ from trainflow.errors import InputError
 from trainflow.sbatch.dropped import note_what_follows
 from trainflow.sbatch.expansion import Expander
 from trainflow.sbatch.flags import ScriptFlag, directives
-from trainflow.sbatch.folders import code_root, from_folder, submit_folder
+from trainflow.sbatch.folders import code_root, from_folder, in_the_copy, note_live_code, submit_folder
 from trainflow.sbatch.launch import ScriptLaunch, read_launch
 from trainflow.sbatch.notes import ScriptNote, ScriptNotes
 from trainflow.sbatch.outline import Outline, outline
@@ -73,11 +73,14 @@ def _translate(text: str, script: Path, directory: Path, notes: ScriptNotes) -> 
     slurm.take_srun({name: flag for name, flag in (launch.srun or {}).items() if flags.get(name) != flag})
     if folder := (launch.srun or {}).get("chdir"):
         setup.change_folder((folder.value or ".",), line)
+    start = setup.expander.variables.given["PWD"]
+    submitted_from = submit_folder(script, start, launch.words, line, notes)
+    launch.words = in_the_copy(launch.words, start, submitted_from)
+    python_paths = [*setup.python_paths, (line, launch.env.get("PYTHONPATH", ()))]
+    note_live_code((line, launch.words), python_paths, start, submitted_from, notes)
     trainer = trainer_of(launch, setup, shape, line)
     if trainer.setup and not re.search(r"^\s*set +-\w*e|^set -o errexit|\A#!.* -\w*e", text, re.MULTILINE):
         trainer.to_do.append("A line of `setup` that fails ends the job. Put `|| true` after one that may.")
-    start = setup.expander.variables.given["PWD"]
-    submitted_from = submit_folder(script, start, launch.words, line, notes)
     root = code_root(start, submitted_from, directory, setup.folder_line, notes)
     settings = {
         "name": _name(flags, script),
