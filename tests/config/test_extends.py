@@ -164,7 +164,7 @@ def test_file_that_is_reached_twice_undoes_nothing_and_is_read_once(write):
             "resources:\n  gpus: 1\n  mem: 4G",
             "e.yaml:4: resources: .* mem is set at s/c.yaml:3, and mem_per_gpu is set at e.yaml:5",
         ),
-        ("checkpoints: {layout: {rolling: a, pattern: b}}", "{}", "e.yaml:4: .*pattern: this does not go with rolling"),
+        ("checkpoints: {layout: {rolling: a, pattern: b}}", "{}", "e.yaml:4: .*pattern: unknown key beside rolling"),
         ("", "trainer:\n  entrypoint: a:b", "e.yaml:3: .* entrypoint is set at s/c.yaml:2"),
     ],
 )

@@ -100,7 +100,7 @@ def _unknown_key(model: type[BaseModel], keys: Keys, document: Value) -> str:
     known = [name for kind in kinds for name in kind.model_fields if name != keys[-1]]
     if alike := [name for kind in kinds if keys[-1] in kind.model_fields for name in kind.model_fields]:
         others = [name for name in known if name not in alike and document.at((*keys[:-1], name))]
-        return f"this does not go with {' and '.join(others) or 'the other keys'}. Remove one of them."
+        return f"unknown key beside {' and '.join(others) or 'the other keys'}. Remove one of them."
     if model is Experiment and keys[-1] in _READ_FIRST:
         return "this is read only at the top level of a file, before any --set or sweep. Write it there."
     if model is Experiment and len(keys) == 1:
