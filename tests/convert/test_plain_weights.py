@@ -1,4 +1,4 @@
-"""An export that transformers cannot load says so, and has no config.json that would make it look like a model."""
+"""An export that transformers cannot load says so, and keeps the config that its own library may need."""
 
 import argparse
 import json
@@ -37,15 +37,26 @@ def test_without_a_config_of_transformers_it_is_plain_weights(config, settings, 
     made = export(saved(tmp_path / "in", config), tmp_path / "out", **settings)
     assert str(made.check).startswith("plain weights that transformers cannot load: ")
     assert all(f"convert.{key}" in made.check.reason for key in ("assets", "rename", "command"))
-    assert [file.name for file in made.path.iterdir()] == ["model.safetensors"]
+    assert {file.name for file in made.path.iterdir()} == {file.name for file in (tmp_path / "in").iterdir()}
     assert "Hugging Face" not in made.kind
 
 
 @pytest.mark.slow
-def test_a_trainers_arguments_are_no_config_although_they_have_a_model_type(tmp_path):
+def test_a_model_type_that_transformers_does_not_know_is_plain_weights_with_their_config(tmp_path):
     made = export(saved(tmp_path / "in", {"model_type": "my_gpt", "lr": 0.1}), tmp_path / "out")
     assert made.check.plain and "has no model type my_gpt" in made.check.reason
-    assert not (made.path / "config.json").exists()
+    assert (made.path / "config.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("config", "name"), [({"lr": 1}, "trainer_config.json"), ({"model_type": "gla"}, "config.json")]
+)
+def test_beside_a_trainers_own_file_only_a_config_with_a_model_type_keeps_its_name(config, name, tmp_path):
+    source = saved(tmp_path / "in", config)
+    (source / "model.safetensors").rename(source / "weights.safetensors")
+    made = export(source, tmp_path / "out", check_model=False)
+    assert {file.name for file in made.path.iterdir()} == {"model.safetensors", name} and not made.check.model
+    assert json.loads((made.path / name).read_text()) == config
 
 
 def test_a_config_that_the_user_gave_or_that_another_loader_needs_stays(tmp_path):

@@ -59,7 +59,8 @@ def test_a_checkpoint_and_its_folder_convert_to_the_true_weights(case, newest, t
     for source in checkpoints / newest, checkpoints:
         export = convert(source, tmp_path / f"of-{source.name}")
         assert_same_bits(load_export(export), true_weights(case, tmp_path))
-        assert [file.name for file in export.iterdir()] == ["model.safetensors"]
+        own = ["trainer_config.json"] if case == "olmo" else []
+        assert sorted(file.name for file in export.iterdir()) == ["model.safetensors", *own]
     assert all("config.json is the trainer's own" in message for message in caplog.messages)
 
 
@@ -93,6 +94,26 @@ def test_a_megatron_checkpoint_that_lacks_a_ranks_file_is_refused(tmp_path):
         convert(checkpoint, tmp_path / "out")
 
 
+def test_megatrons_layers_are_taken_apart_under_a_key_too(tmp_path):
+    checkpoint, live = unpack("megatron-0.16", tmp_path) / "iter_0000020", true_weights("megatron", tmp_path)
+    decoder = {name.removeprefix("decoder."): one for name, one in live.items() if name.startswith("decoder.")}
+    assert_same_bits(converted(checkpoint, tmp_path / "out", key="decoder"), decoder)
+
+
+def test_a_megatron_checkpoint_without_its_last_file_is_refused(tmp_path):
+    checkpoint = unpack("megatron-0.16", tmp_path) / "iter_0000020"
+    (checkpoint / "metadata.json").unlink()
+    with pytest.raises(Unconvertible, match="its save did not finish"):
+        convert(checkpoint, tmp_path / "out")
+
+
+def test_of_accelerates_whole_state_dicts_the_first_is_taken(tmp_path, caplog):
+    checkpoint = unpack("accelerate-fsdp-full", tmp_path) / "step_20"
+    torch.save({"weight": torch.ones(2)}, checkpoint / "pytorch_model_fsdp_1.bin")
+    assert_same_bits(converted(checkpoint, tmp_path / "out"), load_file(tmp_path / "live.safetensors"))
+    assert "not in the export: ../pytorch_model_fsdp_1.bin\n" in caplog.text
+
+
 def test_only_megatrons_stacks_are_taken_apart(tmp_path):
     weights = {"decoder.layers.scale": torch.ones(2, 3)}
     dcp.save(weights, checkpoint_id=tmp_path / "in", no_dist=True)
@@ -116,7 +137,7 @@ def test_the_command_says_that_olmos_export_is_no_model(tmp_path, trainflow_cli)
     assert re.search(r"convert\.assets.*convert\.rename.*convert\.command", shown.stderr, re.DOTALL)
     answer = json.loads(trainflow_cli("convert", checkpoint, tmp_path / "out", "--json").stdout)
     assert answer["check"]["plain"] and "the trainer's own" in answer["check"]["reason"]
-    assert list(answer["files"]) == ["model.safetensors"]
+    assert sorted(answer["files"]) == ["model.safetensors", "trainer_config.json"]
 
 
 @pytest.mark.slow
@@ -129,7 +150,8 @@ def test_the_flow_and_the_store_say_that_olmos_export_is_no_model(tmp_path, trai
     for said in done.stderr, verified.stdout:
         assert re.search(r"plain weights that transformers cannot load: .*convert\.rename", " ".join(said.split()))
     assert json.loads((tmp_path / "store/olmo/manifests/exports/step20.json").read_text())["check"]["plain"]
-    assert [file.name for file in (tmp_path / "store/olmo/exports/step20").iterdir()] == ["model.safetensors"]
+    stored = sorted(file.name for file in (tmp_path / "store/olmo/exports/step20").iterdir())
+    assert stored == ["model.safetensors", "trainer_config.json"]
 
 
 @pytest.mark.slow

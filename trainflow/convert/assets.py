@@ -34,7 +34,7 @@ WEIGHTS_NAME = re.compile(
 )
 _TRAINERS_OWN = re.compile(r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|trainer_state).*|\..*")
 # In a config.json of transformers, Diffusers and timm.
-_LIBRARY_KEYS = {"architectures", "transformers_version", "auto_map", "_class_name", "pretrained_cfg"}
+_LIBRARY_KEYS = {"model_type", "architectures", "transformers_version", "auto_map", "_class_name", "pretrained_cfg"}
 
 
 def is_asset(name: str) -> bool:
@@ -88,9 +88,8 @@ def is_trainers_own(config: Path) -> bool:
     settings = read_settings(config)
     if settings is None or settings.keys() & _LIBRARY_KEYS or config.parent.name == "unwrapped_model":
         return False
-    # huggingface_hub's mixin saves a class's bare arguments, and names itself in the model's card.
-    card = config.with_name("README.md")
-    return not (disk.is_file(card) and b"model_hub_mixin" in card.read_bytes())
+    # mamba_ssm and huggingface_hub's mixin save a class's bare arguments, beside weights that are named as a model's.
+    return not any(WEIGHTS_NAME.fullmatch(file.name) for file in config.parent.iterdir())
 
 
 def read_settings(file: Path) -> dict[str, Any] | None:

@@ -11,6 +11,7 @@ from typing import Any
 from trainflow import disk
 from trainflow.convert import torchzip
 from trainflow.convert.errors import Unconvertible
+from trainflow.convert.megatron import is_megatron_core, unstack_layers
 from trainflow.convert.state_dict import SelectedTensors, select_weights
 from trainflow.convert.tensors import Piece, Shape, Tensor, View, row_major
 from trainflow.convert.unpickle import unpickle
@@ -41,15 +42,20 @@ def read_dcp(folder: Path, key: str | None, skip: Collection[str]) -> SelectedTe
             raise Unconvertible(f"{folder}: the saved chunks of {name} do not cover it. A rank's part is missing.")
         return [Piece(corner, _chunk(folder, stored[name, corner], shape)) for corner, shape in boxes.items()]
 
-    saved: dict[Any, Any] = {}
+    tensors = {}
     for name, entry in described.items():
         properties = entry["properties"].state
         dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+        tensors[name] = Tensor(dtype, dtype.unpacked(entry["size"]), dtype, entry["size"], partial(pieces, name))
+    if is_megatron_core(folder):  # A key would take off the part of a name that marks a stack.
+        tensors = unstack_layers(tensors, folder)
+    saved: dict[Any, Any] = {}
+    for name, tensor in tensors.items():
         *outer, last = places.get(name, (name,))
         level = saved
         for part in outer:
             level = level.setdefault(part, {})
-        level[last] = Tensor(dtype, dtype.unpacked(entry["size"]), dtype, entry["size"], partial(pieces, name))
+        level[last] = tensor
     return select_weights(saved, key, folder)
 
 

@@ -127,7 +127,8 @@ def write_export(
                 source = renamed(source, settings.rename)
                 fit = _check(source, assets, settings, checker)
                 _write_weights(source.without(fit.prefix), folder, settings, progress)
-                copy_assets(_to_carry(assets, fit.check, settings), folder, TARGETS.get(settings.dtype or ""))
+                carried = assets if source.kind == HUGGING_FACE_KIND else _to_carry(assets, fit.check, settings)
+                copy_assets(carried, folder, TARGETS.get(settings.dtype or ""))
             else:
                 run_command("converter", settings.command or (), {**values, "output_dir": folder}, cwd)
                 fit = _check_converted(folder, assets, settings, checker)
@@ -149,8 +150,8 @@ def _to_carry(assets: dict[str, Path], check: Check, settings: Convert) -> dict[
     config = assets.get("config.json")
     if not (check.plain and config and config.parent != settings.assets and is_trainers_own(config)):
         return assets
-    log.warning("%s is the trainer's own, so it is left out of the export.", config)
-    return {name: file for name, file in assets.items() if file != config}
+    log.warning("%s is the trainer's own, so the export has it as trainer_config.json.", config)
+    return {"trainer_config.json" if file == config else name: file for name, file in assets.items()}
 
 
 def _check(weights: Weights, assets: dict[str, Path], settings: Convert, checker: Checker | None) -> Fit:

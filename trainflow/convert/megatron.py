@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
+from trainflow import disk
 from trainflow.convert.assets import read_settings
 from trainflow.convert.errors import Unconvertible
 from trainflow.convert.tensors import Piece, Tensor
@@ -14,6 +15,9 @@ _STACKED = re.compile(r"((?:.*\.)?(?:decoder|encoder)\.layers)\.(?!\d+\.)(.+)")
 
 
 def is_megatron_core(folder: Path) -> bool:
+    """Refuses an unfinished save: common.pt is written first, and metadata.json last."""
+    if disk.exists(folder / "common.pt") and not read_settings(folder / "metadata.json"):
+        raise Unconvertible(f"{folder} has no whole metadata.json, so its save did not finish. Use another checkpoint.")
     return "sharded_backend" in (read_settings(folder / "metadata.json") or {})
 
 

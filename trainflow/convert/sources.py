@@ -16,7 +16,6 @@ from trainflow.checkpoints.unknown import unknown_weights
 from trainflow.convert import safetensors, torchzip
 from trainflow.convert.dcp import is_dcp, read_dcp
 from trainflow.convert.errors import Unconvertible
-from trainflow.convert.megatron import is_megatron_core, unstack_layers
 from trainflow.convert.state_dict import SelectedTensors, select_part, select_weights
 from trainflow.convert.tensors import Tensor
 from trainflow.convert.zero import is_deepspeed, read_deepspeed
@@ -126,8 +125,8 @@ def read_hugging_face(folder: Path, name: str) -> Weights | None:
 
 def left_behind(weights: Weights) -> list[Path]:
     """Other weights beside those of a model, such as a second model, a projector or an adapter."""
-    if weights.path.name == "pytorch_model_fsdp_0":
-        return [folder for folder in disk.glob(weights.path.parent, "pytorch_model_fsdp_*") if folder != weights.path]
+    if first := re.fullmatch(r"(pytorch_model(_fsdp)?)(_0|(?<=fsdp)\.bin)?", weights.path.name):  # Accelerate's.
+        return sorted(disk.glob(weights.path.parent, f"{first[1]}_[1-9]*"))
     if not weights.stem or not disk.is_dir(folder := weights.path):
         return []
     files = [*disk.glob(folder, "*"), *disk.glob(folder, "*/adapter_model.*")]
@@ -184,8 +183,6 @@ def _in_dcp(folder: Path, key: str | None, skip: Collection[str]) -> Weights:
             f"{folder} holds the weights only as the optimizer's own copies (NAME.main), as OLMo-core's "
             "OLMoDDPTrainModule saves them. Set convert.command (--command), or set `convert: false` under checkpoints."
         )
-    if is_megatron_core(folder):
-        tensors = unstack_layers(tensors, folder)
     return Weights("torch.distributed.checkpoint", folder, tensors, found_key)
 
 
@@ -220,6 +217,8 @@ def _only_weights_file(folder: Path) -> Path:
         raise Unconvertible(f"{folder} holds no weights that trainflow knows. Set convert.command, or turn it off.")
     if any(re.search(r"-\d+-of-\d+\.", file.name) for file in files):
         raise Unconvertible(f"{folder} holds parts of a model without their index. Use another checkpoint.")
+    if (first := folder / "pytorch_model_fsdp.bin") in files:  # Accelerate numbers its further models.
+        files = [first, *(file for file in files if not re.fullmatch(r"pytorch_model_fsdp(_\d+)?\.bin", file.name))]
     if len(files) > 1:
         names = ", ".join(file.name for file in files[:5])
         raise Unconvertible(f"{folder} holds several weights files ({names}). Name one, or set convert.command.")
