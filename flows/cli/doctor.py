@@ -143,6 +143,8 @@ def _checks(runs: "list[Run]", connection: ExitStack, has_trainer: bool) -> Iter
     yield "store", partial(checks.check_store, run, credentials(experiment.store.credentials))
     if has_trainer:
         yield "data", partial(checks.check_data, run)
+    if experiment.init_from:
+        yield "init_from", partial(_check_init, run)
     for block in experiment.notify:
         yield "notify", partial(lambda name: f"{name} is a {load_block(name).get_block_type_name()} block", block)
 
@@ -150,20 +152,43 @@ def _checks(runs: "list[Run]", connection: ExitStack, has_trainer: bool) -> Iter
 def _check_run(runs: "list[Run]") -> str:
     from rich.filesize import decimal
 
+    from trainflow.runs.changing import changes_of, refusal
     from trainflow.runs.code import Freezer
-    from trainflow.runs.launch import require_same_run
     from trainflow.runs.named_paths import path_warnings
     from trainflow.runs.ownership import require_original, require_own_checkpoint_dirs
 
     for run in runs:
         require_original(run)
-        require_same_run(run)
+        if (changes := changes_of(run)) and changes.need_consent:
+            raise refusal(run, changes)
     require_own_checkpoint_dirs(runs)
     experiment = runs[0].experiment
     sources = Freezer([run.experiment for run in runs]).sources(experiment)
     size = decimal(sum(file.st_size for file in sources.files.values()))
     found = f"its code is {len(sources.files)} files, {size}"
     if warnings := path_warnings(experiment, sources):
+        raise _Doubt("\n".join([found, *warnings]))
+    return found
+
+
+def _check_init(run: "Run") -> str:
+    from tasks.fetch_init import locate_init
+    from trainflow.jobs.folder import JobFolder
+    from trainflow.jobs.watch import observe
+    from trainflow.runs.stages import Kind, find_inits, unused_init_warning, why_wait
+
+    init = find_inits([run])[run.folder]
+    if (
+        init.kind is Kind.RUN
+        and not init.path
+        and (reason := why_wait(init, observe([JobFolder(Path(init.source))])[0]))
+    ):
+        found = f"a launch would wait {reason}"
+    else:
+        found = f"{init} is there"
+        if not init.path:
+            locate_init(run, init)
+    if warnings := unused_init_warning(run.experiment):
         raise _Doubt("\n".join([found, *warnings]))
     return found
 

@@ -47,7 +47,7 @@ def print_dry_run(decision: Decision, as_json: bool) -> None:
         if run["changes"]:
             _section(f"What would change in {run['name']}", "\n".join(run["changes"]))
         if run["init_from"]:
-            verdict += f" It begins with {run['init_from']}."
+            verdict += f" It is to begin with {run['init_from']}. `trainflow doctor` checks that that is there."
         _section(f"The destinations of {run['name']}", f"{places}\n{verdict}")
     for script in scripts:
         _section("The batch script (its token is random)", script)

@@ -70,7 +70,7 @@ def _unseen(inventory: "Inventory", state: "Status") -> str | None:
     from trainflow.lifecycle.unseen import unseen_saves
 
     with suppress(TrainflowError, OSError):
-        return unseen_saves(inventory, state) if state.phase.is_live and state.attempts else None
+        return " ".join(unseen_saves(inventory, state).values()) if state.phase.is_live and state.attempts else None
     return None
 
 

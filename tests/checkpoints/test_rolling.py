@@ -1,6 +1,7 @@
 """Files that a trainer overwrites in place."""
 
 import argparse
+import errno
 import io
 import itertools
 import json
@@ -209,8 +210,19 @@ def test_a_format_that_does_not_show_its_end_is_trusted_only_as_far_as_its_train
 def test_a_copy_never_takes_the_room_that_the_trainer_needs(tmp_path, monkeypatch, caplog):
     content = torch_file({"step": 1})
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(len(content) + 1))
-    assert keep(scanner := Scanner(tmp_path), "ckpt.pt", content) == [] and "nearly full" in caplog.text
+    assert keep(scanner := Scanner(tmp_path), "ckpt.pt", content) == [] and "no room" in caplog.text
     assert names(scanner, ended=True) == ["ckpt.pt@1"]
+
+
+def test_a_last_save_that_the_quota_has_no_room_to_keep_still_counts_whatever_its_format(tmp_path, monkeypatch):
+    def over_quota(*_):
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    scanner = Scanner(tmp_path, {"rolling": "net.h5"})
+    keep(scanner, "net.h5", b"a" * 100)
+    monkeypatch.setattr(shutil, "copyfileobj", over_quota)
+    assert keep(scanner, "net.h5", b"b" * 100, trainer=TrainerState.EXITED_WELL) == ["net.h5@1"]
+    assert scanner.complete(ended=True)[-1].path == tmp_path / "net.h5"
 
 
 def test_beside_a_trainers_own_checkpoints_a_ckpt_pt_is_none(tmp_path):

@@ -14,6 +14,7 @@ from trainflow.jobs import control
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.submit import SUBMITTERS
 from trainflow.jobs.watch import Phase, observe
+from trainflow.runs.launch import Mode, Request, decide
 from trainflow.store.run_store import RunStore
 
 pytestmark = pytest.mark.usefixtures("prefect_server")
@@ -234,6 +235,25 @@ def test_a_stage_waits_for_its_step_and_keeps_it_through_pruning(project, trainf
     assert names(project) == ["it3"] and state_in(next(project.folder.glob("runs/cool/init/*/it2")))["iter_num"] == 2
     shown = trainflow_cli("status", last).stdout
     assert "cool began with" in shown and "toy@2" in shown and "cool@3" in shown
+    anew = decide(Request([cool, last], mode=Mode.FRESH)).launches
+    assert anew[1].init.source == str(anew[0].run.folder) != str(project.folder / "runs/cool")
+    assert "will train from nothing" in decide(Request([last], ["trainer.start_args=[]"], Mode.FRESH)).warnings[0]
+
+
+def test_a_stage_stops_waiting_for_a_run_that_can_get_no_job(project, trainflow_cli, monkeypatch):
+    numbered(project)
+    project.script(broken=[0])
+    submit, calls = SUBMITTERS["local"].submit, []
+
+    def only_once(batch):
+        calls.append(batch)
+        if calls[1:]:
+            raise InputError("Invalid account.")
+        return submit(batch)
+
+    monkeypatch.setattr(SUBMITTERS["local"], "submit", only_once)
+    done = trainflow_cli("pretrain", project.config, stage(project, "toy@2"))
+    assert done.returncode == 1 and "cool: It waits for toy to reach step 2, which cannot go on" in done.stderr
 
 
 def test_a_stage_begins_with_what_a_store_or_a_path_has_and_a_missing_one_is_refused(project, launch, trainflow_cli):
@@ -252,6 +272,8 @@ def test_a_stage_begins_with_what_a_store_or_a_path_has_and_a_missing_one_is_ref
     for text, reason in refused.items():
         done = trainflow_cli("pretrain", stage(project, text))
         assert (done.returncode, (project.folder / "runs/cool").exists()) == (2, False) and reason in done.stderr, text
+
+    assert "no checkpoint of step 7" in trainflow_cli("doctor", stage(project, "toy@7"), "--json").stdout
 
     shutil.copytree(project.folder / "store/toy/it2", project.folder / "weights.log")
     sources = {"toy@1": 1, f"{store}@2": 2, "store/toy/it1": 1, "runs/toy/checkpoints/it3": 3, "weights.log": 2}

@@ -93,14 +93,28 @@ def test_setting_aside_that_was_killed_is_finished(start, tmp_path):
     assert not last.path.exists() and (tmp_path / "out/latest").read_text() == "global_step10"
 
 
-@pytest.mark.parametrize(("name", "has_started_over"), [("epoch_1", False), ("step_1", True)])
-def test_accelerates_epochs_are_not_compared_with_its_steps(name, has_started_over, start, tmp_path):
-    write(tmp_path / "out", {"step_1000/random_states_0.pkl": torch_file({})})
+def test_vjepa_finds_its_newest_epoch_as_latest(start, tmp_path):
+    write(tmp_path / "out", {"e49.pt": (content := torch_file({"epoch": 50, "encoder": {}})), "latest.pt": DATA[:20]})
+    assert start()[-1].step == 50 and (tmp_path / "out/latest.pt").read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    ("given", "saved", "has_started_over"),
+    [
+        ("step_1000/random_states_0.pkl", "epoch_1/random_states_0.pkl", False),
+        ("step_1000/random_states_0.pkl", "step_1/random_states_0.pkl", True),
+        ("last.ckpt", "last-v1.ckpt", True),
+        ("epoch=0-step=1000.ckpt", "last.ckpt", True),
+        ("e999.pt", "latest.pt", True),
+    ],
+)
+def test_steps_are_compared_where_they_count_the_same_thing(given, saved, has_started_over, start, tmp_path):
+    write(tmp_path / "out", {given: torch_file({"global_step": 1000, "epoch": 1000})})
     for path in (tmp_path / "out").rglob("*"):
-        os.utime(path, (0, 0))
+        os.utime(path, (5, 5))
     watcher = SaveWatcher(JobFolder(tmp_path / "run"), Training(str(tmp_path / "out"), "auto"), start(), lambda: True)
-    watcher.start()
-    write(tmp_path / "out", {f"{name}/random_states_0.pkl": torch_file({})})
+    write(tmp_path / "out", {saved: torch_file({"global_step": 1, "epoch": 1})})
     Scanner(tmp_path / "out").aside.write_complete_up_to(1)
+    watcher.start()
     watcher.finish(starting.TrainerState.FAILED, lambda: False)
     assert bool(watcher.lower) == has_started_over

@@ -84,17 +84,26 @@ class Keeper:
             version = self._scanner.new_version(file, is_latest=True) or version
         if step is not None and step != version.step:
             warn_once(f"The steps in {file.place} do not always rise, so its versions are numbered on. {_NAME_THE_KEY}")
-        # The trainer needs room for its own next save.
-        if shutil.disk_usage(file.path).free < 2 * file.path.stat().st_size:
-            warn_once(f"{version.name} is not kept, since the disk is nearly full. Set checkpoints.keep_last.")
-            return False
         try:
+            if shutil.disk_usage(file.path).free < 2 * file.path.stat().st_size:  # The trainer needs room too.
+                return self._do_without(version, found)
             kept = self._scanner.versions.keep(version, found, step)
         except DamagedVersion as error:
             log.warning("%s It is not kept.", error)
             self.damaged.add(file.place)
-            return True
-        log.info("Kept %s" if kept else "%s was overwritten before it could be kept", version.name)
+        except OSError as error:
+            if not disk.is_full(error):
+                raise
+            return self._do_without(version, found)  # A quota shows in no other way.
+        else:
+            log.info("Kept %s" if kept else "%s was overwritten before it could be kept", version.name)
+        return True
+
+    def _do_without(self, version: Checkpoint, found: Wholeness) -> bool:
+        """The file itself still counts, once no trainer runs."""
+        log.warning("%s is not kept, since there is no room for it. Set checkpoints.keep_last.", version.name)
+        if found is Wholeness.UNKNOWN:
+            self._scanner.versions.vouch_for(version)
         return True
 
     def _can_be_trusted(self, version: Checkpoint, trainer: TrainerState) -> bool:

@@ -150,7 +150,7 @@ class Scanner:
         place = checkpoint.trainers_path.relative_to(self.directory).as_posix()
         if checkpoint.is_kept_version:
             if not (disk.is_file(live := checkpoint.trainers_path) and is_same_version(live, checkpoint.path)):
-                self.versions.put_back(checkpoint)
+                self.versions.put_back(checkpoint, live)
         elif found := next((one for one in self._candidates(place) if one.examined()), None):
             self._point_at(found, checkpoint)
 
@@ -223,7 +223,8 @@ class Scanner:
 
     def _shows_its_end(self, live: Checkpoint) -> bool:
         """Any other lies as still when its trainer was killed. Where a node runner has watched, that decides."""
-        return not self.versions.are_kept() or wholeness(live.path) is Wholeness.WHOLE
+        versions = self.versions
+        return not versions.are_kept() or wholeness(live.path) is Wholeness.WHOLE or versions.is_vouched_for(live)
 
     def _first_complete(self, candidates: Iterable[Candidate], ended: bool = True) -> Found | None:
         for candidate in candidates:

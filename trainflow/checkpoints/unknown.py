@@ -106,7 +106,9 @@ def unknown_weights(
     return UnknownWeights(scanner.directory, files) if files else None
 
 
-def search(directory: Path, skip: Collection[Path] = (), patience: float = _LONGEST_SAVE_SECONDS) -> Iterator[Path]:
+def search(
+    directory: Path, skip: Collection[Path] = (), patience: float = _LONGEST_SAVE_SECONDS, *, links: bool = True
+) -> Iterator[Path]:
     """The files that look like a trainer's state. Breadth first and with limits, since a data set may lie here."""
     folders, seen = deque([(directory, 0)]), 0
     while folders and seen < _MOST_ENTRIES:
@@ -116,7 +118,9 @@ def search(directory: Path, skip: Collection[Path] = (), patience: float = _LONG
                 seen, path = seen + 1, Path(entry.path)
                 if path in skip or _is_passing(entry, patience):
                     continue
-                if entry.is_symlink() and Path(os.path.realpath(path)).is_relative_to(directory.resolve()):
+                if entry.is_symlink() and (
+                    not links or Path(os.path.realpath(path)).is_relative_to(directory.resolve())
+                ):
                     continue
                 if entry.is_dir() and depth < _DEEPEST:
                     folders.append((path, depth + 1))

@@ -16,8 +16,10 @@ from trainflow.checkpoints.checkpoint import SLASH, VERSIONS, Checkpoint
 from trainflow.checkpoints.layouts import Layout
 from trainflow.checkpoints.rolling import Wholeness, has_its_checksums, wholeness
 from trainflow.errors import TrainflowError
+from trainflow.records import read_if_there, write_record
 
 _STAGED = ".copying-"
+_VOUCHED = ".whole.json"
 _CHUNK = 2**24
 
 
@@ -70,15 +72,23 @@ class Versions:
             disk.sync_folder(self.folder)
         return self._describe(name)
 
-    def put_back(self, version: Checkpoint) -> None:
+    def put_back(self, version: Checkpoint, path: Path) -> None:
         """Make this the file that the trainer finds. It is a copy, since the trainer will write into it."""
+        disk.make_folder(self.folder)
         staged = self.folder / f"{_STAGED}{secrets.token_hex(4)}"
         try:
             _copy(version.path, staged)
-            disk.make_folder(version.trainers_path.parent)
-            staged.replace(version.trainers_path)
+            disk.make_folder(path.parent)
+            staged.replace(path)
         finally:
             staged.unlink(missing_ok=True)
+
+    def vouch_for(self, live: Checkpoint) -> None:
+        """For a whole one that could not be kept, and whose format does not show that it is whole."""
+        write_record(self.folder / _VOUCHED, {"name": live.path.name, "written_ns": live.written_ns})
+
+    def is_vouched_for(self, live: Checkpoint) -> bool:
+        return read_if_there(self.folder / _VOUCHED) == {"name": live.path.name, "written_ns": live.written_ns}
 
     def remove_leftovers(self) -> None:
         """Of copies that were killed. Only for when no other is under way."""

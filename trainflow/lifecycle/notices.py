@@ -113,8 +113,8 @@ class Notices:
         age = time.time() - job.status.attempts[-1].started
         self._next_search = now + min(max(_FIRST_SEARCH_SECONDS, age / 4), _SEARCH_SECONDS)
         with suppress(TrainflowError, OSError):
-            if text := unseen_saves(self._inventory, job.status):
-                yield Notice("unknown-weights", self._series(), f"{job.run.name}: {text}")
+            for where, text in unseen_saves(self._inventory, job.status).items():
+                yield Notice("unknown-weights", f"{self._series()} {where}", f"{job.run.name}: {text}")
 
     def _of_disk(self) -> Iterator[Notice]:
         local, job = self._inventory.local(), self._job

@@ -171,13 +171,18 @@ class TrainingJobs:
         self._next_look_at_stages = time.monotonic() + _STAGE_SECONDS
         waiting: dict[Init | None, list[TrainingJob]] = {}
         for job in held:
+            if job.run.is_outdated():  # It may wait for another checkpoint now.
+                job.run = Run.open(job.run.folder)
             waiting.setdefault(read_init(job.run), []).append(job)
         for init, jobs in waiting.items():
             try:
                 reason = init and why_wait(init, self._watcher.poll([JobFolder(Path(init.source))])[0])
             except InputError:
                 reason = None
+            parent = self.of.get(Path(init.source)) if init else None
             for job in jobs:
+                if reason and parent and parent.problem:
+                    job.give_up(f"It waits {reason}, which cannot go on.")
                 job.is_admitted = not reason
                 if reason and reason != job.status.detail and job.status.submission:
                     job.run.jobs.defer(job.status.submission.number, reason, HELD)

@@ -1,6 +1,7 @@
 """Watching what a trainer saves, in a thread of the job's leader."""
 
 import logging
+import re
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -36,6 +37,7 @@ class SaveWatcher:
         self._last_saved = max(map(_written, at_start), default=0)
         self._reached = {_kind(one): one.step for one in at_start}
         """For each kind of checkpoint, until a new one has shown that the trainer went on from there."""
+        self._kinds = set(self._reached)
         self._names: set[str] = set()
         self._has_saved = bool(at_start)
         self._next_scan = 0.0
@@ -59,7 +61,7 @@ class SaveWatcher:
     def explain(self) -> str:
         assert self.lower
         return (
-            f"the trainer was given step {self._reached[_kind(self.lower)]}, and then saved step {self.lower.step}, so "
+            f"the trainer was given step {self._given(self.lower)}, and then saved step {self.lower.step}, so "
             "it did not resume. Put its flag for that into trainer.resume_args, and launch with --accept-changes"
         )
 
@@ -122,7 +124,12 @@ class SaveWatcher:
         return not self.lower
 
     def _is_lower(self, checkpoint: Checkpoint) -> bool:
-        return checkpoint.step < self._reached.get(_kind(checkpoint), 0) and self._is_new(checkpoint)
+        return checkpoint.step < self._given(checkpoint) and self._is_new(checkpoint)
+
+    def _given(self, checkpoint: Checkpoint) -> int:
+        """A rolling file that was not there at the start is compared with the numbered ones of its layout."""
+        kind = _kind(checkpoint)
+        return self._reached.get(kind if kind in self._kinds else checkpoint.layout, 0)
 
     def _is_new(self, checkpoint: Checkpoint) -> bool:
         """By its largest file, since trainers and people add to old checkpoints, and take from them."""
@@ -137,7 +144,8 @@ class SaveWatcher:
 def _kind(checkpoint: Checkpoint) -> str:
     """Steps are compared only where they count the same thing."""
     if checkpoint.is_rolling:
-        return str(checkpoint.trainers_path)
+        # A Lightning that finds last.ckpt taken writes last-v1.ckpt.
+        return re.sub(r"-v\d+(?=\.ckpt$)", "", str(checkpoint.trainers_path))
     # Accelerate's examples save both step_N and epoch_N.
     return like(checkpoint.path.name) if checkpoint.layout == "accelerate" else checkpoint.layout
 

@@ -17,6 +17,7 @@ from trainflow.checkpoints.keeper import Keeper, TrainerState
 from trainflow.checkpoints.layouts import is_weights
 from trainflow.checkpoints.listing import like
 from trainflow.checkpoints.rolling import Wholeness, wholeness
+from trainflow.checkpoints.torchfile import look_up
 from trainflow.checkpoints.unknown import fits_its_layout, last_write, search, unknown_weights
 from trainflow.jobs.attempts import Attempt, Outcome
 from trainflow.jobs.folder import OWN_FOLDERS, JobFolder
@@ -104,8 +105,16 @@ def checkpoints_to_start_from(
         return []
     if cut_short or scanner.set_aside or complete[-1].is_kept_version:
         scanner.make_newest(complete[-1])
+    if (latest := _vjepas_latest(complete[-1])) and not disk.exists(latest):
+        scanner.versions.put_back(complete[-1], latest)
     folder.note_saved()
     return complete
+
+
+def _vjepas_latest(newest: Checkpoint) -> Path | None:
+    """V-JEPA 2 resumes from latest.pt alone, which holds what its eN.pt of that epoch does."""
+    is_numbered = newest.layout == "vjepa" and not newest.is_rolling
+    return newest.path.with_name("latest.pt") if is_numbered and look_up(newest.path, "encoder") is not None else None
 
 
 def _unproven_files(scanner: Scanner) -> list[Checkpoint]:

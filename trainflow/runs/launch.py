@@ -24,7 +24,7 @@ from trainflow.runs.lineage import Successor, current_folder, last_successor, ne
 from trainflow.runs.named_paths import path_warnings
 from trainflow.runs.ownership import original_of, require_original, require_own_checkpoint_dirs
 from trainflow.runs.run import CONFIG, SUCCESSOR, Identity, Origin, Run, read_identity
-from trainflow.runs.stages import Init, find_inits
+from trainflow.runs.stages import Init, find_inits, unused_init_warning
 
 
 class Mode(StrEnum):
@@ -141,6 +141,7 @@ def decide(request: Request) -> Decision:
         launch.sweep, experiment = one.sweep, launch.run.experiment
         if launch.takes_code:
             warnings += path_warnings(experiment, freezer.sources(experiment))
+            warnings += unused_init_warning(experiment)
     runs = [launch.run for launch in launches]
     require_own_checkpoint_dirs(runs)
     inits = find_inits([launch.run for launch in launches if launch.action is not Action.ATTACH], beside=runs)

@@ -9,8 +9,9 @@ from enum import StrEnum
 from pathlib import Path
 
 from trainflow import disk
-from trainflow.config import load_experiments
+from trainflow.config import Experiment, load_experiments
 from trainflow.config.paths import location
+from trainflow.config.validation import texts_in
 from trainflow.errors import InputError, TrainflowError
 from trainflow.jobs.watch import Phase, Status, observe
 from trainflow.records import read_if_there, write_record
@@ -72,6 +73,18 @@ def find_inits(runs: Sequence[Run], beside: Sequence[Run] = ()) -> dict[Path, In
             if chain[-1] == folder:
                 raise InputError(f"init_from: {' waits for '.join(one.name for one in chain)}. Name an earlier run.")
     return inits
+
+
+def unused_init_warning(experiment: Experiment) -> list[str]:
+    """A trainer that is not given it trains from nothing, and says nothing."""
+    trainer = experiment.trainer
+    is_used = trainer.entrypoint or any("{init_from}" in text for text in texts_in(trainer.model_dump(mode="json")))
+    if not experiment.init_from or is_used:
+        return []
+    return [
+        f"init_from: nothing in the trainer of {experiment.name} names {{init_from}}. Unless that reads "
+        "TRAINFLOW_INIT_FROM, it will train from nothing. Add it to trainer.start_args."
+    ]
 
 
 def why_wait(init: Init, status: Status) -> str | None:
@@ -137,10 +150,13 @@ def _run_at(path: Path, beside: Sequence[Run]) -> Run | None:
     """The run of this folder, or of this experiment file."""
     folder = path
     if path.suffix.lower() in {".yaml", ".yml"} and disk.is_file(path):
-        folders = [current(experiment).run_dir for experiment in load_experiments([path])]
-        if len(folders) > 1:
-            raise InputError(f"init_from: {path} describes {len(folders)} runs. Name one by its folder.")
-        folder = folders[0]
+        first, *others = load_experiments([path])
+        if others:
+            raise InputError(f"init_from: {path} describes {1 + len(others)} runs. Name one by its folder.")
+        # This very launch may be about to make the file mean a new run.
+        if found := next((run for run in beside if Path(run.identity.base) == first.run_dir), None):
+            return found
+        folder = current(first).run_dir
     if found := next((run for run in beside if run.folder == folder), None):
         return found
     if folder != path and not read_identity(folder):
