@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from tests.checkpoints.real_saves import unpack
 from tests.convert.exports import assert_same_bits, convert, converted, load_export
 from trainflow.convert import Unconvertible
+from trainflow.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -102,8 +103,11 @@ def test_megatrons_layers_are_taken_apart_under_a_key_too(tmp_path):
 
 def test_a_megatron_checkpoint_without_its_last_file_is_refused(tmp_path):
     checkpoint = unpack("megatron-0.16", tmp_path) / "iter_0000020"
-    (checkpoint / "metadata.json").unlink()
+    (checkpoint / "metadata.json").write_text("{")
     with pytest.raises(Unconvertible, match="its save did not finish"):
+        convert(checkpoint, tmp_path / "out")
+    (checkpoint / "metadata.json").unlink()
+    with pytest.raises(InputError, match="not a complete megatron checkpoint"):
         convert(checkpoint, tmp_path / "out")
 
 
