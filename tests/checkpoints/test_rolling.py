@@ -143,6 +143,15 @@ def test_setting_one_without_a_marker_aside_leaves_the_one_before_it_complete(tm
     assert names(Scanner(tmp_path, {"pattern": "it{step}"})) == ["it1", "it2"]
 
 
+def test_setting_aside_a_file_that_was_not_kept_loses_neither_it_nor_the_version_before(tmp_path):
+    kept, live = torch_file({"step": 1}), torch_file({"step": 2})
+    keep(scanner := Scanner(tmp_path), "ckpt.pt", kept)
+    overwrite(tmp_path / "ckpt.pt", live)
+    set_aside(scanner, scanner.complete(ended=True)[-1], "a reason", 1)
+    assert (scanner.aside.place_of("ckpt.pt@2") / "ckpt.pt").read_bytes() == live
+    assert (tmp_path / "ckpt.pt").read_bytes() == kept
+
+
 def test_a_kept_version_has_the_fingerprint_that_the_file_had(tmp_path):
     overwrite(tmp_path / "latest.pt", torch_file({"epoch": 3}))
     [live] = Scanner(tmp_path).complete(ended=True)

@@ -16,9 +16,13 @@ def set_aside(scanner: Scanner, checkpoint: Checkpoint, reason: str, attempt: in
     remaining = [one for one in scanner.complete(ended=True) if one.name != checkpoint.name]
     with suppress(CheckpointGone, FileNotFoundError):  # Another flow was first.
         scanner.aside.add(SetAside(checkpoint.name, checkpoint.step, reason, attempt, checkpoint.fingerprint()))
+        is_written_over = bool(remaining) and remaining[-1].trainers_path == checkpoint.path
+        if is_written_over:  # A rolling file that was not kept has no other copy.
+            _move(checkpoint, scanner.aside.place_of(checkpoint.name))
         if remaining:
             scanner.make_newest(remaining[-1])
-        _move(checkpoint, scanner.aside.place_of(checkpoint.name))
+        if not is_written_over:
+            _move(checkpoint, scanner.aside.place_of(checkpoint.name))
     if checkpoint.is_kept_version and not any(one.trainers_path == checkpoint.trainers_path for one in remaining):
         checkpoint.trainers_path.unlink(missing_ok=True)  # It is a copy of what was set aside.
 
