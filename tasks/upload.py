@@ -147,7 +147,9 @@ def _send(
             else:
                 progress = transfer_progress(f"{name}: uploading")
                 options: dict[str, Any] = {"force": force, "progress": progress, "made_with": made_with, "check": check}
-                done = uploads.upload(store, name, files.step, files.files, **options).to_json()
+                done = uploads.upload(
+                    store, name, files.step, files.files, owner=destination.owner, **options
+                ).to_json()
     except SlotBusy:
         log.info("%s: another flow is uploading this run", name)
         return Uploaded(status="busy")
@@ -186,7 +188,8 @@ def _send_in_job(
     # What needs no reading needs no job.
     if not force and not has_answer(place) and (found := uploads.standing(store, files.name, files.files, made_with)):
         return found.to_json()
-    done = in_job(place, {**request, "made_with": made_with, "check": check and check.to_json()}, resources, secrets)
+    request |= {"made_with": made_with, "check": check and check.to_json(), "owner": destination.owner}
+    done = in_job(place, request, resources, secrets)
     # The answer may be old, and a node that lacks this machine's AWS settings may have written elsewhere.
     if not (manifest := store.manifest(files.name)) or verify(store, manifest):
         raise TransientError(f"The job reported {store.url_of(files.name)} as uploaded, but it is not whole there.")

@@ -43,6 +43,10 @@ class Backend(ABC):
     def url_of(self, key: str) -> str:
         return f"{self.url}/{key}"
 
+    @abstractmethod
+    def within(self, folder: str) -> "Backend":
+        """The part of this store that is under a folder."""
+
     @property
     def level(self) -> Level:
         return Level.READ_BACK
@@ -50,6 +54,10 @@ class Backend(ABC):
     @abstractmethod
     def entries(self, folder: str) -> dict[str, Entry]:
         """Every object under a folder, at any depth."""
+
+    @abstractmethod
+    def folders(self, start: str = "") -> list[str]:
+        """The names of the folders directly under `url` that start so."""
 
     @abstractmethod
     def stat(self, key: str) -> Entry | None: ...
@@ -84,6 +92,9 @@ class Backend(ABC):
     @abstractmethod
     def clean(self, folder: str, older_than: float = 0) -> None:
         """Drop the unfinished uploads under a folder that are this many seconds old."""
+
+    def restrict(self, folder: str, mode: int) -> None:  # noqa: B027
+        """Let no one into a new folder whom this mode keeps out. A bucket goes by its own policy."""
 
     def known_crc(self, key: str) -> int | None:
         """The object's CRC64NVME, where the store checked and kept it."""

@@ -7,13 +7,13 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
-from posixpath import dirname
+from posixpath import basename, dirname
 from typing import Any, BinaryIO, cast
 
 import fsspec
 
 from trainflow.errors import InputError, TrainflowError
-from trainflow.store.backend import Entry, Write
+from trainflow.store.backend import Backend, Entry, Write
 from trainflow.store.content import MIB
 from trainflow.store.errors import Hiccup, NotFound, StoreError, os_errors, patiently
 from trainflow.store.staging import StagingBackend, is_staged
@@ -34,8 +34,19 @@ class FileSystem(StagingBackend):
             raise Hiccup(f"{url}: {error}") from error
         self._root: str = root.rstrip("/") + "/"
 
+    def within(self, folder: str) -> Backend:
+        return FileSystem(self.url_of(folder))
+
     def entries(self, folder: str) -> dict[str, Entry]:
         return {key: _entry(info) for key, info in self._find(folder).items() if not is_staged(key)}
+
+    def folders(self, start: str = "") -> list[str]:
+        try:
+            listed = self._ask("ls", "", detail=True)
+        except NotFound:
+            return []
+        names = (basename(info["name"].rstrip("/")) for info in listed if info["type"] == "directory")
+        return [name for name in names if name.startswith(start)]
 
     def stat(self, key: str) -> Entry | None:
         try:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from trainflow import disk
-from trainflow.store.backend import Entry, Write
+from trainflow.store.backend import Backend, Entry, Write
 from trainflow.store.content import buffer
 from trainflow.store.errors import Hiccup, NotFound, StoreError, os_errors
 from trainflow.store.staging import StagingBackend, is_staged
@@ -20,9 +20,22 @@ class Folder(StagingBackend):
         self.root = Path(path).expanduser().absolute()
         super().__init__(str(self.root))
 
+    def within(self, folder: str) -> Backend:
+        return Folder(self.url_of(folder))
+
     def entries(self, folder: str) -> dict[str, Entry]:
         found = {key: self.stat(key) for key in self._walk(folder) if not is_staged(key)}
         return {key: entry for key, entry in found.items() if entry}
+
+    def folders(self, start: str = "") -> list[str]:
+        with os_errors(self.root):
+            return [entry.name for entry in disk.entries(self.root) if entry.name.startswith(start) and entry.is_dir()]
+
+    def restrict(self, folder: str, mode: int) -> None:
+        with os_errors(path := self.root / folder):
+            disk.make_folder(path)
+            if (present := stat.S_IMODE(path.stat().st_mode)) & 0o077 & ~mode:
+                path.chmod(present & (mode | ~0o077))
 
     def stat(self, key: str) -> Entry | None:
         path = self.root / key

@@ -18,6 +18,7 @@ from trainflow.errors import InputError, TrainflowError, TransientError
 from trainflow.export_check import Check
 from trainflow.records import is_on_record, read_if_there, read_record, write_record
 from trainflow.store.errors import Conflict
+from trainflow.store.owner import TakenOver
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 ARGUMENTS = "-P", "-m", "trainflow.store.job"
 
 _REQUEST, _ANSWER = "request.json", "answer.json"
-_ERRORS = CheckpointGone, TransientError, InputError, Conflict, TrainflowError
+_ERRORS = CheckpointGone, TransientError, TakenOver, InputError, Conflict, TrainflowError
 
 
 def write_request(folder: Path, request: Mapping[str, Any], python: str | None = None) -> list[str]:
@@ -74,7 +75,7 @@ def _upload(request: Mapping[str, Any]) -> dict[str, Any]:
 
     store = RunStore(request["url"], lambda: request["client"])
     checkpoint = Checkpoint.from_json(request["checkpoint"])
-    options = {"force": request["force"], "made_with": request.get("made_with", "")}
+    options = {"force": request["force"], "made_with": request.get("made_with", ""), "owner": request.get("owner")}
     options["check"] = Check.from_json(request["check"]) if request.get("check") else None
     return upload(store, checkpoint.name, checkpoint.step, checkpoint.files, **options).to_json()
 

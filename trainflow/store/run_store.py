@@ -9,24 +9,26 @@ from typing import Any, Self
 
 from trainflow import disk
 from trainflow.errors import InputError
-from trainflow.store.backend import Credentials, Entry
-from trainflow.store.errors import NotFound
+from trainflow.store.backend import Backend, Credentials, Entry
+from trainflow.store.errors import Conflict, NotFound
 from trainflow.store.folder import Folder
 from trainflow.store.manifest import EXPORTS, DamagedRecord, Manifest, decode, encode, escape
+from trainflow.store.owner import Owner, TakenOver, history_key
 from trainflow.store.urls import open_backend
 from trainflow.store.workers import Workers
 
 log = logging.getLogger(__name__)
 
 MANIFESTS, OWNER, SYNCED = "manifests", "owner.json", "synced.json"
+SUMMARY = "summary.json"
 RESERVED = {EXPORTS, MANIFESTS, OWNER, SYNCED}
 
 
 class RunStore:
     """Reads and claims one run's place. `trainflow.store.upload` writes to it."""
 
-    def __init__(self, url: str, credentials: Credentials | None = None) -> None:
-        self.backend = open_backend(url, credentials)
+    def __init__(self, url: str | Backend, credentials: Credentials | None = None) -> None:
+        self.backend = url if isinstance(url, Backend) else open_backend(url, credentials)
         self.url = self.backend.url
 
     @classmethod
@@ -58,23 +60,69 @@ class RunStore:
     def url_of(self, name: str) -> str:
         return self.backend.url_of(escape(name))
 
-    def claim(self, owner: str) -> None:
+    def owner(self) -> Owner | None:
+        """The present one. `owner.json` only says where to start looking, so deleting it frees nothing of a run's."""
+        found = self._owner_at(OWNER)
+        while later := self._owner_at(history_key(found.number + 1 if found else 1, OWNER)):
+            if found and later.number <= found.number:
+                raise DamagedRecord(f"{self.backend.url_of(history_key(found.number + 1, OWNER))} is damaged.")
+            found = later
+        return found
+
+    def claim(self, owner: str) -> Owner:
         """Take the NAME for a run, or confirm that it is that run's."""
-        if (record := self.record(OWNER)) is None:
+        if not (found := self.owner()):
             self.backend.write(OWNER, encode({"owner": owner}), exclusive=True)
-            record = self.record(OWNER)
-        self._require_owner(record, owner)
+            found = self.owner()
+        self._require_owner(found, owner)
+        return found or Owner(owner)
 
     def require_free_for(self, owner: str) -> None:
         """As `claim`, without writing."""
-        self._require_owner(self.record(OWNER), owner)
+        self._require_owner(self.owner(), owner)
 
-    def _require_owner(self, record: dict[str, Any] | None, owner: str) -> None:
-        if record is not None and record.get("owner") != owner:
-            raise InputError(
-                f"{self.url} belongs to another run ({record.get('owner')}; this one is {owner}). Choose another name "
-                f"or store, or launch with --fresh. If the run has only moved, delete {self.backend.url_of(OWNER)}."
+    def record_owner(self, owner: Owner) -> None:
+        """Under its number, unless another has that."""
+        self.backend.write(history_key(owner.number, OWNER), encode(owner.to_json()), exclusive=True)
+
+    def pass_on(self, old: Owner, new: Owner) -> None:
+        """Of any number of processes that try this at once, one succeeds. The others get `Conflict`."""
+        if old.number == 1:
+            self.record_owner(old)
+        self.record_owner(new)
+        if (found := self.owner()) != new:
+            raise Conflict(f"{self.url} has just been taken over by {found}. Nothing was submitted here.")
+        self.backend.write(OWNER, encode(new.to_json()))  # All that the first release reads.
+
+    def summary(self, owner: Owner | None = None) -> dict[str, Any] | None:
+        """What the last owner that has written one said of the run."""
+        owner = owner or self.owner()
+        keys = (history_key(number, SUMMARY) for number in range(owner.number if owner else 0, 0, -1))
+        return next(filter(None, map(self.record, keys)), None)
+
+    def set_aside(self) -> set[str]:
+        """The checkpoints that the run has gone back from."""
+        return set((self.summary() or {}).get("set_aside", ()))
+
+    def _owner_at(self, key: str) -> Owner | None:
+        try:
+            return None if (fields := self.record(key)) is None else Owner.from_json(fields)
+        except (KeyError, TypeError, ValueError):
+            raise DamagedRecord(f"{self.backend.url_of(key)} is damaged, or was not written by trainflow.") from None
+
+    def _require_owner(self, found: Owner | None, owner: str) -> None:
+        if not found or found.owner == owner:
+            return
+        if owner in found.earlier:
+            raise TakenOver(
+                f"{self.url} was taken over by {found}, so this folder neither trains nor publishes. "
+                "To bring the run back, launch it with --take-over."
             )
+        if "@" in owner:
+            way_out = "Choose another name or store, or launch with --fresh. To go on with it here, add --take-over."
+        else:
+            way_out = f"Choose another name or store. If it has only moved, delete {self.backend.url_of(OWNER)}."
+        raise InputError(f"{self.url} belongs to another run ({found.owner}; this one is {owner}). {way_out}")
 
     def published(self) -> dict[str, str]:
         """The name of each upload, with its manifest's tag. This is one listing, however many there are."""
@@ -115,7 +163,9 @@ class RunStore:
         return sorted(filter(None, found), key=lambda one: (one.step, one.is_export, one.published, one.name))
 
     def newest(self) -> Manifest | None:
-        return next(reversed(self.manifests(exports=False)), None)
+        """Of those that are not set aside."""
+        set_aside = self.set_aside()
+        return next((one for one in reversed(self.manifests(exports=False)) if one.name not in set_aside), None)
 
     def manifest_key(self, name: str) -> str:
         return f"{MANIFESTS}/{escape(name)}.json"

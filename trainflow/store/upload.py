@@ -57,16 +57,17 @@ def upload(
     progress: Progress | None = None,
     made_with: str = "",
     check: Check | None = None,
+    owner: str | None = None,
 ) -> Upload:
     """Safe to repeat, to kill, and to run twice at once. `force` sends every file again, over whatever is there.
 
     An export gives the digest of the settings that it was `made_with`, and replaces one that others made.
-    Its `check` goes into the manifest.
+    Its `check` goes into the manifest. With an `owner`, nothing is committed once the run is another's.
     """
     if name in RESERVED:
         raise InputError(f"The store needs the name {name} for itself. Rename that checkpoint.")
     try:
-        result = _upload(store, name, step, files, force, progress, made_with, check)
+        result = _upload(store, name, step, files, force, progress, made_with, check, owner)
     except Overtaken:
         _withdraw_if_untrue(store, name)
         raise
@@ -132,6 +133,7 @@ def _upload(
     progress: Progress | None,
     made_with: str,
     check: Check | None,
+    owner: str | None,
 ) -> Upload:
     sources = _snapshot(store, name, files)
     try:
@@ -161,6 +163,8 @@ def _upload(
         raise SourceChanged(f"Files came or went in {name} during its upload.")
     for source in sources.values():
         source.require_unchanged()
+    if owner:
+        store.require_free_for(owner)  # Hours may have passed since it was claimed.
     if old and force and not old.is_export and not old.same_bytes(manifest):
         store.backend.delete(store.manifest_key(export_name(name)))  # It was made from what we have just replaced.
     manifest = _commit(store, manifest, replace=adding)

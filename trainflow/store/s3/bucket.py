@@ -35,6 +35,12 @@ class Bucket(Backend):
         self._prefix = "".join(f"{folder}/" for folder in folders if folder)
         self._client = Client(bucket, credentials)
 
+    def within(self, folder: str) -> Backend:
+        """It shares this one's connections: a client takes 20 ms to make."""
+        inner = Bucket(self.url_of(folder))
+        inner._client = self._client
+        return inner
+
     @cached_property
     def _abilities(self) -> Abilities:
         return abilities(self._client, self._prefix)
@@ -46,6 +52,10 @@ class Bucket(Backend):
     def entries(self, folder: str) -> dict[str, Entry]:
         listed = self._list(self._prefix + (folder and f"{folder}/"))
         return {item["Key"].removeprefix(self._prefix): Entry(item["Size"], _tag(item)) for item in listed}
+
+    def folders(self, start: str = "") -> list[str]:
+        listed = self._list(self._prefix + start, "CommonPrefixes", Delimiter="/")
+        return [item["Prefix"].removeprefix(self._prefix).removesuffix("/") for item in listed]
 
     def stat(self, key: str) -> Entry | None:
         head = self._head(key)
@@ -214,14 +224,14 @@ class Bucket(Backend):
         except NotFound:
             return None
 
-    def _list(self, prefix: str) -> Iterator[Any]:
-        page = self._client.request("list_objects_v2", Prefix=prefix)
-        yield from page.get("Contents", [])
+    def _list(self, prefix: str, kind: str = "Contents", **options: str) -> Iterator[Any]:
+        page = self._client.request("list_objects_v2", Prefix=prefix, **options)
+        yield from page.get(kind, [])
         while page.get("IsTruncated"):
             page = self._client.request(
-                "list_objects_v2", Prefix=prefix, ContinuationToken=page["NextContinuationToken"]
+                "list_objects_v2", Prefix=prefix, ContinuationToken=page["NextContinuationToken"], **options
             )
-            yield from page.get("Contents", [])
+            yield from page.get(kind, [])
 
 
 _Sent = tuple[list[Sums], Mapping[str, Any] | None]
