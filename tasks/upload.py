@@ -24,11 +24,11 @@ from trainflow.errors import InputError, TrainflowError, TransientError
 from trainflow.export_check import Check, read_check
 from trainflow.lifecycle.keys import upload_key
 from trainflow.store import upload as uploads
+from trainflow.store.damage import is_damaged
 from trainflow.store.errors import Conflict
 from trainflow.store.job import has_answer
 from trainflow.store.manifest import export_name
 from trainflow.store.run_store import RunStore
-from trainflow.store.verify import verify
 
 log = logging.getLogger("trainflow")
 
@@ -46,6 +46,8 @@ class Uploaded(TypedDict):
     size: NotRequired[int]
     level: NotRequired[str]
     """How its bytes were checked."""
+    objects: NotRequired[str]
+    """One tag for all of its objects, by which a listing shows that they are unchanged."""
     sent: NotRequired[int]
     adopted: NotRequired[int]
     """How many files were in the store without a manifest, and proved to be right."""
@@ -191,6 +193,6 @@ def _send_in_job(
     request |= {"made_with": made_with, "check": check and check.to_json(), "owner": destination.owner}
     done = in_job(place, request, resources, secrets)
     # The answer may be old, and a node that lacks this machine's AWS settings may have written elsewhere.
-    if not (manifest := store.manifest(files.name)) or verify(store, manifest):
+    if is_damaged(store, files.name):
         raise TransientError(f"The job reported {store.url_of(files.name)} as uploaded, but it is not whole there.")
     return done

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 def verify(url: str, /, *, deep: bool = False, credentials: CredentialsFlag = None, json: JsonFlag = False) -> int:
     """Check uploads against their manifests. The exit status is 1 if any is not whole.
 
+    Damage is recorded in the store, so that status shows it and the next pretrain or publish mends it.
+
     Parameters
     ----------
     url
@@ -42,19 +44,18 @@ def verify(url: str, /, *, deep: bool = False, credentials: CredentialsFlag = No
 
 
 def _check(store: "RunStore", name: str, deep: bool) -> dict[str, Any]:
+    from trainflow.store.damage import check_upload, read_manifest
+    from trainflow.store.errors import Overtaken
     from trainflow.store.manifest import DamagedRecord
-    from trainflow.store.verify import verify as problems_of
 
     try:
-        manifest = store.manifest(name)
-    except DamagedRecord as error:
+        if not (manifest := read_manifest(store, name)):
+            return {"name": name, "problems": ["its manifest was removed just now"]}
+        with bar(f"Verifying {name}") as report:
+            found = check_upload(store, manifest, deep=deep, progress=report)
+    except (DamagedRecord, Overtaken) as error:
         return {"name": name, "problems": [str(error)]}
-    if not manifest:
-        return {"name": name, "problems": ["its manifest was removed just now"]}
-    with bar(f"Verifying {name}") as report:
-        problems = [
-            f"{file} {problem}" for file, problem in problems_of(store, manifest, deep=deep, progress=report).items()
-        ]
+    problems = [f"{file} {problem}" for file, problem in found.items()]
     facts: dict[str, Any] = {
         "step": manifest.step,
         "files": len(manifest.files),

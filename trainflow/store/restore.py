@@ -11,13 +11,20 @@ from awscrt.checksums import crc64nvme
 
 from trainflow import disk
 from trainflow.checkpoints import Checkpoint, Scanner
-from trainflow.errors import InputError, TransientError
+from trainflow.errors import InputError, TrainflowError, TransientError
 from trainflow.store.content import LocalFile, Part, crc_of
-from trainflow.store.errors import DamagedUpload, Hiccup, NotFound, os_errors, patiently
+from trainflow.store.damage import check_upload
+from trainflow.store.errors import DamagedUpload, Hiccup, StoreError, os_errors, patiently
 from trainflow.store.manifest import Manifest
 from trainflow.store.run_store import RunStore
 from trainflow.store.verify import differing
 from trainflow.store.workers import Progress, Workers
+
+
+class _BadFile(Exception):
+    def __init__(self, file: str, problem: str) -> None:
+        super().__init__(problem)
+        self.file = file
 
 
 def restore(store: RunStore, manifest: Manifest, dest: Path, progress: Progress | None = None) -> bool:
@@ -70,8 +77,7 @@ def _fetched(store: RunStore, manifest: Manifest, dest: Path, progress: Progress
         except OSError:
             pass  # A file system without locks.
         _drop_strays(folder, manifest)
-        with Workers(manifest.size, progress) as workers:
-            workers.files(lambda name: _fetch_file(store, manifest, name, folder / name, workers), manifest.files)
+        _fetch_files(store, manifest, folder, progress)
         yield folder
     finally:
         os.close(lock)
@@ -85,6 +91,18 @@ def _drop_strays(folder: Path, manifest: Manifest) -> None:
                 path.rmdir()
         elif disk.is_symlink(path) or str(path.relative_to(folder)) not in manifest.files:
             path.unlink()
+
+
+def _fetch_files(store: RunStore, manifest: Manifest, folder: Path, progress: Progress | None) -> None:
+    try:
+        with Workers(manifest.size, progress) as workers:
+            workers.files(lambda name: _fetch_file(store, manifest, name, folder / name, workers), manifest.files)
+    except _BadFile as error:
+        with suppress(TrainflowError):  # The caller goes on to another step by the first error.
+            check_upload(store, manifest, suspects=[error.file])
+        raise DamagedUpload(
+            f"{store.backend.url_of(manifest.key(error.file))} {error}. Restore another step."
+        ) from None
 
 
 def _fetch_file(store: RunStore, manifest: Manifest, name: str, path: Path, workers: Workers) -> None:
@@ -106,16 +124,25 @@ def _fetch_file(store: RunStore, manifest: Manifest, name: str, path: Path, work
         if (crc, offset) == (expected, part.start + part.size):
             return
         if (part, crc) in wrong:  # The same wrong bytes twice are not the network's doing.
-            raise DamagedUpload(
-                f"{store.backend.url_of(key)} has other bytes than were uploaded. Restore another step."
-            )
+            raise _BadFile(name, "has other bytes than were uploaded")
         wrong.add((part, crc))
         raise Hiccup(f"{store.backend.url_of(key)} arrived damaged.")
+
+    def download_patiently(part: Part, crc: int) -> None:
+        """Errors are judged here, since `Workers` raises the first that a part met."""
+        try:
+            patiently(lambda: download(part, crc))
+        except StoreError:
+            if not (entry := store.backend.stat(key)):
+                raise _BadFile(name, "is missing though its manifest lists it, so the upload is damaged") from None
+            if entry.size < file.digest.size:  # S3 refuses a range that begins after the object's end.
+                raise _BadFile(name, f"has {entry.size} bytes, not {file.digest.size}") from None
+            raise
 
     def fetch(expected: tuple[Part, int]) -> None:
         part, crc = expected
         if earlier.size < part.start + part.size or crc_of(earlier.chunks(part.start, part.size)) != crc:
-            patiently(lambda: download(part, crc))
+            download_patiently(part, crc)
         workers.advance(part.size)
 
     try:
@@ -124,8 +151,6 @@ def _fetch_file(store: RunStore, manifest: Manifest, name: str, path: Path, work
             os.ftruncate(descriptor, file.digest.size)
             # With its old times, a restored checkpoint has its old fingerprint, and is known to be published.
             os.utime(descriptor, ns=(file.mtime_ns, file.mtime_ns))
-    except NotFound as error:
-        raise DamagedUpload(f"{error} Its manifest lists it, so the upload is damaged. Restore another step.") from None
     finally:
         with os_errors(path):  # A network file system reports a full disk here.
             os.close(descriptor)

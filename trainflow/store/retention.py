@@ -4,16 +4,19 @@ import secrets
 import shutil
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from trainflow import disk
 from trainflow.checkpoints import Checkpoint, CheckpointGone, Scanner
-from trainflow.errors import TrainflowError
+from trainflow.errors import InputError, TrainflowError
 from trainflow.store.content import LocalFile
-from trainflow.store.manifest import escape, export_name
+from trainflow.store.damage import check_upload, read_manifest
+from trainflow.store.errors import Overtaken, SourceChanged
+from trainflow.store.manifest import DamagedRecord, escape, export_name
 from trainflow.store.run_store import RunStore
-from trainflow.store.verify import differing, verify
+from trainflow.store.verify import differing
 
 _ABSENT = "it is not in the store"
 
@@ -30,6 +33,18 @@ class PruneDecision:
     """The bytes that deleting it frees."""
     in_doubt: bool = False
     """It stays only because the store could not be shown to have it."""
+    damaged: str = ""
+    """The name of its upload, or its export's, that the store was found to have no longer whole."""
+    unchecked: bool = False
+    """The store did not answer, or refused to."""
+
+
+class _Doubt(NamedTuple):
+    """Why the store cannot stand in for local files."""
+
+    reason: str
+    damaged: str = ""
+    unchecked: bool = False
 
 
 def kept_by_policy(checkpoints: Sequence[Checkpoint], keep_last: int | None, keep_every: int | None) -> dict[str, str]:
@@ -71,14 +86,17 @@ def prune(
         kept = {one.name: "it has not been looked at yet" for one in checkpoints if one.name not in among} | kept
     decisions = []
     for checkpoint in checkpoints:
-        name, size = checkpoint.name, 0
+        name, size, doubt = checkpoint.name, 0, None
         try:
             reason = kept.get(name)
             if not reason and listed is not None and escape(name) not in listed:
                 reason = _ABSENT
             if not reason:
                 files = checkpoint.files()
-                if not (reason := _doubt(store, name, files)) and checkpoint.files() != files:
+                # A damaged export is mended from its checkpoint.
+                if doubt := _doubt(store, name, files, listed) or _doubt_of_export(store, name, listed):
+                    reason = doubt.reason
+                elif checkpoint.files() != files:
                     reason = "it changed just now"
             if not reason:
                 size = _size(files)
@@ -90,28 +108,42 @@ def prune(
         except OSError as error:
             reason = f"it cannot be deleted: {error}"
         in_doubt = bool(reason) and name not in kept
-        decisions.append(
-            PruneDecision(name, checkpoint.step, not reason, reason or "the store has it whole", size, in_doubt)
-        )
+        decision = PruneDecision(name, checkpoint.step, not reason, reason or "the store has it whole", size, in_doubt)
+        decisions.append(replace(decision, damaged=doubt.damaged, unchecked=doubt.unchecked) if doubt else decision)
     return decisions
 
 
-def _doubt(store: RunStore, name: str, files: Mapping[str, Path]) -> str | None:
-    """Why the store cannot stand in for these files. It is asked now: no record of ours is reason enough to delete."""
+def _doubt(
+    store: RunStore, name: str, files: Mapping[str, Path], listed: Collection[str] | None = None
+) -> _Doubt | None:
+    """The store is asked now: no record of ours is reason enough to delete."""
     try:
-        if not (manifest := store.manifest(name)):
-            return _ABSENT
+        if not (manifest := read_manifest(store, name)):
+            return _Doubt(_ABSENT, damaged=name if listed else "")
         store.require_apart(name, files.items())
         sources = {file: LocalFile.at(path) for file, path in files.items()}
         if others := sorted(sources.keys() - manifest.files.keys()) or differing(manifest, sources):
-            return f"the store does not have this {others[0]}"
-        for file, problem in verify(store, manifest).items():
-            return f"in the store, {file} {problem}"
+            return _Doubt(f"the store does not have this {others[0]}")
+        for file, problem in check_upload(store, manifest).items():
+            return _Doubt(f"in the store, {file} {problem}", damaged=name)
         for source in sources.values():
             source.require_unchanged()
     except TrainflowError as error:
-        return f"the store could not vouch for it: {error}"
+        reason = f"the store could not vouch for it: {error}"
+        if isinstance(error, DamagedRecord):
+            return _Doubt(reason, damaged=name)
+        return _Doubt(reason, unchecked=not isinstance(error, SourceChanged | Overtaken | InputError))
     return None
+
+
+def _doubt_of_export(store: RunStore, checkpoint: str, listed: Collection[str] | None) -> _Doubt | None:
+    name = export_name(checkpoint)
+    if listed is not None and escape(name) not in listed:
+        return None
+    doubt = _doubt(store, name, {}, listed)
+    if not doubt or (listed is None and doubt.reason == _ABSENT):
+        return None
+    return doubt._replace(reason=f"of its export: {doubt.reason}")
 
 
 def _prune_export(store: RunStore, name: str, folder: Path, preview: bool) -> int:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from trainflow import disk
 from trainflow.errors import InputError
@@ -22,6 +22,15 @@ log = logging.getLogger(__name__)
 MANIFESTS, OWNER, SYNCED = "manifests", "owner.json", "synced.json"
 SUMMARY = "summary.json"
 RESERVED = {EXPORTS, MANIFESTS, OWNER, SYNCED}
+
+
+class StoreListing(NamedTuple):
+    """A run's uploads, by their escaped names."""
+
+    tags: dict[str, str]
+    """The tag of each one's manifest."""
+    damaged: set[str]
+    """Those of them that are marked as damaged."""
 
 
 class RunStore:
@@ -126,9 +135,14 @@ class RunStore:
 
     def published(self) -> dict[str, str]:
         """The name of each upload, with its manifest's tag. This is one listing, however many there are."""
+        return self.listing().tags
+
+    def listing(self) -> StoreListing:
+        """As `published`, with the marks that the same listing shows."""
         entries = self.backend.entries(MANIFESTS)
         names = {key.removeprefix(f"{MANIFESTS}/"): entry for key, entry in entries.items() if key.endswith(".json")}
-        return {name.removesuffix(".json"): _version(entry) for name, entry in names.items()}
+        tags = {name.removesuffix(".json"): _version(entry) for name, entry in names.items()}
+        return StoreListing(tags, {name for name in tags if self.mark_key(name) in entries})
 
     def manifest_tag(self, name: str) -> str | None:
         """What `published` gives for this name."""
@@ -169,6 +183,10 @@ class RunStore:
 
     def manifest_key(self, name: str) -> str:
         return f"{MANIFESTS}/{escape(name)}.json"
+
+    def mark_key(self, name: str) -> str:
+        """The first release takes only `.json` for a manifest, and so passes over this."""
+        return f"{MANIFESTS}/{escape(name)}.damaged"
 
     def record(self, key: str) -> dict[str, Any] | None:
         try:

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -13,12 +13,13 @@ from typing import Any
 from trainflow.checkpoints import CheckpointGone
 from trainflow.errors import InputError, TrainflowError
 from trainflow.export_check import Check
-from trainflow.store.backend import Level
+from trainflow.store.backend import Entry, Level
 from trainflow.store.content import LocalFile
+from trainflow.store.damage import check_upload, is_marked, read_manifest, read_mark, remove_mark
 from trainflow.store.errors import Conflict, Overtaken, SourceChanged, StoreError, os_errors
-from trainflow.store.manifest import DamagedRecord, Manifest, StoredFile, encode, escape, export_name
+from trainflow.store.manifest import EXPORTS, DamagedRecord, Manifest, StoredFile, encode, escape, export_name
 from trainflow.store.run_store import RESERVED, RunStore
-from trainflow.store.verify import differing, has_bytes, verify
+from trainflow.store.verify import differing, has_bytes, objects_tag, verify
 from trainflow.store.workers import Progress, Workers
 
 log = logging.getLogger(__name__)
@@ -43,8 +44,10 @@ class Upload:
     """How many files were in the store without a manifest, and proved to be right."""
 
     def to_json(self) -> dict[str, Any]:
-        counts = {"sent": self.sent, "adopted": self.adopted}
-        return {"committed": self.committed, "size": self.manifest.size, "level": str(self.manifest.level), **counts}
+        manifest = self.manifest
+        entries = {manifest.key(name): Entry(file.digest.size, file.tag) for name, file in manifest.files.items()}
+        facts = {"size": manifest.size, "level": str(manifest.level), "objects": objects_tag(entries)}
+        return {"committed": self.committed, **facts, "sent": self.sent, "adopted": self.adopted}
 
 
 def upload(
@@ -61,6 +64,7 @@ def upload(
 ) -> Upload:
     """Safe to repeat, to kill, and to run twice at once. `force` sends every file again, over whatever is there.
 
+    Of a damaged upload, the bad files are sent again. A damaged export is replaced by one that was converted again.
     An export gives the digest of the settings that it was `made_with`, and replaces one that others made.
     Its `check` goes into the manifest. With an `owner`, nothing is committed once the run is another's.
     """
@@ -89,8 +93,8 @@ def standing(store: RunStore, name: str, files: Files, made_with: str = "") -> U
     with suppress(DamagedRecord):
         if (manifest := store.manifest(name)) and manifest.files.keys() == sources.keys():
             untouched = all(manifest.files[file].came_from(source) for file, source in sources.items())
-            if untouched and not _needs_label(manifest, made_with) and not verify(store, manifest):
-                return Upload(manifest, committed=False)
+            if untouched and not _needs_label(manifest, made_with) and not is_marked(store, name):
+                return None if check_upload(store, manifest) else Upload(manifest, committed=False)
     return None
 
 
@@ -136,27 +140,35 @@ def _upload(
     owner: str | None,
 ) -> Upload:
     sources = _snapshot(store, name, files)
+    kept: dict[str, StoredFile] = {}
     try:
-        old = store.manifest(name)
+        old = read_manifest(store, name)
+        was_published = old is not None
     except DamagedRecord as error:
-        if not force:
-            raise Conflict(f"{error} Publish with --force to replace it.") from None
-        old = None
-    is_stale = old is not None and bool(made_with) and old.made_with != made_with
-    if old and is_stale and not force and (old.files.keys() != sources.keys() or differing(old, sources)):
-        log.warning("%s was converted with other settings. Replacing it.", store.url_of(name))
+        old, was_published = None, True
+        if not force and not (kept := _recognized(store, name, sources)):
+            if not name.startswith(f"{EXPORTS}/"):
+                raise Conflict(f"{error} Publish with --force to replace it.") from None
+            force = True
+    problems = check_upload(store, old) if old and not force else {}
+    if old and not force and (reason := _why_replace(old, sources, made_with, is_damaged=bool(problems))):
+        log.warning("%s %s. Replacing it.", store.url_of(name), reason)
         force = True
-    kept = _still_good(store, old, sources) if old and not force else {}
-    if old and kept.keys() >= sources.keys() | old.files.keys() and not _needs_label(old, made_with):
-        return Upload(old, committed=False)
-    # Files that are only added leave the old manifest true until the new one takes its place.
-    adding = old is not None and kept.keys() == old.files.keys()
-    if force or (old and not adding):
+    if old and not force:
+        kept = _still_good(store, old, sources, problems)
+        if kept.keys() >= sources.keys() | old.files.keys() and not _needs_label(old, made_with):
+            return Upload(old, committed=False)
+    # Files that are only added or mended make the old manifest no less true, so it stands until the new one does.
+    if force:
         store.backend.delete(store.manifest_key(name))
 
     missing = {file: source for file, source in sources.items() if file not in kept}
-    sent, adopted = _transfer(store, name, missing, adopt=not force, published=adding or force, progress=progress)
-    now = datetime.now(UTC).isoformat(timespec="seconds")
+    # A mark outlasts its manifest, and an object that has rotted still has the checksum that the store kept of it.
+    mark = None if old and not force else read_mark(store, name)
+    distrusted = missing.keys() if force else {*problems, *(mark.suspects(missing) if mark else ())}
+    sent, adopted = _transfer(store, name, missing, distrusted=distrusted, published=was_published, progress=progress)
+    # A check tells a manifest from the one before by its content, and a mended one may differ in nothing else.
+    now = datetime.now(UTC).isoformat(timespec="microseconds" if was_published else "seconds")
     manifest = Manifest(name, step, store.backend.level, now, {**kept, **adopted, **sent}, made_with, check)
 
     if files().keys() != sources.keys():
@@ -167,7 +179,9 @@ def _upload(
         store.require_free_for(owner)  # Hours may have passed since it was claimed.
     if old and force and not old.is_export and not old.same_bytes(manifest):
         store.backend.delete(store.manifest_key(export_name(name)))  # It was made from what we have just replaced.
-    manifest = _commit(store, manifest, replace=adding)
+    manifest = _commit(store, manifest, replace=was_published and not force)
+    if was_published or mark:
+        remove_mark(store, name)
     for file in old.files.keys() - manifest.files.keys() if old else ():
         store.backend.delete(manifest.key(file))  # Or a plain S3 client would fetch a mix of the two versions.
     return Upload(manifest, True, len(sent), len(adopted))
@@ -189,15 +203,48 @@ def _snapshot(store: RunStore, name: str, files: Files) -> dict[str, LocalFile]:
     return {file: LocalFile.at(path) for file, path in paths.items()}
 
 
-def _still_good(store: RunStore, old: Manifest, sources: Mapping[str, LocalFile]) -> dict[str, StoredFile]:
+def _why_replace(old: Manifest, sources: Mapping[str, LocalFile], made_with: str, *, is_damaged: bool) -> str | None:
+    """Why an export with other bytes takes the place of the published one."""
+    # Where some files are still those that were sent, the others were damaged here, and not converted again.
+    is_new = not any(file in old.files and old.files[file].came_from(source) for file, source in sources.items())
+    if made_with and old.made_with != made_with:
+        reason = "was converted with other settings"
+    elif old.is_export and is_damaged and is_new:
+        reason = "is damaged, and converting it again gave other bytes"
+    else:
+        return None
+    return reason if old.files.keys() != sources.keys() or differing(old, sources) else None
+
+
+def _recognized(store: RunStore, name: str, sources: Mapping[str, LocalFile]) -> dict[str, StoredFile]:
+    """The objects behind a manifest that cannot be read, if all are these files. Only that shows whose it was."""
+    entries = store.backend.entries(escape(name))
+    files = {key: file for file in sources if (key := escape(f"{name}/{file}")) in entries}
+
+    def recognize(key: str) -> StoredFile | None:
+        source, entry = sources[files[key]], entries[key]
+        if entry.size == source.size and store.backend.holds(key, digest := source.digest(workers), workers):
+            return StoredFile.of(source, digest, entry.tag)
+        return None
+
+    with Workers() as workers:
+        found = {file: one for file, one in zip(files.values(), workers.files(recognize, files), strict=True) if one}
+    return found if len(found) == len(entries) else {}
+
+
+def _still_good(
+    store: RunStore, old: Manifest, sources: Mapping[str, LocalFile], problems: Mapping[str, str]
+) -> dict[str, StoredFile]:
     """The published files that need no upload. A checkpoint may have gained files since, or lost some, but not both."""
     added, lost = sorted(sources.keys() - old.files.keys()), old.files.keys() - sources.keys()
     if different := differing(old, sources) or (lost and added):
         raise _conflict(store, old.name, different[0])
-    problems = verify(store, old)
     for file, problem in problems.items():
         if file in lost:
-            raise StoreError(f"{store.url_of(old.name)}/{file} {problem}, and is no longer here to be sent again.")
+            raise Conflict(
+                f"{store.url_of(old.name)}/{file} {problem}, and is no longer here to be sent again. "
+                "Publish with --force to keep only what is here."
+            )
         log.warning("%s/%s %s. Sending it again.", store.url_of(old.name), file, problem)
     return {file: stored for file, stored in old.files.items() if file not in problems}
 
@@ -207,11 +254,11 @@ def _transfer(
     name: str,
     sources: Mapping[str, LocalFile],
     *,
-    adopt: bool,
+    distrusted: Collection[str],
     published: bool,
     progress: Progress | None,
 ) -> tuple[dict[str, StoredFile], dict[str, StoredFile]]:
-    """Get each file into the store. Returns those that were sent, and those that were there."""
+    """Get each file into the store. Returns those sent, and those adopted, which none of the `distrusted` is."""
     backend = store.backend
     entries = backend.entries(escape(name))
     # A checksum that the store keeps but never checked is only the uploader's word.
@@ -221,7 +268,7 @@ def _transfer(
 
     def transfer(file: str) -> None:
         source, key = sources[file], escape(f"{name}/{file}")
-        if (entry := entries.get(key)) and adopt:
+        if (entry := entries.get(key)) and file not in distrusted:
             if entry.size == source.size:
                 digest = source.digest(workers)
                 if has_bytes(backend, key, digest, workers) if trusted else backend.holds(key, digest, workers):
@@ -256,8 +303,9 @@ def _commit(store: RunStore, manifest: Manifest, *, replace: bool) -> Manifest:
 
 def _withdraw_if_untrue(store: RunStore, name: str) -> None:
     """Two uploads of different content may have written over each other's files. Both look, after they have written."""
-    if (standing := store.manifest(name)) and verify(store, standing):
-        store.backend.delete(store.manifest_key(name))
+    with suppress(DamagedRecord):
+        if (standing := store.manifest(name)) and verify(store, standing):
+            store.backend.delete(store.manifest_key(name))
 
 
 def _tidy(store: RunStore, name: str) -> None:

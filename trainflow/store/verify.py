@@ -1,21 +1,30 @@
 """Does the store have what a manifest lists, and is that what we have here?"""
 
-from collections.abc import Mapping
+import hashlib
+import json
+from collections.abc import Collection, Mapping
 
 from trainflow.store.backend import Backend, Entry
 from trainflow.store.content import Digest, LocalFile
+from trainflow.store.errors import NotFound
 from trainflow.store.manifest import Manifest, escape
 from trainflow.store.run_store import RunStore
 from trainflow.store.workers import Progress, Workers
 
 
 def verify(
-    store: RunStore, manifest: Manifest, *, deep: bool = False, progress: Progress | None = None
+    store: RunStore,
+    manifest: Manifest,
+    *,
+    deep: bool = False,
+    in_full: Collection[str] = (),
+    progress: Progress | None = None,
 ) -> dict[str, str]:
     """What is wrong with each file that is not whole.
 
     Unless `deep`, an object that still has the tag that it was checked under counts as whole, which takes one listing
-    for all of them. Only `deep` finds damage that the store itself knows nothing of.
+    for all of them. Only `deep` finds damage that the store itself knows nothing of. The files `in_full` are
+    read as `deep` reads all.
     """
     backend = store.backend
     entries = backend.entries(escape(manifest.name))
@@ -23,19 +32,33 @@ def verify(
     def problem(name: str) -> str | None:
         key, file = manifest.key(name), manifest.files[name]
         entry = entries.get(key)
-        if not deep and file.tag and entry == Entry(file.digest.size, file.tag):
+        must_read = deep or name in in_full
+        if not must_read and file.tag and entry == Entry(file.digest.size, file.tag):
             workers.advance(file.digest.size)
             return None
         if not (entry := backend.stat(key)):
             return "is missing"
         if entry.size != file.digest.size:
             return f"has {entry.size} bytes, not {file.digest.size}"
-        whole = backend.holds(key, file.digest, workers) if deep else has_bytes(backend, key, file.digest, workers)
+        try:
+            if must_read:
+                whole = backend.holds(key, file.digest, workers)
+            else:
+                whole = has_bytes(backend, key, file.digest, workers)
+        except NotFound:
+            return "is missing"
         return None if whole else "has other bytes than were uploaded"
 
     with Workers(manifest.size, progress) as workers:
         problems = workers.files(problem, manifest.files)
     return {name: found for name, found in zip(manifest.files, problems, strict=True) if found}
+
+
+def objects_tag(entries: Mapping[str, Entry]) -> str:
+    """One tag for all of an upload's objects, so that a listing alone shows them unchanged. Empty if one has none."""
+    if not all(entry.tag for entry in entries.values()):
+        return ""
+    return hashlib.sha256(json.dumps(sorted(entries.items())).encode()).hexdigest()[:16]
 
 
 def has_bytes(backend: Backend, key: str, digest: Digest, workers: Workers) -> bool:
