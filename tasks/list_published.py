@@ -6,6 +6,7 @@ from prefect.cache_policies import NO_CACHE
 from tasks.credentials import Destination
 from tasks.policy.retries import with_backoff
 from trainflow.lifecycle.inventory import Extent, Inventory
+from trainflow.lifecycle.notices import warn_of_damage
 
 
 @task(
@@ -16,7 +17,8 @@ from trainflow.lifecycle.inventory import Extent, Inventory
     **with_backoff(lambda arguments: arguments["destination"].store.retries),
 )
 def list_published(destination: Destination, inventory: Inventory, extent: Extent = Extent.ALL) -> None:
-    """Claim the run's NAME in the store, and read its manifests into the inventory."""
+    """Claim the run's NAME in the store, read its manifests into the inventory, and check the newest upload."""
     store = destination.open()
     store.claim(destination.owner)
-    inventory.read_store(store, extent)
+    inventory.read_store(store, extent, check_newest=True)
+    warn_of_damage(inventory)

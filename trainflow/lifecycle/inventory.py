@@ -5,8 +5,9 @@ did. `pretrain`, `publish`, `evaluate`, `prune` and `status` all decide from thi
 """
 
 import logging
+import re
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
@@ -24,9 +25,12 @@ from trainflow.lifecycle.folder import CheckpointFolder
 from trainflow.lifecycle.own_tasks import own_tasks_of
 from trainflow.records import read_if_there, write_record
 from trainflow.runs.run import Run
-from trainflow.store.manifest import DamagedRecord, Manifest, escape, export_name
+from trainflow.store.damage import is_damaged, read_manifest
+from trainflow.store.errors import Overtaken
+from trainflow.store.manifest import EXPORTS, DamagedRecord, Manifest, escape, export_name
 from trainflow.store.run_store import RunStore
 from trainflow.store.upload import written_before
+from trainflow.store.verify import objects_tag
 from trainflow.store.workers import Workers
 
 log = logging.getLogger(__name__)
@@ -39,6 +43,8 @@ class InStore(StrEnum):
     YES = "yes"
     CHANGED = "changed"
     """It has the name, but the checkpoint here has changed since, or the settings that make the export have."""
+    DAMAGED = "damaged"
+    """It was uploaded, and has since been found not to be whole."""
 
 
 class Extent(Enum):
@@ -94,6 +100,8 @@ class Inventory:
         self.scores = {(score.evaluation, score.checkpoint.name): score for score in scores}
         self.tags: dict[str, str] = {}
         """The tag of each manifest in the store."""
+        self.damaged: set[str] = set()
+        """Those of the `tags` whose uploads are not whole."""
         self.knows_store = False
         self.own_tasks = list(own_tasks_of(folder.run)) if folder.run else []
         """The names of the user's tasks that each export is to have."""
@@ -103,9 +111,11 @@ class Inventory:
         self._places: dict[str, int] = {}
         lost = {path.stem: read_if_there(path) for path in disk.glob(folder.work_dir / "lost", "*.json")}
         self._lost = {name: record["step"] for name, record in lost.items() if record}
+        self._found_whole: dict[str, tuple[str, str]] = {}
+        """The tags of the manifest and of the objects, of each upload that a check here has passed."""
         self._ended = False
         self._warned: set[str] = set()
-        self._changing = threading.Lock()
+        self._changing = threading.RLock()
         """Held to change a fingerprint, or to note what the store has of one: a listing runs beside the scans."""
 
     @classmethod
@@ -181,9 +191,12 @@ class Inventory:
                 # Nothing else is left of it, and a later flow has to count it as this one did.
                 write_record(self.folder.work_dir / "lost" / f"{name}.json", {"step": state.id.step})
 
-    def read_store(self, store: RunStore, extent: Extent = Extent.ALL) -> None:
-        """Look at the store, after a `scan`."""
-        self.tags = store.published() | self.tags
+    def read_store(self, store: RunStore, extent: Extent = Extent.ALL, *, check_newest: bool = False) -> None:
+        """Look at the store, after a `scan`. With `check_newest`, the newest upload's objects are listed too."""
+        listing = store.listing()
+        with self._changing:
+            self.tags = listing.tags | self.tags
+            self.damaged |= {name for name in listing.damaged if self.tags[name] == listing.tags[name]}
         local = self.local()
         if extent is Extent.NEWEST_UPLOADED:
             for state in reversed(local):
@@ -196,19 +209,59 @@ class Inventory:
         has_uploaded = any(state.uploaded is InStore.YES for state in local)
         if extent is Extent.ALL or (extent is Extent.NEWEST_UPLOADED and not has_uploaded):
             others = self.tags.keys() - {escape(state.name) for state in local}
-            for manifest in store.manifests(exports=False, among=others):
-                self._add_stored(manifest)
+            with Workers() as workers:
+                workers.files(lambda name: self._read_stored(name, store), (one for one in others if "/" not in one))
+        if check_newest:
+            self._check_newest(store, listing.tags, listing.tags)
         self.knows_store = True
+        self.changes += 1
+
+    def recheck(self, store: RunStore) -> None:
+        """Take in the damage that others have marked, and check the newest upload. Any thread may call it.
+
+        That is three listings while all is well. It raises the store's errors, and takes none of them for damage.
+        """
+        if not self.knows_store:
+            return
+        known = self.tags.copy()  # Before the listing, or an upload that ends in between would seem to have vanished.
+        listing = store.listing()
+        local = {name for state in self.local() for name in _upload_names(state)}
+        # The manifest of one that is not current goes while a task replaces it.
+        vanished = {name for state in self.local() for name in _current_uploads(state)} - listing.tags.keys()
+        for name in (listing.damaged | vanished) & known.keys():
+            self.add_damage(name, known[name], store)
+        # Those that are here are settled by their upload.
+        for name in (self.damaged & listing.tags.keys()) - listing.damaged - local:
+            with suppress(Overtaken):
+                if not is_damaged(store, name) and (state := self._state_of(name)):
+                    self.add_upload(state.name, listing.tags[name], of_export=name != escape(state.name))
+        self._check_newest(store, known, listing.tags)
+
+    def add_damage(self, name: str, tag: str | None, store: RunStore) -> None:
+        """The upload of this escaped name was found damaged while it had this tag. A later one stands."""
+        if name in self.damaged or not tag or not (state := self._state_of(name)):
+            return
+        must_convert = name != escape(state.name) and self._cannot_mend_export(state, store)
+        with self._changing:
+            if self.tags.get(name) != tag:
+                return
+            if must_convert:
+                state.export, state.must_convert = None, True
+            self.damaged.add(name)
+            self._show_damage(state)
         self.changes += 1
 
     def add_upload(self, name: str, tag: str, *, of_export: bool = False, is_current: bool = True) -> None:
         """A task has uploaded a checkpoint, or its export. It `is_current` unless the files have changed since."""
         state = self.checkpoints[name]
-        self.tags[escape(export_name(name) if of_export else name)] = tag
-        if is_current and of_export:
-            self._note_export(state, InStore.YES)
-        elif is_current:
-            state.uploaded = InStore.YES
+        key = escape(export_name(name) if of_export else name)
+        with self._changing:
+            self.tags[key] = tag
+            self.damaged.discard(key)
+            if is_current and of_export:
+                self._note_export(state, InStore.YES)
+            elif is_current:
+                state.uploaded = InStore.YES
         self.changes += 1
 
     def add_export(self, name: str, export: Path) -> None:
@@ -280,18 +333,26 @@ class Inventory:
             if settings := self.folder.convert:
                 state.export = keys.standing_export(self.recall, state.name, fingerprint, settings)
             self.changes += 1
+        self._show_damage(state)
         self.add_local(state)
 
-    def _add_stored(self, manifest: Manifest) -> None:
-        saved = max(file.mtime_ns for file in manifest.files.values()) / 1e9
-        new = CheckpointState(CheckpointId(manifest.name, manifest.step), self.folder.work_dir, saved)
-        if not (state := self.checkpoints.setdefault(manifest.name, new)).local:
+    def _read_stored(self, name: str, store: RunStore) -> None:
+        if manifest := self._manifest(name, store):
+            saved = max(file.mtime_ns for file in manifest.files.values()) / 1e9
+            new = CheckpointState(CheckpointId(manifest.name, manifest.step), self.folder.work_dir, saved)
+        elif name in self.damaged:
+            new = CheckpointState(CheckpointId(name, _step_in(name)), self.folder.work_dir)
+        else:
+            return
+        if not (state := self.checkpoints.setdefault(new.name, new)).local:
             self._note_only_stored(state)
 
     def _note_only_stored(self, state: CheckpointState) -> None:
-        state.uploaded = InStore.YES
-        if self.export_tag(state.name):
-            self._note_export(state, InStore.YES)
+        with self._changing:
+            state.uploaded = InStore.YES
+            if self.export_tag(state.name):
+                self._note_export(state, InStore.YES)
+            self._show_damage(state)
 
     def _compare(self, state: CheckpointState, store: RunStore) -> None:
         """Learn whether what the store lists under a local checkpoint's name is that checkpoint, and its export."""
@@ -300,18 +361,21 @@ class Inventory:
             return
         if tag := self.tags.get(escape(state.name)):
             if not self.recall:
-                with suppress(DamagedRecord):  # It is then not uploaded, and the others are judged all the same.
-                    if manifest := store.manifest(state.name):
-                        uploaded = InStore.YES if _holds(manifest, checkpoint) else InStore.CHANGED
+                if manifest := self._manifest(state.name, store):
+                    uploaded = InStore.YES if _holds(manifest, checkpoint) else InStore.CHANGED
             elif self._upload_result(state, state.name).get("tag") == tag:
                 uploaded = InStore.YES
         if self.export_tag(state.name):
             export_uploaded = InStore.YES if self._is_export_current(state, store) else InStore.CHANGED
+        must_convert = escape(export_name(state.name)) in self.damaged and self._cannot_mend_export(state, store)
         with self._changing:
+            if must_convert:
+                state.export, state.must_convert = None, True
             if state.local and state.fingerprint == fingerprint:
                 state.uploaded = uploaded or state.uploaded
                 if export_uploaded:
                     self._note_export(state, export_uploaded)
+            self._show_damage(state)
 
     def _is_export_current(self, state: CheckpointState, store: RunStore) -> bool:
         if not (settings := self.folder.convert):
@@ -321,11 +385,7 @@ class Inventory:
             return result["made_with"] == keys.made_with(settings)
         if self.recall and escape(state.name) not in self.tags:
             return False  # It may be of an earlier save under this name.
-        try:
-            manifest = store.manifest(export_name(state.name))
-        except DamagedRecord:
-            return False  # Its upload will say so.
-        if not manifest:
+        if not (manifest := self._manifest(export_name(state.name), store)):
             return False
         state.check = manifest.check or Check.from_json(None)
         if manifest.made_with:
@@ -347,6 +407,72 @@ class Inventory:
     def _note_export(self, state: CheckpointState, in_store: InStore) -> None:
         state.own_tasks_done = {task for task in self.own_tasks if self.has_had(state.name, task)}
         state.export_uploaded = in_store
+
+    def _manifest(self, name: str, store: RunStore) -> Manifest | None:
+        """One that cannot be read is damage, and the others are judged all the same."""
+        try:
+            return store.manifest(name) if escape(name) in self.damaged else read_manifest(store, name)
+        except DamagedRecord:
+            self.damaged.add(escape(name))
+            return None
+
+    def _state_of(self, upload: str) -> CheckpointState | None:
+        name = upload.removeprefix(f"{EXPORTS}/")
+        return self.checkpoints.get(name) or next((one for one in self.all() if escape(one.name) == name), None)
+
+    def _show_damage(self, state: CheckpointState) -> None:
+        own, export = _upload_names(state)
+        with self._changing:
+            if own in self.damaged:
+                state.uploaded = InStore.DAMAGED
+            if export in self.damaged:
+                state.export_uploaded = InStore.DAMAGED
+
+    def _cannot_mend_export(self, state: CheckpointState, store: RunStore) -> bool:
+        """Whether there is an export here that is not the one that was sent, and so may be damaged as well."""
+        if not (export := state.export):
+            return False
+        with suppress(DamagedRecord, CheckpointGone, OSError):
+            if manifest := store.manifest(export_name(state.name)):
+                here = Checkpoint(state.name, 0, export, "export")
+                return here.files().keys() != manifest.files.keys() or not _holds(manifest, here)
+        return True
+
+    def _check_newest(self, store: RunStore, known: Mapping[str, str], listed: Mapping[str, str]) -> None:
+        """`known` has the tags of manifests as they were before the store `listed` them."""
+        for state in reversed(self.in_use()):
+            if state.uploaded is InStore.YES and escape(state.name) in known:
+                for name in _current_uploads(state) & known.keys():
+                    with suppress(Overtaken):
+                        if not self._is_whole(state, name, listed.get(name, ""), store):
+                            self.add_damage(name, known[name], store)
+                return
+
+    def _is_whole(self, state: CheckpointState, name: str, tag: str, store: RunStore) -> bool:
+        """A store that another tool has copied has new tags, and a check then reads it. Once is enough for that."""
+        objects, result = objects_tag(store.backend.entries(name)), self._upload_result(state, name)
+        if objects and (tag, objects) in [self._found_whole.get(name), (result.get("tag"), result.get("objects"))]:
+            return True
+        if is_damaged(store, name):
+            return False
+        self._found_whole[name] = tag, objects
+        return True
+
+
+def _upload_names(state: CheckpointState) -> tuple[str, str]:
+    """Its own and its export's, as the store lists them."""
+    return escape(state.name), escape(export_name(state.name))
+
+
+def _current_uploads(state: CheckpointState) -> set[str]:
+    standing = zip(_upload_names(state), (state.uploaded, state.export_uploaded), strict=True)
+    return {name for name, in_store in standing if in_store is InStore.YES}
+
+
+def _step_in(name: str) -> int:
+    """For a checkpoint of which nothing else can be read. 0 where the name leaves a doubt."""
+    numbers = re.findall(r"\d+", name)
+    return int(numbers[0]) if len(numbers) == 1 else 0
 
 
 def _oldest_first(states: Iterable[CheckpointState]) -> list[CheckpointState]:

@@ -17,6 +17,7 @@ from trainflow.lifecycle.inventory import InStore, Inventory
 from trainflow.lifecycle.training_jobs import TrainingJob
 from trainflow.lifecycle.unseen import unseen_saves
 from trainflow.runs.training import remedy
+from trainflow.store.manifest import escape, export_name
 
 _BEHIND = 3
 """Checkpoints that wait for their upload."""
@@ -34,6 +35,27 @@ class Notice:
     occasion: str
     """Tells it from other notices of its kind."""
     text: str
+
+
+def warn_of_damage(inventory: Inventory, failures: Mapping[Need, Failure] | None = None) -> dict[str, str]:
+    """Warn once of each damaged upload that nothing here can mend. Returns what was said, by the upload's name."""
+    if not inventory.damaged:
+        return {}
+    folder, mendable = inventory.folder, set[str]()
+    for state in inventory.local():
+        sends = {TaskName.UPLOAD: state.name}
+        if folder.convert:
+            sends[TaskName.UPLOAD_EXPORT] = export_name(state.name)
+        for task, name in sends.items():
+            failure = (failures or {}).get(Need(task, folder.path, state.name))
+            if not (failure and failure.needs_a_person):
+                mendable.add(escape(name))
+    said = {}
+    for name in sorted(inventory.damaged - mendable):
+        url = inventory.url_of(name)
+        said[name] = f"{url} is damaged, and there is no good copy here to mend it from. See: trainflow verify {url}"
+        inventory.warn_once(said[name])
+    return said
 
 
 class Notices:
@@ -54,6 +76,7 @@ class Notices:
             *self._of_job(),
             *self._of_delays(waiting),
             *self._of_uploads(failures),
+            *self._of_damage(failures),
             *self._of_disk(),
             *self._of_weights(),
         ]
@@ -117,12 +140,17 @@ class Notices:
             self._backlog = {state.name for state in local}  # What a flow finds at its start has not fallen behind.
         waiting = [state.name for state in local if state.uploaded is not InStore.YES]
         failed = (failures.get(Need(TaskName.UPLOAD, run.folder, name)) for name in waiting)
+        late = {state.name for state in local if state.uploaded in {InStore.NO, InStore.CHANGED}} - self._backlog
         if not waiting:
             self._behind_since = None
-        elif any(one and one.problem for one in failed) or len(set(waiting) - self._backlog) >= _BEHIND:
+        elif any(one and one.problem for one in failed) or len(late) >= _BEHIND:
             self._behind_since = self._behind_since or waiting[0]
             text = f"Uploads of {run.name} are falling behind. Not in the store: {', '.join(waiting[:10])}."
             yield Notice("uploads-behind", self._behind_since, text)
+
+    def _of_damage(self, failures: Mapping[Need, Failure]) -> Iterator[Notice]:
+        for name, text in warn_of_damage(self._inventory, failures).items():
+            yield Notice("damaged", f"{name} {self._inventory.tags[name]}", text)
 
     def _of_weights(self) -> Iterator[Notice]:
         """Searching costs more than a scan, so it is done less and less often, up to every two minutes."""

@@ -89,6 +89,10 @@ class PublishSummary:
             return "failed", str(error)
         if force:
             return "publishing", "forced"
+        if state.uploaded is InStore.DAMAGED:
+            return "publishing", "its copy in the store is damaged"
+        if is_uploaded and state.export_uploaded is InStore.DAMAGED:
+            return "publishing", "its export in the store is damaged"
         if is_uploaded and state.export_uploaded is InStore.CHANGED:
             return "publishing", "its export in the store is not known to have these settings"
         if is_uploaded:

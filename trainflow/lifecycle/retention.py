@@ -5,13 +5,14 @@ from collections.abc import Collection
 from trainflow.evaluations.scores import Score, best_of, read_scores
 from trainflow.jobs.watch import Phase, observe
 from trainflow.lifecycle.due import Need, TaskName
-from trainflow.lifecycle.inventory import Inventory
+from trainflow.lifecycle.inventory import InStore, Inventory
 from trainflow.lifecycle.keys import Recall
 from trainflow.lifecycle.needs import Goal, Scoring, checkpoint_needs
 from trainflow.lifecycle.own_tasks import own_tasks_of
 from trainflow.runs.ownership import require_original, require_own_checkpoint_dir
 from trainflow.runs.run import Run, pair_folders
 from trainflow.store import retention
+from trainflow.store.manifest import escape
 from trainflow.store.run_store import RunStore
 
 _READING = "an evaluation is reading it"
@@ -43,17 +44,32 @@ def prune_run(
     require_own_checkpoint_dir(run)
     store.require_free_for(run.identity.owner)
     candidates = beyond_policy(run, inventory)
-    return retention.prune(
+    tags = inventory.tags.copy()
+    decisions = retention.prune(
         inventory.scanner,
         store,
         keep_last=settings.keep_last,
         keep_every=settings.keep_every,
-        needed=_needed(run, inventory, candidates),
+        needed=_needed(run, inventory, candidates) | _damaged(inventory),
         among=candidates,
         listed=inventory.tags,
         exports=run.folder / "exports",
         preview=preview,
     )
+    for name in (escape(decision.damaged) for decision in decisions if decision.damaged):
+        inventory.add_damage(name, tags.get(name), store)
+    return decisions
+
+
+def _damaged(inventory: Inventory) -> dict[str, str]:
+    """The reason for each that has yet to be mended from here."""
+    reasons = {}
+    for state in inventory.local():
+        if state.uploaded is InStore.DAMAGED:
+            reasons[state.name] = "the store could not vouch for it: its copy there is damaged"
+        elif state.export_uploaded is InStore.DAMAGED:
+            reasons[state.name] = "its export in the store is damaged"
+    return reasons
 
 
 def _needed(run: Run, inventory: Inventory, candidates: set[str]) -> dict[str, str]:
