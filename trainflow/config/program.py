@@ -7,8 +7,8 @@ from typing import Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from trainflow.config.fields import Arguments, Command, LocalPath, Section, Size
+from trainflow.secret_values import is_refused_name
 
-_SECRET = re.compile(r"SECRET|PASSWORD|API_?KEY|ACCESS_KEY|(HF|HUB|SESSION|ACCESS|AUTH|API|GH)_TOKEN$", re.IGNORECASE)
 _SHELLS = {"sh", "bash", "dash", "zsh"}
 
 
@@ -39,7 +39,7 @@ class Program(Section):
         for name, value in env.items():
             if not re.fullmatch(r"[A-Za-z_]\w*", name) or "\0" in value:
                 raise ValueError(f"{name!r} cannot be an environment variable. Use letters, digits and _.")
-            if _SECRET.search(name) and not name.upper().endswith(("_FILE", "_PATH")):
+            if is_refused_name(name):
                 raise ValueError(
                     f"{name} looks like a secret, and the config is copied to the store. "
                     "Export it in the shell or worker that launches: the job inherits it."

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from trainflow.jobs.culprit import Cause
 from trainflow.node.tracebacks import START, tracebacks
+from trainflow.secret_values import SHORTEST_MASKED, is_secret, is_suspect_name
 
 LINES_READ = 300
 _LINES_KEPT = 20
@@ -44,7 +45,6 @@ _STEP = re.compile(
     r"(?<![\w/])(?<!per )(?:global_)?(?:step|iter|iteration)[\s:='\"\[-]{0,12}(\d{1,15})(?!\d|\.\d)|(\d{1,15})/\d+ \[",
     re.IGNORECASE,
 )
-_SECRET = re.compile(r"SECRET|PASSW|CREDENTIAL|(^|_)(PASS|JWT|AUTH)$|KEY$|TOKEN$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def last_step(log: str) -> int | None:
 def without_secrets(text: str, environment: Mapping[str, str]) -> str:
     """An error goes on into records and notifications, and may quote a variable or a URL."""
     for name, value in environment.items():
-        if len(value) >= 6 and _SECRET.search(name):
+        if len(value) >= SHORTEST_MASKED and (is_suspect_name(name) or is_secret(name, value)):
             text = text.replace(value, f"${name}")
     return re.sub(
         r"(?<=://)[^/\s@]+@|(?<=[?&])[\w-]*(signature|token|key|sig)=[^&\s]+", "***", text, flags=re.IGNORECASE

@@ -5,14 +5,16 @@ from collections.abc import Iterator
 
 from trainflow.sbatch.notes import Fate, ScriptNotes
 from trainflow.sbatch.tokens import ShellSyntaxError, tokens
-
-_SECRET_NAME = re.compile(
-    r"SECRET|PASSWORD|PASSWD|API_?KEY|ACCESS_KEY|PRIVATE_KEY|WEBHOOK|(^|_)(PASS|PAT|PW)$"
-    r"|(WANDB|COMET|OPENAI|HF|AUTH|ACCOUNT|STORAGE|LICENSE)_KEY$"
-    r"|(^|_)(HF|HUB|HUGGINGFACE|WANDB|GH|GITHUB|GITLAB|SLACK|BOT|API|AUTH|ACCESS|SESSION)_TOKEN(_|$)"
+from trainflow.secret_values import (
+    DOUBTFUL_NAME,
+    HF_TOKEN,
+    URL_PASSWORD,
+    WANDB_LOGIN,
+    is_secret_name,
+    looks_like_a_credential,
+    variable_for,
 )
-_DOUBTFUL_NAME = re.compile(r"(^|_)(TOKEN(_|$)|KEY$)")  # As often a tokenizer's, or a dictionary's.
-_NO_SECRET_NAME = re.compile(r"_(FILE|PATH|DIR)$|(^|_)(EOS|BOS|EOD|PAD|UNK|SEP|CLS|MASK|START|END|STOP|PER|MULTI)_")
+
 _VALUE = re.compile(
     r"""(?P<value>\\"[^"\n]*\\"|"[^"\n]*"|'[^'\n]*'|\$\{[^}\n]*\}|(?:\\[^\s"']|(?!\$\()[^\s"'`;&|()<>\\])+)"""
 )
@@ -32,15 +34,14 @@ _FROM_ELSEWHERE = re.compile(
 )
 _ARGUMENTS = r"(?:[^\n;&|]|\\\n){0,500}?[ \t]"
 _BY_THEIR_LOOK = {
-    "WANDB_API_KEY": r"wandb(?:[ \t]+login[ \t]+(?:--\S+[ \t]+)*[\"']?|\.login\((?:key=)?\\?[\"'])"
-    r"(?P<value>\w[\w-]{15,})",
+    "WANDB_API_KEY": WANDB_LOGIN,
     "CURL_PASSWORD": rf"\bcurl\b{_ARGUMENTS}(?:-[a-zA-Z]*[uU]|--(?:proxy-)?user)[ \t=]*[\"']?[^\s:]+:"
     r"(?P<value>[^\s\"'`$;&|)][^\s\"';|)]*)",
     "LOGIN_PASSWORD": rf"\b(?:sshpass|(?:docker|podman) login(?:{_ARGUMENTS})??)[ \t]*-p[ \t]*(?![\"']?[$`])"
     + _VALUE.pattern,
     "LOGIN_TOKEN": rf"[ \t]login{_ARGUMENTS}--(?:token|key)(?:=|{_GAP})(?![\"']?[$`]){_VALUE.pattern}",
-    "HF_TOKEN": r"\b(?P<value>hf_[A-Za-z0-9]{30,})",
-    "PASSWORD": r"://[^\s/:@]*:(?P<value>[^\s/@$][^\s/@]*)@",
+    "HF_TOKEN": HF_TOKEN,
+    "PASSWORD": URL_PASSWORD,
     "TOKEN": r"(?:Bearer[ \t]+|hooks\.slack\.com/|\b(?=gh[pousr]_|github_pat_|glpat-|sk-|xox[bp]-|AKIA))"
     r"(?P<value>[\w./+=-]{20,})",
     "PRIVATE_KEY": r"(?P<value>-----BEGIN [A-Z ]*PRIVATE KEY-----[\w\s+/=:,\\]*(-----END [A-Z ]*-----)?)",
@@ -48,8 +49,8 @@ _BY_THEIR_LOOK = {
 
 
 def is_secret(name: str) -> bool:
-    name = _variable_for(name)
-    return bool(_SECRET_NAME.search(name)) and not _NO_SECRET_NAME.search(name)
+    """In a script only the name can tell, since the value may come from anywhere."""
+    return is_secret_name(name)
 
 
 def redacted(text: str, notes: ScriptNotes) -> str:
@@ -72,7 +73,7 @@ def _by_their_names(text: str) -> Iterator[tuple[tuple[int, int], str]]:
     documents = _documents(text)
     names = {setting["name"] for setting in settings}
     sure = set(filter(is_secret, names))
-    doubtful = {name for name in names if _DOUBTFUL_NAME.search(_variable_for(name))}
+    doubtful = {name for name in names if DOUBTFUL_NAME.search(variable_for(name))}
     for _ in range(4):  # As in K=abc, and then WANDB_API_KEY=$K.
         suspects, were_sure = sure | doubtful, set(sure)
         for setting in (one for one in settings if one["name"] in suspects):
@@ -88,17 +89,11 @@ def _by_their_names(text: str) -> Iterator[tuple[tuple[int, int], str]]:
             if value[0][0] != "'" and (re.search(r"\$\(|`", bare) or text.startswith(("$(", "`"), end)):
                 # As in local-$(cat FILE).
                 bare, is_sure = re.split(r"\$\(|`", bare)[0], False
-            if is_sure or _looks_like_a_credential(bare):
+            if is_sure or looks_like_a_credential(bare):
                 # In JSON or in a call of Python's, the quotes are not the shell's.
                 keeps_quotes = setting.re is _ENTRY or text.endswith(("(", ", "), 0, setting.start())
                 quotes = value[0].index(bare) if keeps_quotes else 0
-                yield (start + quotes, end - quotes), _variable_for(setting["name"])
-
-
-def _looks_like_a_credential(value: str) -> bool:
-    is_path_or_text = re.search(r"^[/.~]|^\$\{?\w+\}?/|://|\.[a-z]{1,7}$|[\s<\[]", value)
-    is_random = len(re.findall(r"\d[A-Za-z]", value)) > 1 or re.search(r"[A-Za-z\d]{20}", value)
-    return len(value) >= 12 and bool(is_random) and not is_path_or_text
+                yield (start + quotes, end - quotes), variable_for(setting["name"])
 
 
 def _documents(text: str) -> list[range]:
@@ -120,7 +115,3 @@ def _tell(text: str, position: int, name: str, notes: ScriptNotes) -> None:
     if before.startswith("#SBATCH") or not before.lstrip().startswith("#"):
         remedy = f"this secret is not copied, since the file goes to the store. Export {name} where you launch."
         notes.add(text.count("\n", 0, position) + 1, Fate.LEFT_OUT, name, remedy)
-
-
-def _variable_for(name: str) -> str:
-    return re.sub(r"\W", "_", name.lstrip("-")).upper() if not name.isupper() or "-" in name else name
