@@ -1,0 +1,74 @@
+"""A log as the store is to have it: with stars over each known secret."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from trainflow.records import warn_once
+from trainflow.secret_values import SHORTEST_MASKED, masked_forms
+from trainflow.store.content import MIB, LocalFile
+from trainflow.store.errors import patiently
+
+_STEP = MIB // 2
+_SAMPLE = 2**13
+# These may begin with much text.
+_BINARY_NAME = re.compile(r"tfevents|\.(safetensors|pt|pth|ckpt|bin|npy|npz|pkl|pb|wandb|tar|pdf|db|sqlite3?)$")
+# Not NUL: NFS leaves runs of it in a log that two machines append to.
+_NOT_TEXT = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f\ufffd]")
+
+
+@dataclass(frozen=True)
+class _MaskedFile(LocalFile):
+    values: tuple[bytes, ...] = field(default=(), repr=False)
+
+    def chunks(self, start: int, size: int) -> Iterator[memoryview]:
+        for window, own, is_last in self._windows(start, size):
+            starred = bytearray(window)
+            for begin, end in self._places(window, is_last):
+                starred[begin:end] = b"*" * (end - begin)
+            yield memoryview(starred)[own]
+
+    def holds_a_value(self) -> bool:
+        return any(value in window for window, _, _ in self._windows(0, self.size) for value in self.values)
+
+    def _windows(self, start: int, size: int) -> Iterator[tuple[bytes, slice, bool]]:
+        """Each step with enough on either side to see a value across its borders, and whether that ends the file."""
+        margin, end = max(map(len, self.values)) - 1, start + size
+        for begin in range(start, end, _STEP):
+            stop = min(begin + _STEP, end)
+            first, last = max(0, begin - margin), max(stop, min(self.size, stop + margin))
+            window = b"".join(map(bytes, super().chunks(first, last - first)))
+            yield window, slice(begin - first, stop - first), last == self.size
+
+    def _places(self, window: bytes, is_last: bool) -> Iterator[tuple[int, int]]:
+        for value in self.values:
+            at = -1
+            while (at := window.find(value, at + 1)) >= 0:
+                yield at, at + len(value)
+            if is_last and self.growing:  # Its writer may be in the middle of one.
+                lengths = range(SHORTEST_MASKED, len(value))
+                yield from ((len(window) - n, len(window)) for n in lengths if window.endswith(value[:n]))
+
+
+def masked(source: LocalFile) -> LocalFile | None:
+    """None for a binary file that holds a secret, since stars would corrupt it. Raises as reading the source does."""
+    if not (values := tuple(map(os.fsencode, masked_forms()))):
+        return source
+    starred = _MaskedFile(source.path, source.stat, source.growing, values)
+    if not patiently(lambda: _is_binary(source)):
+        return starred
+    if not patiently(starred.holds_a_value):
+        return source
+    warn_once(f"{source.path} is not stored: it holds a secret, and masking would corrupt it.")
+    return None
+
+
+def _is_binary(source: LocalFile) -> bool:
+    if _BINARY_NAME.search(source.path.name):
+        return True
+    if source.path.suffix in {".log", ".out", ".err", ".txt"}:
+        return False
+    head = b"".join(map(bytes, source.chunks(0, min(source.size, _SAMPLE))))
+    text = head.replace(b"\0", b"").decode(errors="replace")
+    return len(_NOT_TEXT.findall(text)) > len(text) / 20
