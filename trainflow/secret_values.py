@@ -151,7 +151,7 @@ def secrets_in(tree: Any) -> list[Secret]:
     """Those that a plain JSON or YAML value shows to be secrets, by a name or a look."""
     found: dict[Secret, None] = {}
 
-    def note(text: str, spans: list[_Span]) -> str:
+    def note(text: str, spans: Iterator[_Span]) -> str:
         found.update({Secret(span.name, text[span.start : span.end]): None for span in spans})
         return text
 
@@ -165,7 +165,7 @@ def separated(tree: Any) -> tuple[Any, dict[str, str]]:
     if not secrets:
         return _walk(tree, lambda text, _spans: text), values
 
-    def hide(text: str, spans: list[_Span]) -> str:
+    def hide(text: str, spans: Iterator[_Span]) -> str:
         return _marked(text, [*spans, *_occurrences(text, secrets)], lambda secret: _add(values, secret))
 
     return _walk(tree, hide), values
@@ -205,9 +205,19 @@ def masked_forms() -> dict[str, str]:
 
 def masked_text(text: str) -> str:
     """For what only people read, such as a log line. Weak values go too, wherever they stand."""
-    forms = [(form, name) for form, name in masked_forms().items() if form in text]
-    spans = [_Span(*match.span(), name) for form, name in forms for match in re.finditer(re.escape(form), text)]
-    return _marked(text, [*spans, *_occurrences(text, known_secrets())], lambda secret: secret.name)
+    return str(masked_texts(text))
+
+
+def masked_texts(tree: Any) -> Any:
+    """As `masked_text`, for each text of a plain value."""
+    secrets, forms = known_secrets(), masked_forms()
+
+    def mask(text: str, _spans: Iterator[_Span]) -> str:
+        patterns = [(re.escape(form), name) for form, name in forms.items() if form in text]
+        spans = [_Span(*match.span(), name) for pattern, name in patterns for match in re.finditer(pattern, text)]
+        return _marked(text, [*spans, *_occurrences(text, secrets)], lambda secret: secret.name)
+
+    return _walk(tree, mask) if secrets else tree
 
 
 @lru_cache(maxsize=4096)
@@ -240,7 +250,7 @@ def _name_of(parent: str, key: str) -> str:
     return name if stands_alone else f"{_name_of('', parent)}_{name}"
 
 
-def _walk(tree: Any, change: Callable[[str, list[_Span]], str], parent: str = "", key: str = "") -> Any:
+def _walk(tree: Any, change: Callable[[str, Iterator[_Span]], str], parent: str = "", key: str = "") -> Any:
     """A copy with each text changed. `change` is also told where the text itself shows a secret."""
     if isinstance(tree, dict):
         return {name: _walk(item, change, key, str(name)) for name, item in tree.items()}
@@ -249,7 +259,7 @@ def _walk(tree: Any, change: Callable[[str, list[_Span]], str], parent: str = ""
         keys = [flag if not str(item).startswith("-") else "" for flag, item in zip(["", *flags], tree, strict=False)]
         items = [_walk(item, change, *_last_two(flag)) for flag, item in zip(keys, tree, strict=True)]
         return tuple(items) if isinstance(tree, tuple) else items
-    return change(tree, list(_found(tree, parent, key))) if isinstance(tree, str) else tree
+    return change(tree, _found(tree, parent, key)) if isinstance(tree, str) else tree
 
 
 def _last_two(dotted: str) -> tuple[str, str]:
@@ -302,7 +312,8 @@ def _occurrences(text: str, secrets: Iterable[Secret], *, needs_quotes: bool = F
         if is_weak(value):
             names = "|".join(re.escape(one).replace("_", "[-_.]?") for one in (name, name.rpartition("_")[2]) if one)
             before, after = ("[\"']", "[\"']") if needs_quotes else (r"""[\s"'=:]""", r"""[\s"',;\]}]|$""")
-            named = rf"(?<!\w)(?i:{names})[^\w\n/]{{0,8}}{before}{patterns[0]}(?={after})"
+            gap = r"(?:[\"']?\n *-)?[^\w\n/]{0,8}"  # In YAML, a flag's value may be the list's next line.
+            named = rf"(?<!\w)(?i:{names}){gap}{before}{patterns[0]}(?={after})"
             patterns = [named, rf"://[^\s/:@]*:{patterns[0]}@"]
         spans += [_Span(*match.span("value"), name) for pattern in patterns for match in re.finditer(pattern, text)]
     return spans

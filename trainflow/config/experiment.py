@@ -1,6 +1,7 @@
 """The experiment file."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -15,6 +16,11 @@ from trainflow.config.program import Code, Trainer
 from trainflow.config.recovery import Recovery
 from trainflow.config.resources import Resources
 from trainflow.config.store import Store
+from trainflow.secret_values import Secret, secrets_in, separated
+
+# Any text is valid under these keys, so settings still read back while a marker stands there.
+_MAY_HOLD_SECRETS = {"env", "params", "command", "start_args", "resume_args", "validate_command", "health_check"}
+_MAY_HOLD_SECRETS |= {"setup", "srun_args", "sbatch"}
 
 
 class Experiment(Section):
@@ -84,10 +90,42 @@ class Experiment(Section):
         return self.checkpoints.dir or self.run_dir / "checkpoints"
 
     def resolved(self) -> dict[str, Any]:
-        """Every setting as a plain value, which reads back as an equal experiment."""
+        """Every setting as a plain value, with markers for secrets. Filled, it reads back as an equal experiment."""
+        return self.separated()[0]
+
+    def separated(self) -> tuple[dict[str, Any], dict[str, str]]:
+        """What `resolved` gives, and the value of each marker that it has put in."""
+        settings = self._plain()
+        places = list(_places(settings))
+        parts, values = separated([{key: section[key]} for section, key in places])
+        for (section, _), part in zip(places, parts, strict=True):
+            section.update(part)
+        return settings, values
+
+    def secrets(self) -> list[Secret]:
+        """Each under its own name, which two may share."""
+        found = secrets_of(self._plain())
+        values = {secret.value for secret in found}
+        return [*found, *(Secret(name, value) for name, value in self.separated()[1].items() if value not in values)]
+
+    def _plain(self) -> dict[str, Any]:
         settings = self.model_dump(mode="json")
         # JSON would turn a numeric key into text, and infinity into null.
         settings["trainer"]["params"] = self.trainer.params
         for dumped, evaluation in zip(settings["evaluations"], self.evaluations, strict=True):
             dumped["params"] = evaluation.params
         return settings
+
+
+def secrets_of(settings: Any) -> list[Secret]:
+    """Those that an experiment's plain settings show."""
+    return secrets_in([{key: section[key]} for section, key in _places(settings)])
+
+
+def _places(settings: Any) -> Iterator[tuple[dict[str, Any], str]]:
+    if isinstance(settings, list):
+        for item in settings:
+            yield from _places(item)
+    elif isinstance(settings, dict):
+        for key, value in settings.items():
+            yield from [(settings, key)] if key in _MAY_HOLD_SECRETS else _places(value)

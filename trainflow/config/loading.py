@@ -1,5 +1,6 @@
 """From files and overrides to experiments: one file, a file that lists files, or a sweep of values."""
 
+import glob
 import itertools
 import logging
 import math
@@ -7,14 +8,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from trainflow import disk
 from trainflow.config import vjepa
 from trainflow.config.document import Value, apply_override, read_document
 from trainflow.config.experiment import Experiment
 from trainflow.config.extends import extended
+from trainflow.config.markers import filled
 from trainflow.config.paths import absolute, existing_path, naming, trim
+from trainflow.config.secret_file import SECRETS, SecretFile, read_secret_file
 from trainflow.config.signature import signature
+from trainflow.config.sweep_folders import SweepFolders
 from trainflow.config.validation import texts_in, validate
 from trainflow.errors import InputError
+from trainflow.secret_values import markers_in, secrets_in
 
 log = logging.getLogger(__name__)
 
@@ -111,16 +117,36 @@ def _members(document: Value, overrides: Sequence[str], base: Path) -> Iterator[
     sweep = _sweep(document)
     # Keys that start with x- only hold anchors.
     own = {key: value for key, value in document.content.items() if key != "sweep" and not str(key).startswith("x-")}
+    varied = [Value({}, "").set(key.split("."), value).plain() for key, values in sweep.items() for value in values]
+    folders = SweepFolders(varies_a_secret=bool(secrets_in(varied))) if sweep else None
     for values in itertools.product(*sweep.values()):
         member = Value(own, document.place)
         for key, value in zip(sweep, values, strict=True):
             member = member.set(key.split("."), value)
         for override in overrides:
             member = apply_override(member, override)
-        member = _with_defaults(member)
-        kept = _stored_unexpanded(member, base, bool(sweep))
-        experiment = validate(Experiment, member, base, kept.__contains__)
-        yield relocated(experiment, signature(experiment)) if sweep else experiment
+        yield _member(_with_defaults(member), base, folders)
+
+
+def _member(document: Value, base: Path, folders: SweepFolders | None) -> Experiment:
+    """`folders` is None outside a sweep."""
+
+    def read(document: Value) -> Experiment:
+        return validate(Experiment, document, base, _stored_unexpanded(document, base, bool(folders)).__contains__)
+
+    has_markers = bool(markers_in(document.plain()))
+    experiment = read(filled(document, SecretFile()) if has_markers else document)
+    suffix = folders.suffix_of(experiment) if folders else None
+    if has_markers:  # Only now is it known which folder has their values.
+        run_dir = relocated(experiment, suffix).run_dir if suffix else experiment.run_dir
+        experiment = read(filled(document, _last_secret_file(run_dir)))
+    return relocated(experiment, suffix) if suffix else experiment
+
+
+def _last_secret_file(run_dir: Path) -> SecretFile:
+    """A run that --fresh or --from made stands in for the one that the config names."""
+    later = disk.glob(run_dir.parent, f"{glob.escape(run_dir.name)}-{'[0-9]' * 8}-{'[0-9]' * 6}*/{SECRETS}")
+    return read_secret_file(later[-1].parent if later else run_dir)
 
 
 def _stored_unexpanded(document: Value, base: Path, is_sweep: bool) -> set[str]:

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from trainflow.config.experiment import Experiment
+from trainflow.secret_values import nameless, remember
 
 
 def identity(experiment: Experiment, exclude: Iterable[str] | None = None) -> dict[str, str]:
@@ -14,12 +15,15 @@ def identity(experiment: Experiment, exclude: Iterable[str] | None = None) -> di
 
     Defaults are left out, so that spelling one out, or a release that adds a key, changes no signature.
     """
-    settings = experiment.model_dump(mode="json", include={"trainer", "data", "init_from"}, exclude_defaults=True)
-    if experiment.trainer.params:
-        settings["trainer"]["params"] = experiment.trainer.params
-    patterns = list(experiment.signature_exclude if exclude is None else exclude)
-    patterns += [f"{pattern}.*" for pattern in patterns]
-    return {key: value for key, value in _flatten(settings) if not any(fnmatchcase(key, p) for p in patterns)}
+    return _counted(_settings(experiment), experiment.signature_exclude if exclude is None else exclude)
+
+
+def identity_without_secrets(experiment: Experiment, exclude: Iterable[str] | None = None) -> dict[str, str]:
+    """The same whatever values its secrets have."""
+    settings = _settings(experiment)
+    remember(experiment.secrets())  # An evaluation's settings may be what shows a value to be one.
+    settings["trainer"] = nameless(settings["trainer"])
+    return _counted(settings, experiment.signature_exclude if exclude is None else exclude)
 
 
 def signature(experiment: Experiment) -> str:
@@ -27,13 +31,27 @@ def signature(experiment: Experiment) -> str:
 
 
 def differences(old: Experiment, new: Experiment) -> list[str]:
-    """One line for each setting that makes `new` another run than `old`."""
-    before, after = identity(old, new.signature_exclude), identity(new)
+    """One line for each setting that makes `new` another run than `old`. A secret's new value does not."""
+    remember(new.secrets())
+    before, after = identity_without_secrets(old, new.signature_exclude), identity_without_secrets(new)
     return [
         f"{key}: {before.get(key, '(not set)')} -> {after.get(key, '(not set)')}"
         for key in sorted(before.keys() | after.keys())
         if before.get(key) != after.get(key)
     ]
+
+
+def _settings(experiment: Experiment) -> dict[str, Any]:
+    settings = experiment.model_dump(mode="json", include={"trainer", "data", "init_from"}, exclude_defaults=True)
+    if experiment.trainer.params:
+        settings["trainer"]["params"] = experiment.trainer.params
+    return settings
+
+
+def _counted(settings: dict[str, Any], exclude: Iterable[str]) -> dict[str, str]:
+    patterns = list(exclude)
+    patterns += [f"{pattern}.*" for pattern in patterns]
+    return {key: value for key, value in _flatten(settings) if not any(fnmatchcase(key, p) for p in patterns)}
 
 
 def _flatten(settings: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -10,20 +10,24 @@ import json
 import logging
 import time
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
+from trainflow import disk
 from trainflow.config.evaluation import Evaluation
+from trainflow.config.markers import require_filled
 from trainflow.config.resources import Resources
 from trainflow.evaluations.metrics import MOST_METRICS
 from trainflow.evaluations.scores import DEFINITION, CheckpointId, Score, output_dir, score_of
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.spec import Limits, Spec
 from trainflow.jobs.watch import Status, observe
-from trainflow.jobs.work import Work, command_and_files
+from trainflow.jobs.work import Work, command_and_files, plain_and_secret_variables
 from trainflow.records import read_if_there, write_record
 from trainflow.runs.code import Freezer
 from trainflow.runs.run import Run, pair_folders_in
+from trainflow.secret_values import hidden, holds_a_secret, nameless
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +50,7 @@ class Pair:
 
     def work(self, status: Status, checkpoint: Path, model: Path) -> Work:
         """A pair that is asked for again gets a new output folder, so old metrics never pass for new ones."""
+        require_filled(self.evaluation.model_dump(), f"{self.run.name}: {self.evaluation.name}")
         series = status.submission.series if status.submission else 0
         output = output_dir(self.folder, series if status.phase.is_live or status.phase.is_between_jobs else series + 1)
         checkpoint_id, evaluation, recovery = self.checkpoint_id, self.evaluation, self.run.experiment.recovery
@@ -54,9 +59,20 @@ class Pair:
         command, files = command_and_files(evaluation, values)
         limits = Limits(max_requeues=recovery.max_requeues, timeout=evaluation.timeout)
         code = self.run.folder / "code" / (read_if_there(self.folder.path.parent / DEFINITION) or {})["code"]
-        spec = Spec(command, str(code), evaluation.env, values, limits, node_local=self.run.experiment.code.node_local)
+        env, secrets = plain_and_secret_variables(evaluation)
+        spec = Spec(command, str(code), env, values, limits, node_local=self.run.experiment.code.node_local)
         name, resources = f"{self.run.name}-{evaluation.name}-{checkpoint_id.name}", evaluation.resources or _HERE
-        return Work(self.folder, name, spec, resources, self.run.experiment.config_dir, files, [output])
+        return Work(
+            self.folder,
+            name,
+            spec,
+            resources,
+            self.run.experiment.config_dir,
+            files,
+            [output],
+            secrets,
+            files_are_private=holds_a_secret(evaluation.params),
+        )
 
 
 def settings_of(run: Run, evaluation: Evaluation) -> dict[str, Any]:
@@ -68,9 +84,20 @@ def settings_of(run: Run, evaluation: Evaluation) -> dict[str, Any]:
 
 
 def definition_folder(run: Run, evaluation: Evaluation) -> Path:
-    """Holds the pairs of an evaluation with these very settings."""
-    key = hashlib.sha256(json.dumps(_sorted(settings_of(run, evaluation))).encode()).hexdigest()[:8]
-    return run.folder / "evaluations" / evaluation.name / key
+    """Holds the pairs of an evaluation with these very settings, whatever values its secrets have.
+
+    A form keeps its key when a secret gets another value, or when the run moves and its paths with it.
+    """
+    settings, forms = settings_of(run, evaluation), run.folder / "evaluations" / evaluation.name
+    hashed = forms / hashlib.sha256(json.dumps(_sorted(settings)).encode()).hexdigest()[:8]
+    if disk.exists(hashed / DEFINITION):
+        return hashed
+    wanted, last_used = _comparable(settings), dict[Path, float]()
+    for path in disk.glob(forms, f"*/{DEFINITION}"):
+        with suppress(PermissionError):
+            if (known := read_if_there(path)) and _comparable(known["settings"]) == wanted:
+                last_used[path.parent] = known["used"]
+    return max(last_used, key=last_used.__getitem__, default=hashed)
 
 
 def define_all(run: Run, freezer: Freezer, checkpoints: Collection[str], *, force: bool = False) -> None:
@@ -106,8 +133,12 @@ def reads_only_the_model(evaluations: Sequence[Evaluation]) -> bool:
 
 
 def _define(run: Run, evaluation: Evaluation, code: str) -> None:
-    definition = {"settings": settings_of(run, evaluation), "code": code, "used": time.time()}
+    definition = {"settings": hidden(settings_of(run, evaluation)), "code": code, "used": time.time()}
     write_record(definition_folder(run, evaluation) / DEFINITION, definition)
+
+
+def _comparable(settings: dict[str, Any]) -> str:
+    return json.dumps(_sorted(nameless(settings)))
 
 
 def _sorted(value: Any) -> Any:

@@ -15,11 +15,12 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Protocol
 
 from trainflow import disk
+from trainflow.config.markers import require_filled
 from trainflow.config.resources import Resources
 from trainflow.errors import InputError
 from trainflow.jobs.batch import RUNNER, SCRIPT, Batch, node_runner
@@ -27,12 +28,14 @@ from trainflow.jobs.conflicts import check_consistent
 from trainflow.jobs.folder import DEFERRED, HELD, NOT_SUBMITTED, REFUSED, End, Executor, JobFolder, Receipt, Submission
 from trainflow.jobs.local_submit import LocalSubmitter
 from trainflow.jobs.precedence import ahead_of, room_for
+from trainflow.jobs.private_submission import add_private_submission
 from trainflow.jobs.slurm_room import Room, limits_are_enforced, placed
 from trainflow.jobs.slurm_submit import SlurmBusy, SlurmSubmitter
 from trainflow.jobs.watch import Phase, Status
 from trainflow.jobs.work import Work, executor_of
 from trainflow.processes import Process
 from trainflow.records import write_atomically
+from trainflow.secret_values import hidden, holds_a_secret
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +75,7 @@ def submit(requests: Sequence[tuple[Work, Status]], runs: Sequence[JobFolder] = 
     refusals: dict[Path, InputError] = {}
     for group, throttle in _groups(requests):
         try:
+            require_filled(group[0][0].resources.model_dump(), group[0][0].name)
             check_resources(group[0][0].resources)
             _submit_what_fits(group, throttle, runs)
         except InputError as refusal:
@@ -85,13 +89,13 @@ def hold(work: Work, status: Status, reason: str) -> None:
 
 
 def preview(requests: Sequence[tuple[Work, Status]]) -> list[str]:
-    """The batch scripts that `submit` would use, but for their random tokens."""
+    """The batch scripts that `submit` would use, but for their random tokens and their secrets."""
     scripts = []
     for group, throttle in _groups(requests):
         token = "tf" + "0" * 12
         members = [(work, status.submissions + 1) for work, status in group]
         batch = Batch(token, _job_name(group, token), members, throttle)
-        scripts.append(SUBMITTERS[executor_of(batch.resources)].script(batch))
+        scripts.append(hidden(SUBMITTERS[executor_of(batch.resources)].script(batch)))
     return scripts
 
 
@@ -137,8 +141,18 @@ def _submit_what_fits(group: Sequence[tuple[Work, Status]], throttle: int, runs:
 
 def _defer(work: Work, status: Status, reason: str, state: str) -> None:
     submission = _submission(work, status, _new_token(), "", index=0)
-    if work.folder.add_submission(submission):
+    if _record(work, submission):
         work.folder.defer(submission.number, reason, state)
+
+
+def _record(work: Work, submission: Submission) -> bool:
+    if holds_a_secret(asdict(work.spec)):
+        return add_private_submission(work.folder, submission)
+    return work.folder.add_submission(submission)
+
+
+def _mode(is_private: bool) -> int:
+    return 0o600 if is_private else 0o666
 
 
 def _new_token() -> str:
@@ -153,7 +167,7 @@ def _submit_group(group: Sequence[tuple[Work, Status]], throttle: int) -> None:
         for work, status in group:
             _write_inputs(work, token)
             submission = _submission(work, status, token, name, index=len(members))
-            if work.folder.add_submission(submission):
+            if _record(work, submission):
                 members.append((work, submission.number))
             else:
                 shutil.rmtree(work.folder.inputs(token), ignore_errors=True)
@@ -161,7 +175,8 @@ def _submit_group(group: Sequence[tuple[Work, Status]], throttle: int) -> None:
             return
         batch = Batch(token, name, members, throttle)
         _share(batch, RUNNER, node_runner())
-        _share(batch, SCRIPT, os.fsencode(SUBMITTERS[executor].script(batch)))
+        script = SUBMITTERS[executor].script(batch)
+        _share(batch, SCRIPT, os.fsencode(script), is_private=holds_a_secret([script, batch.resources.model_dump()]))
     except OSError:
         for work, number in members:
             with suppress(OSError):  # Without this record, the next try comes five minutes later.
@@ -189,7 +204,7 @@ def _write_inputs(work: Work, token: str) -> None:
     for folder in work.folder.inputs(token), work.folder.job_log.parent, *work.outputs:
         disk.make_folder(folder)
     for name, text in work.files.items():
-        write_atomically(work.folder.inputs(token) / name, text.encode())
+        write_atomically(work.folder.inputs(token) / name, text.encode(), _mode(work.files_are_private))
 
 
 def _submission(work: Work, status: Status, token: str, job_name: str, index: int) -> Submission:
@@ -214,12 +229,12 @@ def _submission(work: Work, status: Status, token: str, job_name: str, index: in
     )
 
 
-def _share(batch: Batch, name: str, content: bytes) -> None:
+def _share(batch: Batch, name: str, content: bytes, *, is_private: bool = False) -> None:
     """Give each member the file, so that none depends on another's folder."""
     first, *others = (work.folder.inputs(batch.token) / name for work, _ in batch.members)
-    write_atomically(first, content)
+    write_atomically(first, content, _mode(is_private))
     for other in others:
         try:
             other.hardlink_to(first)
         except OSError:
-            write_atomically(other, content)
+            write_atomically(other, content, _mode(is_private))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from trainflow.config.resources import Resources
 from trainflow.jobs.folder import Executor, JobFolder
 from trainflow.jobs.spec import Spec
 from trainflow.placeholders import fill
+from trainflow.secret_values import holds_a_secret, secrets_in
 
 # What a job must not inherit: an enclosing job's place and size, and the way in to Prefect.
 _DROPPED_PREFIXES = (
@@ -52,6 +54,8 @@ class Work:
     """Variables that reach the job through its environment alone, and no record."""
     spares: int = 0
     """How many of its spec's spare nodes the partition has room for just now."""
+    files_are_private: bool = False
+    """Its `files` hold a secret."""
 
     @property
     def allocation(self) -> Resources:
@@ -74,6 +78,22 @@ def is_inherited(variable: str) -> bool:
 def inherited_environment() -> dict[str, str]:
     """This process's environment, as a job is to have it."""
     return {name: value for name, value in os.environ.items() if is_inherited(name)}
+
+
+def plain_and_secret_variables(program: Program) -> tuple[dict[str, str], dict[str, str]]:
+    """Its `env` as that of a `Spec`, and as the `secrets` of a `Work`."""
+    secret = {name: value for name, value in program.env.items() if _can_go_unrecorded(name, value)}
+    plain = {name: value for name, value in program.env.items() if name not in secret}
+    # The runner masks the secrets of its environment in the errors that it reports, so it is told of the others too.
+    others = secrets_in(program.model_dump(exclude={"env", "resources"}))
+    values = [one.value for one in others if "\0" not in one.value]
+    return plain, secret | {f"TRAINFLOW_SECRET_{number}": value for number, value in enumerate(values, 1)}
+
+
+def _can_go_unrecorded(name: str, value: str) -> bool:
+    """Placeholders are filled in from the record. And Slurm's own variables would act on `sbatch`."""
+    is_passed_on = is_inherited(name) and not name.startswith("SLURM")
+    return is_passed_on and not re.search(r"\{\w+\}", value) and holds_a_secret({"env": {name: value}})
 
 
 def command_and_files(program: Program, values: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:

@@ -17,6 +17,7 @@ from trainflow.runs.ownership import claim_checkpoint_dir, release_checkpoint_di
 from trainflow.runs.registry import register
 from trainflow.runs.run import Run, read_identity
 from trainflow.runs.stages import read_init, write_init
+from trainflow.runs.training import require_training_secrets
 from trainflow.shards import make_plan
 
 
@@ -48,6 +49,8 @@ def data_to_plan(launches: Sequence[Launch]) -> dict[tuple[Data, int], list[Path
 def prepare(launch: Launch, plan: Mapping[str, Any] | None, freezer: Freezer) -> None:
     """Safe to repeat, and beside another launch of the same config."""
     run = launch.run
+    if launch.action is not Action.ATTACH:
+        require_training_secrets(run)  # Before anything is written, or a live job is stopped.
     steps = [segment["step"] for segment in plan["segments"]] if plan else []
     if launch.successor and not launch.has_its_number:
         if not add_successor(Path(run.identity.base), launch.successor):

@@ -2,6 +2,7 @@
 
 run.json       who it is, with the settings of its first launch: created once, by one process
 config.yaml    the resolved settings of the last launch
+secrets.json   the values of the markers in those settings, for its owner alone
 plan.json      the shard plan, frozen until a change makes another
 changes/       each change of its settings since
 init.json      what `init_from` means; init/ holds that checkpoint
@@ -22,6 +23,8 @@ from trainflow.checkpoints import Scanner
 from trainflow.config.document import Value, apply_override, dump_document, parse_document, read_document
 from trainflow.config.experiment import Experiment
 from trainflow.config.loading import moved_to
+from trainflow.config.markers import filled
+from trainflow.config.secret_file import read_secret_file
 from trainflow.config.signature import signature
 from trainflow.config.validation import texts_in, validate
 from trainflow.errors import InputError
@@ -37,6 +40,8 @@ from trainflow.records import (
     write_atomically,
 )
 from trainflow.runs.history import Change, install_plan, read_changes
+from trainflow.runs.secret_files import keep_secrets
+from trainflow.secret_values import markers_in, remember
 
 RECORD, CONFIG, PLAN = "run.json", "config.yaml", "plan.json"
 SUCCESSOR = re.compile(r"(.+?)-(\d{8}-\d{6}(?:-\d+)?)")
@@ -98,6 +103,7 @@ class Run:
         self.jobs = JobFolder(self.folder)
         self.plan_file, self.reports = self.folder / PLAN, self.folder / "reports"
         self.changes = read_changes(self.folder)
+        remember([*experiment.secrets(), *read_secret_file(self.folder).seen])
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r})"
@@ -108,20 +114,21 @@ class Run:
         if not (identity := read_identity(folder)):
             raise InputError(f"{folder} is not the folder of a run. Launch one with `trainflow pretrain CONFIG`.")
         document = _last_settings(folder) or _accepted_settings(folder, identity, read_changes(folder))
-        experiment = _stored_experiment(document, overrides)
+        experiment = _stored_experiment(folder, document, overrides)
         if experiment.run_dir.resolve() != folder.resolve():
             experiment = moved_to(experiment, folder.absolute())
         return cls(experiment, identity)
 
     @property
     def first_experiment(self) -> Experiment:
-        return validate(Experiment, _accepted_settings(self.folder, self.identity, []), self.folder, lambda path: True)
+        document = _accepted_settings(self.folder, self.identity, [])
+        return validate(Experiment, _filled(self.folder, document), self.folder, lambda path: True)
 
     @property
     def accepted_experiment(self) -> Experiment:
         """The settings of its last change, or else of its first launch."""
         document = _accepted_settings(self.folder, self.identity, self.changes)
-        return validate(Experiment, document, self.folder, lambda path: True)
+        return validate(Experiment, _filled(self.folder, document), self.folder, lambda path: True)
 
     @property
     def steps(self) -> list[int]:
@@ -179,9 +186,12 @@ class Run:
         return read_changes(self.folder) != self.changes
 
     def write_config(self) -> None:
-        text = dump_document(self.experiment.resolved()).encode()
-        if not disk.exists(path := self.folder / CONFIG) or disk.afresh(Path.read_bytes, path) != text:
-            write_atomically(path, text)
+        text, path = dump_document(self.experiment.resolved()), self.folder / CONFIG
+        last = disk.afresh(Path.read_bytes, path).decode(errors="replace") if disk.exists(path) else ""
+        earlier = {last, self.identity.settings, *(change.settings for change in self.changes)} - {text, ""}
+        keep_secrets(self.experiment, sorted(earlier))  # First, so that no marker is ever without its value.
+        if last != text:
+            write_atomically(path, text.encode())
 
 
 def name_of(runs: Sequence[Run]) -> str:
@@ -199,7 +209,7 @@ def read_identity(folder: Path) -> Identity | None:
         if not (settings := _last_settings(folder)):
             raise
         warn_once(f"{error} Going by {CONFIG}.")
-        return _rebuilt_identity(folder, _stored_experiment(settings))
+        return _rebuilt_identity(folder, _stored_experiment(folder, settings))
     fields["origin"] = fields["origin"] and Origin(**fields["origin"])
     return Identity(**fields)
 
@@ -237,9 +247,13 @@ def _last_settings(folder: Path) -> Value | None:
     return read_document(config)
 
 
-def _stored_experiment(document: Value, overrides: Sequence[str] = ()) -> Experiment:
+def _stored_experiment(folder: Path, document: Value, overrides: Sequence[str] = ()) -> Experiment:
     stored = set(texts_in(document.plain()))
-    return validate(Experiment, reduce(apply_override, overrides, document), None, stored.__contains__)
+    return validate(Experiment, _filled(folder, reduce(apply_override, overrides, document)), None, stored.__contains__)
+
+
+def _filled(folder: Path, document: Value) -> Value:
+    return filled(document, read_secret_file(folder)) if markers_in(document.plain()) else document
 
 
 def _rebuilt_identity(folder: Path, experiment: Experiment) -> Identity:

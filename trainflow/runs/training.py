@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainflow.checkpoints.going_back import take_back
+from trainflow.config.markers import require_filled
 from trainflow.config.recovery import Recovery
 from trainflow.config.resources import Resources
 from trainflow.jobs.attempts import NEEDS_A_PERSON, Attempt, Outcome, fruitless_failures
@@ -16,9 +17,10 @@ from trainflow.jobs.placement import Where, placement
 from trainflow.jobs.slurm_request import least_gpus, resource_flags, site_defaults
 from trainflow.jobs.spec import Limits, Nodes, Spec, Training
 from trainflow.jobs.watch import Phase, Status
-from trainflow.jobs.work import Work, command_and_files, executor_of
+from trainflow.jobs.work import Work, command_and_files, executor_of, plain_and_secret_variables
 from trainflow.runs.run import Run
 from trainflow.runs.stages import read_init
+from trainflow.secret_values import holds_a_secret
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +30,9 @@ LEAST_HANG_TIMEOUT = 15 * 60
 
 def training_work(run: Run, code: Path, attempts: Sequence[Attempt] = (), counts_from: int = 0) -> Work:
     """`counts_from` is that of its `Limits`."""
+    require_training_secrets(run)
     experiment, trainer = run.experiment, run.experiment.trainer
+    env, secrets = plain_and_secret_variables(trainer)
     values = run.values | {"init_from": init.path if (init := read_init(run)) else ""}
     command, files = command_and_files(trainer, values)
     training = Training(
@@ -41,7 +45,7 @@ def training_work(run: Run, code: Path, attempts: Sequence[Attempt] = (), counts
     )
     resources, recovery = experiment.resources, experiment.recovery
     limits, nodes = _limits(recovery, counts_from), _nodes(resources, recovery)
-    spec = Spec(command, str(code), trainer.env, values, limits, training, experiment.code.node_local, nodes)
+    spec = Spec(command, str(code), env, values, limits, training, experiment.code.node_local, nodes)
     evidence = bad_nodes(attempts, nodes)
     chosen = placement(list(evidence), nodes, resources.tasks, _where(resources))
     for node, why in evidence.items():
@@ -52,7 +56,22 @@ def training_work(run: Run, code: Path, attempts: Sequence[Attempt] = (), counts
     if chosen.exclude:
         exclude = ",".join(filter(None, [resources.exclude, *chosen.exclude]))
         resources = resources.model_copy(update={"exclude": exclude})
-    return Work(run.jobs, run.name, spec, resources, experiment.config_dir, files, spares=chosen.spares)
+    return Work(
+        run.jobs,
+        run.name,
+        spec,
+        resources,
+        experiment.config_dir,
+        files,
+        secrets=secrets,
+        spares=chosen.spares,
+        files_are_private=holds_a_secret(trainer.params),
+    )
+
+
+def require_training_secrets(run: Run) -> None:
+    """Raises InputError if a marker is left in what its trainer's job is made of."""
+    require_filled(run.experiment.model_dump(include={"trainer", "resources", "recovery"}), run.name)
 
 
 def remedy(run: Run, status: Status, steps: Sequence[int]) -> str:
