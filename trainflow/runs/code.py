@@ -5,14 +5,18 @@ import secrets
 import shutil
 import stat
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from trainflow import disk
 from trainflow.config.experiment import Experiment
 from trainflow.errors import InputError
 from trainflow.records import read_if_there, write_atomically, write_record
+from trainflow.runs.copied_files import holds_one_of
+from trainflow.runs.modes import PRIVATE, mode_in_group, narrow, open_to, reachable
 from trainflow.runs.sources import Sources, find_sources
+from trainflow.secret_values import Secret, hidden_in_file, secrets_in
 
 
 class Freezer:
@@ -22,6 +26,7 @@ class Freezer:
         self._outputs = {folder for experiment in experiments for folder in _outputs(experiment)}
         self._sources: dict[object, Sources] = {}
         self._first_copy: dict[object, Path] = {}
+        self._holders: dict[object, set[str]] = {}
 
     def sources(self, experiment: Experiment) -> Sources:
         if experiment.code not in self._sources:
@@ -33,21 +38,33 @@ class Freezer:
         sources, folder = self.sources(experiment), experiment.run_dir / "code"
         last = last_copy(experiment.run_dir)
         if last and (read_if_there(last.with_suffix(".json")) or {}).get("digest") == sources.digest:
+            with suppress(OSError):  # The source's folder may have been closed since.
+                narrow(last, _top_mode(sources, last.stat().st_gid))
             return last
-        staged = folder / f".{secrets.token_hex(4)}"
+        staged, own_secrets = folder / f".{secrets.token_hex(4)}", frozenset(experiment.secrets())
         try:
-            disk.patiently(_copy, sources, staged, self._first_copy.get(experiment.code))
+            private = disk.patiently(self._holding, experiment, own_secrets)
+            modes = disk.patiently(_copy, sources, staged, self._first_copy.get(experiment.code), private)
             copy = _number(staged, int(last.name) + 1 if last else 1)
         except OSError as error:
             raise InputError(f"Cannot copy the code to {folder}: {error}") from None
         finally:
             shutil.rmtree(staged, ignore_errors=True)
         if sources.diff:
-            write_atomically(copy.with_suffix(".diff"), sources.diff)
-        about = {"root": str(sources.root), "time": time.time(), "commit": sources.commit}
-        write_record(copy.with_suffix(".json"), {**about, "untracked": sources.untracked, "digest": sources.digest})
+            write_atomically(copy.with_suffix(".diff"), sources.diff, _diff_mode(sources, copy, own_secrets))
+        about: dict[str, object] = {"root": str(sources.root), "time": time.time(), "commit": sources.commit}
+        about |= {"untracked": sources.untracked, "digest": sources.digest, "files": list(sources.files)}
+        write_record(copy.with_suffix(".json"), {**about, "modes": modes})
         self._first_copy.setdefault(experiment.code, copy)
         return copy
+
+    def _holding(self, experiment: Experiment, own_secrets: frozenset[Secret]) -> set[str]:
+        """The files that hold one of these."""
+        if (key := (experiment.code, own_secrets)) not in self._holders:
+            sources = self.sources(experiment)
+            files = [name for name, file in sources.files.items() if own_secrets and stat.S_ISREG(file.st_mode)]
+            self._holders[key] = {name for name in files if holds_one_of(sources.root / name, own_secrets)}
+        return self._holders[key]
 
 
 def last_copy(run_dir: Path) -> Path | None:
@@ -65,19 +82,56 @@ def _outputs(experiment: Experiment) -> list[Path]:
     return [experiment.run_dir, experiment.checkpoint_dir, *store]
 
 
-def _copy(sources: Sources, dest: Path, twin: Path | None) -> None:
+def _copy(sources: Sources, dest: Path, twin: Path | None, private: Collection[str]) -> dict[str, int]:
+    """Returns the modes that the `private` files would have without their secrets."""
     shutil.rmtree(dest, ignore_errors=True)  # What an earlier try left.
-    for folder in {"", *(os.path.dirname(name) for name in sources.files)}:  # noqa: PTH120
-        (dest / folder).mkdir(parents=True, exist_ok=True)
+    dest.mkdir(parents=True)
+    made = dest.stat()
+    narrow(dest, 0o700)  # Until all in it has its mode.
+    for folder in sorted(_folders(sources)):
+        (dest / folder).mkdir()
+        narrow(dest / folder, mode_in_group((sources.root / folder).stat(), made.st_gid) | 0o700)
+    modes = {name: mode_in_group(file, made.st_gid) for name, file in sources.files.items()}
     for name, file in sources.files.items():
+        mode = modes[name] & 0o700 if name in private else modes[name]
         if stat.S_ISLNK(file.st_mode):
             (dest / name).symlink_to(_link_target(sources, name))
-        elif not (twin and _link(twin / name, dest / name)):
+        elif not (twin and _link(twin / name, dest / name, mode, made.st_gid)):
             shutil.copy2(sources.root / name, dest / name)
+            if mode != stat.S_IMODE(file.st_mode):
+                narrow(dest / name, mode)
+    dest.chmod(stat.S_IMODE(made.st_mode) & (_top_mode(sources, made.st_gid) | stat.S_ISGID))
+    return {name: modes[name] for name in sorted(private)}
 
 
-def _link(twin: Path, path: Path) -> bool:
+def _folders(sources: Sources) -> set[Path]:
+    holders = {Path(name).parent for name in sources.files}
+    return {folder for holder in holders for folder in (holder, *holder.parents)} - {Path()}
+
+
+def _top_mode(sources: Sources, group: int) -> int:
+    """It also stands for the folders above the source."""
+    return mode_in_group(sources.root.stat(), group) & reachable(sources.root, group) | 0o700
+
+
+def _diff_mode(sources: Sources, copy: Path, own_secrets: Collection[Secret]) -> int:
+    """It may quote any file, and also a secret that has been replaced."""
+    text, top = os.fsdecode(sources.diff), copy.stat()
+    if hidden_in_file(text, own_secrets, is_code=False) != text or secrets_in(text):
+        return PRIVATE
+    folders = [top.st_mode, *((copy / folder).stat().st_mode for folder in _folders(sources))]
+    files = [mode_in_group(file, top.st_gid) for file in sources.files.values()]
+    if sources.recorded_digest:
+        files.append(mode_in_group(sources.root.with_suffix(".diff").stat(), top.st_gid))
+    return 0o666 & open_to(folders, files)
+
+
+def _link(twin: Path, path: Path, mode: int, group: int) -> bool:
+    """Two names of one file have one mode and one group."""
     try:
+        found = twin.stat()
+        if (stat.S_IMODE(found.st_mode), found.st_gid) != (mode, group):
+            return False
         path.hardlink_to(twin)
     except OSError:
         return False

@@ -16,7 +16,9 @@ from rich.filesize import decimal
 from trainflow import disk
 from trainflow.config.fields import format_size
 from trainflow.config.program import Code
-from trainflow.errors import InputError
+from trainflow.errors import InputError, TrainflowError
+from trainflow.records import read_if_there
+from trainflow.runs.copied_files import copied_names
 from trainflow.runs.run import is_run_folder
 
 _NEVER = {".git", ".trainflow", "__pycache__"}
@@ -32,9 +34,13 @@ class Sources:
     diff: bytes
     """What differs from that commit, in the files that git tracks."""
     untracked: list[str]
+    recorded_digest: str | None = None
+    """For a frozen copy, that of what it was made from."""
 
     @property
     def digest(self) -> str:
+        if self.recorded_digest:
+            return self.recorded_digest
         rows = [(name, file.st_size, file.st_mtime_ns, file.st_mode) for name, file in self.files.items()]
         return hashlib.sha256(ascii((self.root, self.commit, rows)).encode()).hexdigest()[:16]
 
@@ -44,6 +50,8 @@ def find_sources(code: Code, outputs: Collection[Path]) -> Sources:
     root = code.root
     if not disk.is_dir(root):
         raise InputError(f"code.root: {root} is not a folder.")
+    if frozen := _frozen_copy(root):
+        return frozen
     if inside := next((folder for folder in outputs if root.is_relative_to(folder)), None):
         raise InputError(f"code.root: {root} is within {inside}, which the run writes to. Give the run its own folder.")
     try:
@@ -70,6 +78,24 @@ def find_sources(code: Code, outputs: Collection[Path]) -> Sources:
     if code.require_clean:
         _require_clean(sources)
     return sources
+
+
+def _frozen_copy(root: Path) -> Sources | None:
+    """A run's `code/N` was chosen and checked when it was made, and git knows nothing of it."""
+    if root.parent.name != "code" or not root.name.isdecimal():
+        return None
+    try:
+        record = read_if_there(root.with_suffix(".json"))
+    except TrainflowError:  # Some other program's file.
+        return None
+    if not record or "digest" not in record:
+        return None
+    try:
+        files = {name: (root / name).lstat() for name in copied_names(root)}
+        diff = disk.afresh(Path.read_bytes, path) if disk.exists(path := root.with_suffix(".diff")) else b""
+    except PermissionError as error:
+        raise InputError(f"code.root: {error.filename}: {error.strerror}. Ask its owner for a copy.") from None
+    return Sources(root, files, record.get("commit"), diff, record.get("untracked", []), record["digest"])
 
 
 def _walk(root: Path, folder: Path, rules: Rules, excluded: GitIgnoreSpec, skipped: set[Path]) -> Iterator[str]:
