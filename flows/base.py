@@ -17,7 +17,6 @@ from prefect.client.schemas.responses import DeploymentResponse
 from prefect.context import FlowRunContext, SyncClientContext, TagsContext, TaskRunContext
 from prefect.exceptions import ObjectNotFound
 from prefect.flow_engine import run_flow
-from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
 from prefect.settings import (
     get_current_settings,
@@ -28,6 +27,7 @@ from pydantic import SecretStr
 from pydantic_core import to_jsonable_python
 
 from flows import server
+from flows.masking import MaskingHandler, hidden_parameters, hide_stored_parameters, mask_what_prefect_tells
 from tasks.policy.heartbeats import HEARTBEAT_SECONDS, tag_this_flow_run
 from tasks.policy.ownership import TAG, is_our_deployment, is_our_entrypoint
 from tasks.policy.settings import changed_settings
@@ -36,6 +36,7 @@ from tasks.policy.stopping import signals_unmasked
 from tasks.supervision import on_a_worker
 from trainflow.config.paths import no_current_folder, trim
 from trainflow.errors import FlowCancelled
+from trainflow.secret_values import masked_text
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -43,11 +44,12 @@ R = TypeVar("R")
 # What the machinery logs inside a flow belongs in that flow's log in the UI.
 log = logging.getLogger("trainflow")
 log.setLevel(logging.INFO)
-_to_ui = APILogHandler()
+_to_ui = MaskingHandler()
 _to_ui.addFilter(lambda _record: bool(FlowRunContext.get() or TaskRunContext.get()))
 # Weeks of the trainer's output would swamp the server. An artifact holds its end.
 _to_ui.addFilter(lambda record: record.name not in {"trainflow.output", "trainflow.progress"})
 log.addHandler(_to_ui)
+mask_what_prefect_tells()
 
 # At exit these warn that they are still sending, which is only their job.
 for sender in "EventsWorker", "APILogWorker":
@@ -93,11 +95,13 @@ class ConnectedFlow(Flow[P, R]):
             return run_flow(self, run, parameters, wait_for, return_type)
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        """Prefect's own imports FastAPI, which takes a quarter of a second. Ours are all pydantic's types."""
+        """What the server is told of them."""
         try:
-            return dict(to_jsonable_python(parameters))
+            # Prefect's own imports FastAPI, which takes a quarter of a second. Ours are all pydantic's types.
+            plain = dict(to_jsonable_python(parameters))
         except ValueError:
-            return super().serialize_parameters(parameters)
+            plain = super().serialize_parameters(parameters)
+        return hidden_parameters(plain)
 
     def _create_run(self, client: SyncPrefectClient, parameters: dict[str, Any]) -> FlowRun:
         # Not `prefect.tags`, which tasks inherit. A task with a tag asks the server for a slot before it starts.
@@ -167,10 +171,11 @@ def _body(function: Callable[P, R], around: Callable[[], AbstractContextManager[
             logging.getLogger("trainflow.output").info("In the Prefect UI: %s/runs/flow-run/%s", ui, flow_run.id)
         try:
             with signals_unmasked(), around():
+                hide_stored_parameters()
                 tag_this_flow_run()
                 return function(*args, **kwargs)
         except FlowCancelled as cancel:
-            return Cancelled(message=str(cancel), data=cancel)
+            return Cancelled(message=masked_text(str(cancel)), data=cancel)
         finally:
             release_idle_slots()
 

@@ -15,6 +15,7 @@ from tasks.policy.settings import changed_settings
 from trainflow.evaluations.scores import Score
 from trainflow.lifecycle import tables
 from trainflow.runs.goodput import Goodput
+from trainflow.secret_values import masked_text, masked_texts
 
 _MOST_ROWS, _MOST_CULPRITS = 1000, 20
 
@@ -35,7 +36,7 @@ class Artifacts:
         self._table("state", tables.runs_table(runs), "The job, and why it waits or ended.")
         self._table("checkpoints", tables.checkpoints_table(runs), "What has become of each checkpoint.")
         self._table("attempts", tables.attempts_table(runs), "Each start of the trainer, and why it ended.")
-        if culprits := [f"{run['name']}. {text}" for run in runs if (text := tables.last_culprit(run))]:
+        if culprits := [masked_text(f"{run['name']}. {text}") for run in runs if (text := tables.last_culprit(run))]:
             shown = "\n\n".join(map(_fenced, culprits[:_MOST_CULPRITS]))
             self._show("culprit", "markdown", shown, "The rank that made the last failed attempt fail.")
         self._table("history", tables.history_table(runs), "What it came from, and each change of its settings.")
@@ -43,7 +44,7 @@ class Artifacts:
     def output(self, text: str) -> None:
         """Show the end of the trainer's output."""
         if text:
-            self._show("output", "markdown", _fenced(text[-(2**14) :]), "The end of rank 0's log.")
+            self._show("output", "markdown", _fenced(masked_text(text)[-(2**14) :]), "The end of rank 0's log.")
 
     def timeline(self, goodput: Goodput, image: bytes) -> None:
         """Show where a run's time went."""
@@ -79,11 +80,12 @@ class Artifacts:
 
     def _table(self, name: str, table: tables.Table, description: str) -> None:
         if table:
-            self._show(name, "table", json.dumps(tables.without_empty_columns(table[-_MOST_ROWS:])), description)
+            rows = tables.without_empty_columns(table[-_MOST_ROWS:])
+            self._show(name, "table", json.dumps(masked_texts(rows)), description)
 
     def _picture(self, name: str, image: bytes, description: str, text: str = "") -> None:
         link = f"![{name}](data:image/png;base64,{base64.b64encode(image).decode()})"
-        self._show(name, "markdown", f"{link}\n\n{text}".strip(), description)
+        self._show(name, "markdown", f"{link}\n\n{masked_text(text)}".strip(), description)
 
 
 def _fenced(text: str) -> str:

@@ -17,6 +17,7 @@ from trainflow.errors import InputError, TransientError
 from trainflow.lifecycle.keys import notify_key
 from trainflow.lifecycle.notices import Notice
 from trainflow.runs.run import Run
+from trainflow.secret_values import masked_text
 
 log = logging.getLogger("trainflow")
 
@@ -34,10 +35,11 @@ def notify(run: Run, notice: Notice, block: str | None) -> bool:
     with slot("notify", str(run.folder)):
         if results.recall(key):
             return True
+        text = masked_text(notice.text)
         if block:
-            _send(block, f"trainflow: {run.name}: {notice.kind}", notice.text)
+            _send(block, f"trainflow: {run.name}: {notice.kind}", text)
         else:
-            emit_run_event(f"trainflow.run.{notice.kind}", run.name, run.folder, {"text": notice.text})
+            emit_run_event(f"trainflow.run.{notice.kind}", run.name, run.folder, {"text": text})
         results.write(key, True)
     return True
 
