@@ -48,6 +48,8 @@ _LOOKS = {
     "PRIVATE_KEY": re.compile(r"(?P<value>-----BEGIN [A-Z ]*PRIVATE KEY-----[\w\s+/=:,\\]{40,}-----END [A-Z ]*-----)"),
 }
 _URL_PASSWORD = re.compile(URL_PASSWORD)
+_WORTH_A_LOOK = re.compile(r"[=:\s(]|hf_|gh[pousr]_|_pat_|glpat-|sk-|xox|slack")
+"""Each pattern here needs one of these. Most of a config's texts are paths and words, and there can be very many."""
 _QUOTED = r"""(?:"(?P<double>[^"\n]*)"|'(?P<single>[^'\n]*)'|"""
 _WORD = _QUOTED + r"""(?P<bare>(?:(?!,\w+=)[^\s"';&|()<>]){1,4096}))"""
 _NAME = r"(?=[\w.-]*?(?i:key|token|pass|secret|pw|pat|jwt|auth|webhook|credential))(?P<name>[A-Za-z_][\w.-]*)"
@@ -243,6 +245,7 @@ def _is_secret_setting(name: str, value: str) -> bool:
     return bool(re.search(r"(?=[^\W_]*\d[A-Za-z]+\d)[^\W_]{20}", value[:200])) and looks_like_a_credential(value)
 
 
+@lru_cache(maxsize=4096)
 def _name_of(parent: str, key: str) -> str:
     """`key` under `wandb` is WANDB_KEY."""
     name = re.sub(r"\W", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key), flags=re.ASCII).upper()
@@ -278,7 +281,7 @@ def _found(text: str, parent: str, key: str) -> Iterator[_Span]:
     if key and (name := _judged(parent, key, text, is_variable=False)):
         yield _Span(0, len(text), name)
         return
-    if len(text) < 5:
+    if not _WORTH_A_LOOK.search(text):
         return
     # No shell reads an argument, so its value runs to its end.
     argument = _ARGUMENT.fullmatch(text)

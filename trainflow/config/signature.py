@@ -32,6 +32,8 @@ def signature(experiment: Experiment) -> str:
 
 def differences(old: Experiment, new: Experiment) -> list[str]:
     """One line for each setting that makes `new` another run than `old`. A secret's new value does not."""
+    if identity(old, new.signature_exclude) == identity(new):
+        return []
     remember(new.secrets())
     before, after = identity_without_secrets(old, new.signature_exclude), identity_without_secrets(new)
     return [
