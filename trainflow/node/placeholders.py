@@ -1,9 +1,7 @@
 """What an attempt gives for the placeholders in its command, which the leader decides once for all tasks."""
 
-import os
 import random
 import socket
-from collections.abc import Sequence
 
 from trainflow.jobs.attempts import Attempt
 from trainflow.jobs.folder import Submission
@@ -23,12 +21,11 @@ def start_of(attempt: Attempt, submission: Submission, host: Host) -> Start:
         "world_size": str(submission.tasks),
         "node_count": str(len(nodes) or 1),
         "master_addr": host.address(nodes[0]) if nodes else socket.gethostname(),
-        "master_port": str(_master_port(nodes)),
+        "master_port": str(_master_port()),
     }
     return Start(spec.work_dir, values)
 
 
-def _master_port(nodes: Sequence[str]) -> int:
-    """Of another node we know only that its kernel gives out no port below 32768 by itself."""
-    is_here = not nodes or os.environ.get("SLURMD_NODENAME") in {None, nodes[0]}
-    return free_port("", preferred=0 if is_here else random.randrange(20000, 29000))
+def _master_port() -> int:
+    """A kernel gives out no port below 32768 by itself. A higher one may be gone before the trainer has started."""
+    return free_port("", preferred=random.randrange(20000, 29000))
