@@ -26,14 +26,14 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
     disk.patiently(_replace, path, content, mode, make_folder=True)
 
 
-def write_record(path: Path, fields: Mapping[str, Any], *, make_folder: bool = True) -> None:
+def write_record(path: Path, fields: Mapping[str, Any], *, make_folder: bool = True, mode: int = 0o666) -> None:
     """Write a record, over any that is there. Without `make_folder`, a missing folder is a FileNotFoundError."""
-    disk.patiently(_replace, path, _encode(fields), 0o666, make_folder=make_folder)
+    disk.patiently(_replace, path, _encode(fields), mode, make_folder=make_folder)
 
 
-def create_record(path: Path, fields: Mapping[str, Any], *, make_folder: bool = True) -> bool:
+def create_record(path: Path, fields: Mapping[str, Any], *, make_folder: bool = True, mode: int = 0o666) -> bool:
     """Write a record unless it exists. Of any number of processes that try at once, exactly one gets True."""
-    with _staged(path, _encode(fields), 0o666, make_folder) as staged:
+    with _staged(path, _encode(fields), mode, make_folder) as staged:
         try:
             disk.patiently(os.link, staged, path)
         except FileExistsError:
@@ -44,14 +44,14 @@ def create_record(path: Path, fields: Mapping[str, Any], *, make_folder: bool = 
     return True
 
 
-def ensure_record(path: Path, fields: Mapping[str, Any], *, make_folder: bool = True) -> None:
+def ensure_record(path: Path, fields: Mapping[str, Any], *, make_folder: bool = True, mode: int = 0o666) -> None:
     """Write a record unless a whole one is there."""
     try:
         read_record(path)
     except FileNotFoundError:
-        create_record(path, fields, make_folder=make_folder)
+        create_record(path, fields, make_folder=make_folder, mode=mode)
     except TornRecord:
-        write_record(path, fields, make_folder=make_folder)
+        write_record(path, fields, make_folder=make_folder, mode=mode)
 
 
 def read_record(path: Path) -> dict[str, Any]:

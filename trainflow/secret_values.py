@@ -17,7 +17,7 @@ MARKER = re.compile(r"<secret:(\w+)>")
 DOUBTFUL_NAME = re.compile(r"(^|_)(TOKEN(_|$)|KEY$)")
 """As often a tokenizer's, or a dictionary's."""
 HF_TOKEN = r"\b(?P<value>hf_[A-Za-z0-9]{30,})"
-URL_PASSWORD = r"://[^\s/:@]*:(?P<value>[^\s/@$][^\s/@]*)@"
+URL_PASSWORD = r"://[^\s/:@]*:(?P<value>[^\s/@$][^\s/@]*)@(?!sha256:)"  # Not an image's tag before its digest.
 WANDB_LOGIN = r"wandb(?:[ \t]+login[ \t]+(?:--\S+[ \t]+)*[\"']?|\.login\((?:key=)?\\?[\"'])(?P<value>\w[\w-]{15,})"
 
 _REFUSED_NAME = re.compile(r"SECRET|PASSWORD|API_?KEY|ACCESS_KEY|(HF|HUB|SESSION|ACCESS|AUTH|API|GH)_TOKEN$")
@@ -30,8 +30,11 @@ _NO_SECRET_NAME = re.compile(r"_(FILE|PATH|DIR)$|(^|_)(EOS|BOS|EOD|PAD|UNK|SEP|C
 _SUSPECT_NAME = re.compile(r"SECRET|PASSW|CREDENTIAL|(^|_)(PASS|JWT|AUTH)$|KEY$|TOKEN$")
 _ORDINARY_NAME = re.compile(
     r"_(NAME|ENV|VAR|FIELD|TYPE|MODE|HEADER|LEN|LENGTH)$|(^|_)(SORT|CACHE|PUBLIC|METRIC|PARTITION|PRIMARY)_KEY$"
-    r"|(^|_)(FORWARD|BACKWARD|FIRST|SECOND|LAST|SINGLE|ONE|TWO|LOW|HIGH|BAND)_PASS$"
+    r"|(^|_)(S3|OBJECT|BLOB|MODEL|TASK|DATA|DATASET|RUN)_KEY$|^SECRET_(BACKEND|PROVIDER|STORE)$"
+    r"|(^|_)(FORWARD|BACKWARD|FIRST|SECOND|LAST|SINGLE|ONE|TWO|LOW|HIGH|BAND|EVAL|TRAIN|DATA)_PASS$"
 )
+_TWO_MEANINGS = re.compile(r"(^|_)(PAT|HF_KEY|STORAGE_KEY)$")
+"""Also a pattern, a tensor's name or an object's."""
 _PASSWORD_NAME = re.compile(
     r"(PASSWORD|PASSWD|PASSPHRASE|_SECRET|SECRET_KEY|AUTH_STRING)$"
     r"|(DB|SQL|PG|POSTGRES|REDIS|MONGO|SMTP|FTP|PROXY|USER|ADMIN)_?(PASS|PWD?)$"
@@ -44,9 +47,20 @@ _LOOKS = {
     "HF_TOKEN": re.compile(HF_TOKEN),
     "WANDB_API_KEY": re.compile(WANDB_LOGIN),
     "TOKEN": re.compile(r"\b(?P<value>(?:gh[pousr]_|github_pat_|glpat-|sk-|xox[bp]-)(?=[\w-]{0,60}[^\W_]{16})[\w-]+)"),
-    "WEBHOOK": re.compile(r"hooks\.slack\.com/services/(?P<value>[\w/]{20,})"),
+    "WEBHOOK": re.compile(r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/(?P<value>[\w/-]{20,})"),
+    "BEARER_TOKEN": re.compile(r"Bearer[ \t]+(?P<value>(?=[\w.-]{0,60}\d)[\w./+=-]{20,})"),
+    "URL_TOKEN": re.compile(r"https://(?P<value>[\w-]{20,})@"),
+    "LOGIN_PASSWORD": re.compile(
+        r"(?:docker|podman) login [^\n;&|]{0,200}?-p +[\"']?(?P<value>[^\s\"'$`;&|<-][^\s\"';&|]{5,})"
+    ),
+    "AWS_SECRET_ACCESS_KEY": re.compile(r"set aws_secret_access_key +[\"']?(?P<value>[\w/+]{8,})"),
     "PRIVATE_KEY": re.compile(r"(?P<value>-----BEGIN [A-Z ]*PRIVATE KEY-----[\w\s+/=:,\\]{40,}-----END [A-Z ]*-----)"),
 }
+_IN_ANY_FILE = (
+    *(("hf_", "HF_TOKEN"), ("login", "WANDB_API_KEY"), ("hooks", "WEBHOOK")),
+    *((start, "TOKEN") for start in ("ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_", "glpat-", "sk-", "xox")),
+)
+"""What a text has to hold for each look. Most files of a project have none."""
 _URL_PASSWORD = re.compile(URL_PASSWORD)
 _WORTH_A_LOOK = re.compile(r"[=:\s(]|hf_|gh[pousr]_|_pat_|glpat-|sk-|xox|slack")
 """Each pattern here needs one of these. Most of a config's texts are paths and words, and there can be very many."""
@@ -121,11 +135,11 @@ def is_secret(name: str, value: str) -> bool:
     name = name.upper()
     if _is_ordinary(name):
         return False
-    if _PASSWORD_NAME.search(name) or is_secret_name(name):
+    if _PASSWORD_NAME.search(name) or (is_secret_name(name) and not _TWO_MEANINGS.search(name)):
         return True
     if name.endswith("TOKEN"):
         return len(value) >= SHORTEST_MASKED and not value.isdecimal()
-    return is_suspect_name(name) and looks_like_a_credential(value)
+    return (is_suspect_name(name) or is_secret_name(name)) and _is_random(value)
 
 
 def remember(secrets: Iterable[tuple[str, str]]) -> None:
@@ -161,6 +175,12 @@ def secrets_in(tree: Any) -> list[Secret]:
     return list(found)
 
 
+def secrets_by_their_look(text: str) -> list[Secret]:
+    """In any file, where a name says too little."""
+    looks = (look for hint, look in _IN_ANY_FILE if hint in text)
+    return [Secret(name, match["value"]) for name in dict.fromkeys(looks) for match in _LOOKS[name].finditer(text)]
+
+
 def separated(tree: Any) -> tuple[Any, dict[str, str]]:
     """What `hidden` gives, and the value of each marker that it has put in."""
     secrets, values = list(dict.fromkeys([*secrets_in(tree), *known_secrets()])), dict[str, str]()
@@ -182,6 +202,11 @@ def holds_a_secret(tree: Any) -> bool:
     return bool(separated(tree)[1])
 
 
+def mode_for(tree: Any) -> int:
+    """For a file that has to hold it as it is."""
+    return 0o600 if holds_a_secret(tree) else 0o666
+
+
 def nameless(tree: Any) -> Any:
     """For comparing: as `hidden`, with all markers alike."""
     return _walk(hidden(tree), lambda text, _spans: MARKER.sub("<secret>", text))
@@ -199,9 +224,10 @@ def hidden_in_file(text: str, secrets: Iterable[Secret], *, is_code: bool) -> st
     return _marked(text, _occurrences(text, secrets, needs_quotes=is_code), lambda secret: secret.name)
 
 
-def masked_forms() -> dict[str, str]:
+def masked_forms(*, weak: bool = True) -> dict[str, str]:
     """Each known value that is long enough to mask, as it may be printed, with its name."""
     secrets = [secret for secret in reversed(known_secrets()) if len(secret.value) >= SHORTEST_MASKED]
+    secrets = [secret for secret in secrets if weak or not is_weak(secret.value)]
     return {form: name for name, value in secrets for form in (value, json.dumps(value)[1:-1], repr(value)[1:-1])}
 
 
@@ -240,9 +266,17 @@ def _is_secret_setting(name: str, value: str) -> bool:
         return True
     if not name.endswith(("KEY", "TOKEN", "SECRET", "PASS", "JWT", "AUTH")) or re.search(r"\s", value):
         return False
-    if is_secret_name(name) and name.endswith(("KEY", "TOKEN")):  # `wandb_key` may also name a metric.
+    # `wandb_key` may also name a metric.
+    if is_secret_name(name) and name.endswith(("KEY", "TOKEN")) and not _TWO_MEANINGS.search(name):
         return looks_like_a_credential(value) or not re.fullmatch(r"[A-Za-z]{0,7}|[a-z]+([_/.][a-z]+\d?)+", value)
     return bool(re.search(r"(?=[^\W_]*\d[A-Za-z]+\d)[^\W_]{20}", value[:200])) and looks_like_a_credential(value)
+
+
+def _is_random(value: str) -> bool:
+    """Unlike `llama3_8b_seq4k`, it has a long part with no word in it. A UUID's last has twelve characters."""
+    return looks_like_a_credential(value) and bool(
+        re.search(r"(?=[^\W_]*\d[A-Za-z])[^\W_]{12}|[^\W_]{20}", value[:200])
+    )
 
 
 @lru_cache(maxsize=4096)

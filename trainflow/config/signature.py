@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from trainflow.config.experiment import Experiment
-from trainflow.secret_values import nameless, remember
+from trainflow.secret_values import markers_in, nameless, remember
 
 
 def identity(experiment: Experiment, exclude: Iterable[str] | None = None) -> dict[str, str]:
@@ -41,6 +41,15 @@ def differences(old: Experiment, new: Experiment) -> list[str]:
         for key in sorted(before.keys() | after.keys())
         if before.get(key) != after.get(key)
     ]
+
+
+def renewed_secrets(old: Experiment, new: Experiment) -> list[str]:
+    """The keys that differ only by the value of what is taken for a secret."""
+    before, after = identity(old, new.signature_exclude), identity(new)
+    changed = {line.partition(": ")[0] for line in differences(old, new)}
+    return sorted(
+        key for key in after.keys() - changed if before.get(key) != after[key] and not markers_in(before.get(key))
+    )
 
 
 def _settings(experiment: Experiment) -> dict[str, Any]:

@@ -54,6 +54,7 @@ class DrillRun:
         shutil.copy(trainer.__file__, self.code / "drill_trainer.py")
         self._link_what_srun_names()
         self.folder.mkdir(parents=True)
+        self.config.touch(0o600)  # It has the values of their secrets.
         self.config.write_text(self._settings, encoding="utf-8")
 
     def _derived(self, name: str) -> dict[str, Any]:

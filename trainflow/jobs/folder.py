@@ -38,6 +38,7 @@ from trainflow.records import (
     warn_once,
     write_record,
 )
+from trainflow.secret_values import mode_for
 
 Executor = Literal["local", "slurm"]
 OWN_FOLDERS = "changes", "checks", "code", "exports", "init", "jobs", "publishing", "restored", "results"
@@ -146,11 +147,13 @@ class JobFolder:
         return max((int(match[1]) for match in matches if match), default=0)
 
     def add_submission(self, submission: Submission) -> bool:
-        return create_record(self._record("submission", submission.number), asdict(submission))
+        fields = asdict(submission)
+        return create_record(self._record("submission", submission.number), fields, mode=mode_for(fields["spec"]))
 
     def mend_submission(self, submission: Submission) -> None:
         """For a job, which has it in memory."""
-        ensure_record(self._record("submission", submission.number), asdict(submission), make_folder=False)
+        path, fields = self._record("submission", submission.number), asdict(submission)
+        ensure_record(path, fields, make_folder=False, mode=mode_for(fields["spec"]))
 
     def submission(self, number: int) -> Submission:
         fields = self._read("submission", number, stand_ins.submission)

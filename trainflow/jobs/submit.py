@@ -15,7 +15,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -28,7 +28,6 @@ from trainflow.jobs.conflicts import check_consistent
 from trainflow.jobs.folder import DEFERRED, HELD, NOT_SUBMITTED, REFUSED, End, Executor, JobFolder, Receipt, Submission
 from trainflow.jobs.local_submit import LocalSubmitter
 from trainflow.jobs.precedence import ahead_of, room_for
-from trainflow.jobs.private_submission import add_private_submission
 from trainflow.jobs.slurm_room import Room, limits_are_enforced, placed
 from trainflow.jobs.slurm_submit import SlurmBusy, SlurmSubmitter
 from trainflow.jobs.watch import Phase, Status
@@ -141,14 +140,8 @@ def _submit_what_fits(group: Sequence[tuple[Work, Status]], throttle: int, runs:
 
 def _defer(work: Work, status: Status, reason: str, state: str) -> None:
     submission = _submission(work, status, _new_token(), "", index=0)
-    if _record(work, submission):
+    if work.folder.add_submission(submission):
         work.folder.defer(submission.number, reason, state)
-
-
-def _record(work: Work, submission: Submission) -> bool:
-    if holds_a_secret(asdict(work.spec)):
-        return add_private_submission(work.folder, submission)
-    return work.folder.add_submission(submission)
 
 
 def _mode(is_private: bool) -> int:
@@ -167,7 +160,7 @@ def _submit_group(group: Sequence[tuple[Work, Status]], throttle: int) -> None:
         for work, status in group:
             _write_inputs(work, token)
             submission = _submission(work, status, token, name, index=len(members))
-            if _record(work, submission):
+            if work.folder.add_submission(submission):
                 members.append((work, submission.number))
             else:
                 shutil.rmtree(work.folder.inputs(token), ignore_errors=True)

@@ -18,7 +18,16 @@ from trainflow.errors import TrainflowError
 from trainflow.records import read_if_there
 from trainflow.runs.copied_files import copied_names, holds_one_of, is_code, text_of
 from trainflow.runs.modes import PRIVATE, mode_in_group, open_to
-from trainflow.secret_values import Secret, hidden_in_file, is_weak, known_secrets, secrets_in
+from trainflow.secret_values import (
+    MARKER,
+    Secret,
+    hidden_in_file,
+    is_weak,
+    known_secrets,
+    secrets_by_their_look,
+    secrets_in,
+)
+from trainflow.secret_values import known as known_values
 
 _CREDENTIALS = re.compile(
     r"(^|/)("
@@ -93,6 +102,21 @@ def unpack(archive: Path, dest: Path, *, mode: int) -> None:
         shutil.rmtree(staged, ignore_errors=True)
 
 
+def unmask(path: Path, source: Path | None) -> bool:
+    """Give an unpacked file its secrets back: from a source that differs only by them, or else by their names.
+
+    Returns whether no marker is left.
+    """
+    text, values = text_of(path) or "", known_values()
+    theirs = text_of(source) if source and disk.is_file(source) else None
+    if theirs is None or _hidden(path.name, theirs, known_secrets()) != text:
+        theirs = MARKER.sub(lambda marker: values.get(marker[1], marker[0]), text)
+    if theirs != text:
+        path.chmod(path.stat().st_mode & 0o700 | PRIVATE)
+        path.write_bytes(os.fsencode(theirs))
+    return not MARKER.search(theirs)
+
+
 def _holds_credentials(name: str) -> bool:
     return bool(_CREDENTIALS.search(name)) and not _EXAMPLE.search(name)
 
@@ -127,7 +151,11 @@ def _add_file(archive: tarfile.TarFile, copy: Path, name: str, known: Collection
 def _hidden(name: str, text: str, known: Collection[Secret]) -> str:
     """Another experiment's file or script has secrets of its own, and a diff has those that were replaced."""
     is_settings = name.endswith((".yaml", ".yml", ".sh", ".sbatch", ".slurm"))
-    own = [secret for secret in secrets_in(text) if not is_weak(secret.value)] if is_settings else []
+    own = (
+        [secret for secret in secrets_in(text) if not is_weak(secret.value)]
+        if is_settings
+        else secrets_by_their_look(text)
+    )
     return hidden_in_file(text, [*known, *own], is_code=is_code(name))
 
 

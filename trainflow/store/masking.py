@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from trainflow.records import warn_once
 from trainflow.secret_values import SHORTEST_MASKED, masked_forms
@@ -51,14 +51,18 @@ class _MaskedFile(LocalFile):
                 yield from ((len(window) - n, len(window)) for n in lengths if window.endswith(value[:n]))
 
 
-def masked(source: LocalFile) -> LocalFile | None:
-    """None for a binary file that holds a secret, since stars would corrupt it. Raises as reading the source does."""
-    if not (values := tuple(map(os.fsencode, masked_forms()))):
+def masked(source: LocalFile, *, weak: bool = True) -> LocalFile | None:
+    """None for a binary file that holds a secret, since stars would corrupt it. Raises as reading the source does.
+
+    Without `weak`, a value that may as well be a word or a number stays.
+    """
+    if not (values := tuple(map(os.fsencode, masked_forms(weak=weak)))):
         return source
     starred = _MaskedFile(source.path, source.stat, source.growing, values)
     if not patiently(lambda: _is_binary(source)):
         return starred
-    if not patiently(starred.holds_a_value):
+    strong = tuple(map(os.fsencode, masked_forms(weak=False)))
+    if not strong or not patiently(replace(starred, values=strong).holds_a_value):
         return source
     warn_once(f"{source.path} is not stored: it holds a secret, and masking would corrupt it.")
     return None
