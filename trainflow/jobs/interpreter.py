@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainflow.jobs.folder import JobFolder
+from trainflow.jobs.packages import record_packages
 from trainflow.records import read_if_there, write_record
 
 _RECORD = "python.json"
@@ -17,7 +18,9 @@ _SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH")
 _OTHER_VARIABLES = ("PYTHONHOME", "PYTHONUSERBASE", "PYTHONNOUSERSITE")
 
 
-def record_python(folder: JobFolder, command: Sequence[str], environment: Mapping[str, str], work_dir: str) -> None:
+def record_python(
+    folder: JobFolder, submission: int, command: Sequence[str], environment: Mapping[str, str], work_dir: str
+) -> None:
     """For the task that starts the trainer. Training goes on whether or not this can be written."""
     with suppress(OSError):
         variables = {name: environment[name] for name in _OTHER_VARIABLES if name in environment}
@@ -25,6 +28,7 @@ def record_python(folder: JobFolder, command: Sequence[str], environment: Mappin
             variables[name] = ":".join(str(Path(work_dir, part)) for part in environment[name].split(":"))
         python = _python_of(command, environment.get("PATH"), work_dir)
         write_record(folder.records / _RECORD, {"python": python, "variables": variables}, make_folder=False)
+        record_packages(folder, submission, python, {**environment, **variables})
 
 
 def recorded_python(folder: JobFolder) -> list[str] | None:

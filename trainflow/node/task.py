@@ -181,7 +181,7 @@ class Task:
         environment |= {name: fill(value, values) for name, value in self.spec.env.items()}
         arguments = [fill(argument, values) for argument in command]
         if self.rank == 0 and self.spec.training and command is self._command:
-            record_python(self.folder, arguments, environment, self.start.work_dir)
+            record_python(self.folder, self.submission.number, arguments, environment, self.start.work_dir)
         return disk.patiently(
             lambda: subprocess.Popen(
                 arguments,
