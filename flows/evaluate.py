@@ -16,7 +16,7 @@ from flows.base import form_flow, name_after
 from flows.steps import submit_due
 from flows.upkeep import upkeep
 from tasks.await_checkpoint import await_checkpoint
-from tasks.find_checkpoints import fetch_missing, find_checkpoints, remove_restored
+from tasks.find_checkpoints import bring_back_for_evaluation, fetch_missing, find_checkpoints, remove_restored
 from tasks.supervision import supervised
 from tasks.watch import Watch
 from tasks.watched_folder import WatchedFolder
@@ -45,6 +45,8 @@ def evaluate(
     """
     force = force and flow_run.run_count == 1  # The UI's Retry repeats no finished work.
     runs = patiently(runs_to_evaluate, config, overrides, use_fname_as_folder)
+    if bring_back_for_evaluation(runs):
+        runs = patiently(runs_to_evaluate, config, overrides, use_fname_as_folder)
     asked = find_checkpoints(runs, checkpoint, force)
     goal = Goal(uploads=False, scoring=Scoring.ALL, force=force)
     watch = Watch(runs[0].name, [WatchedFolder(one.inventory, goal) for one in asked])

@@ -18,6 +18,7 @@ from prefect.utilities.annotations import opaque
 from flows.base import form_flow, name_after
 from flows.steps import after, submit_due
 from flows.upkeep import upkeep
+from tasks import take_over as stored
 from tasks.await_checkpoint import await_checkpoint
 from tasks.plan_shards import plan_shards
 from tasks.policy.heartbeats import tag_this_flow_run
@@ -29,6 +30,7 @@ from trainflow.disk import patiently
 from trainflow.lifecycle.due import TaskName
 from trainflow.runs.launch import Mode, Request, decide
 from trainflow.runs.preparing import data_to_plan
+from trainflow.stored.finding import require_fitting
 
 
 @form_flow(name="pretrain", flow_run_name=name_after("pretrain", "config"))
@@ -39,6 +41,9 @@ def pretrain(
     from_step: int | None = None,
     use_fname_as_folder: bool = False,
     accept_changes: bool = False,
+    take_over: bool = False,
+    force: bool = False,
+    reproduce: bool = False,
 ) -> dict[str, Any]:
     """Train each run of the config to its end, and upload, convert and evaluate its checkpoints as they appear.
 
@@ -46,6 +51,7 @@ def pretrain(
 
     Args:
         config: An experiment file, a file that lists such files, or a run's folder. A deployment needs absolute paths.
+            With `take_over` or `reproduce`, it may be a run's URL in its store.
         overrides: Changes to the file, each as KEY=VALUE, such as resources.nodes=2.
         mode: For a run that exists. `launch` attaches, and resumes a stopped run. `attach` resumes nothing. `retry`
             resubmits a failed or cancelled run, and `replace` swaps a live job, both with the code as it is now.
@@ -54,9 +60,18 @@ def pretrain(
         use_fname_as_folder: For V-JEPA 2's files: add each file's name to its `folder`.
         accept_changes: Go on with a run although its trainer or data settings have changed, with the code as it is
             now. The difference is recorded with the step.
+        take_over: Go on here with the run that the store has. Its old folder can then neither train nor publish.
+        force: Take it over although its old owner shows signs of life.
+        reproduce: Start a new run from a stored one's own code and settings.
     """
     configs = config if isinstance(config, list) else [config]
-    return train(Request(configs, overrides, mode, from_step, use_fname_as_folder, accept_changes))
+    request = Request(configs, overrides, mode, from_step, use_fname_as_folder, accept_changes)
+    require_fitting(request, take_over=take_over, force=force, reproduce=reproduce)
+    if take_over:
+        request = stored.take_over(request, force and flow_run.run_count == 1)
+    if reproduce:
+        request = stored.reproduce(request)
+    return train(request)
 
 
 def train(request: Request, after_export: Sequence[OwnTask] = ()) -> dict[str, Any]:
@@ -75,7 +90,7 @@ def train(request: Request, after_export: Sequence[OwnTask] = ()) -> dict[str, A
     for (data, ranks), folders in data_to_plan(decision.launches).items():
         plan = opaque(plan_shards(data, ranks))  # Or Prefect would look through every shard's name for futures.
         plans |= dict.fromkeys(folders, plan)
-    runs = prepare_runs(decision, plans)
+    runs = prepare_runs(decision, plans, **after(request))
 
     with supervised([run.folder for run in runs]) as owed:
         refusals = submit_job(decision.launches, **after(runs))

@@ -1,4 +1,4 @@
-"""What goes on beside a flow's tasks, too often for each time to be a task run: artifacts, scores and logs."""
+"""What goes on beside a flow's tasks, too often for each time to be a task run: artifacts, scores, logs, records."""
 
 import logging
 import threading
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from tasks.policy.stopping import repeating
-from tasks.sync_logs import send_logs, sync_logs
+from tasks.sync_logs import send_logs, send_records, sync_logs
 from tasks.watch import Watch
 from tasks.watched_folder import WatchedFolder
 from trainflow import disk
@@ -16,7 +16,9 @@ from trainflow.evaluations.reports import write_scores
 from trainflow.jobs.folder import tail
 from trainflow.lifecycle.overview import overview
 from trainflow.store.errors import Overtaken, SourceChanged
+from trainflow.store.owner import TakenOver
 from trainflow.store.sync import pause_after
+from trainflow.stored.life import BEAT_SECONDS
 
 log = logging.getLogger("trainflow")
 
@@ -49,10 +51,14 @@ def upkeep(watch: Watch) -> Iterator[None]:
         return pace(started)
 
     def sync_the_next() -> float:
-        next_due = min(files, key=lambda one: one.sync_at)
-        if next_due.sync_at <= time.monotonic():
-            next_due.sync()
-        return max(0, min(one.sync_at for one in files) - time.monotonic())
+        next_due = min(open_files(), key=lambda one: one.due_at(), default=None)
+        if next_due and next_due.due_at() <= time.monotonic():
+            next_due.send()
+            return 0
+        return min(max(0, next_due.due_at() - time.monotonic()), 1) if next_due else 60
+
+    def open_files() -> list[_Files]:
+        return [one for one in files if not one.watched.is_closing]
 
     try:
         with repeating(draw), repeating(write_all_scores), repeating(sync_the_next):
@@ -65,11 +71,15 @@ def upkeep(watch: Watch) -> Iterator[None]:
 
 
 class _Files:
-    """One folder's scores and logs."""
+    """One folder's scores, logs and records."""
 
     def __init__(self, watched: WatchedFolder) -> None:
         self.watched, self.folder = watched, watched.inventory.folder
-        self.sync_at = time.monotonic() + self.folder.store.logs.interval
+        self._sync_at = time.monotonic() + self.folder.store.logs.interval
+        self._beat_at = min(self._sync_at, time.monotonic() + BEAT_SECONDS)
+        self._rested_at = time.monotonic()
+        self._told: object = None
+        self._is_end_synced = not watched.job
         self._failures, self._scores = 0, watched.inventory.scores.copy()
 
     def write_scores(self) -> None:
@@ -79,19 +89,53 @@ class _Files:
                     write_scores(self.folder.run)
                     self._scores = scores
 
-    def sync(self) -> None:
+    def due_at(self) -> float:
+        """A run's records follow each change of its state, and its logs its end, whatever is still to be evaluated."""
+        if self._has_just_ended():
+            return self._rested_at if self._failures else 0
+        if self.watched.job and self._news() != self._told:
+            return min(self._rested_at, self._sync_at, self._beat_at)
+        return min(self._sync_at, self._beat_at)
+
+    def send(self) -> None:
+        began, news, interval = time.monotonic(), self._news(), self.folder.store.logs.interval
+        has_ended, is_beat = self._has_just_ended(), began >= self._beat_at
+        with_logs = has_ended or began >= self._sync_at
         try:
             with self.watched.refreshing() as may:
                 if may and disk.exists(self.folder.path):
-                    send_logs(self.watched.destination, self.folder.path, self.folder.scanner(), False, self._give_way)
-            self._failures = 0
+                    self._send(with_logs, is_beat)
+            self._failures, self._told = 0, news
         except (SourceChanged, Overtaken):
             self._failures = 0  # The store is well, and the next round takes that file.
         except (TrainflowError, OSError) as error:
             self._failures += 1
-            log.warning("%s: the logs were not synced, and will be later. %s", self.folder.name, error)
+            if isinstance(error, TakenOver):
+                self.watched.let_go(error)
+            elif with_logs:
+                log.warning("%s: the logs were not synced, and will be later. %s", self.folder.name, error)
         finally:
-            self.sync_at = time.monotonic() + pause_after(self._failures, self.folder.store.logs.interval)
+            now, pause = time.monotonic(), pause_after(self._failures, interval)
+            self._is_end_synced |= has_ended and not self._failures
+            self._rested_at = now + (min(pause, 60) if self._failures else max(SHORTEST_PAUSE, 10 * (now - began)))
+            self._sync_at = now + pause if with_logs else self._sync_at
+            self._beat_at = now + min(pause, BEAT_SECONDS) if is_beat else self._beat_at
+
+    def _send(self, with_logs: bool, is_beat: bool) -> None:
+        watched, folder, is_attended = self.watched, self.folder, bool(self.watched.job)
+        if watched.job and not (with_logs and self._has_just_ended()):
+            send_records(watched.destination, folder.path, is_attended)  # A log may take long, or fail.
+        if is_beat:
+            watched.inventory.recheck(watched.destination.open())
+        if with_logs:
+            send_logs(watched.destination, folder.path, folder.scanner(), False, self._give_way, is_attended)
+
+    def _has_just_ended(self) -> bool:
+        return not self._is_end_synced and bool(self.watched.job and self.watched.job.is_over)
+
+    def _news(self) -> object:
+        job, inventory = self.watched.job, self.watched.inventory
+        return job and (job.status.phase, job.status.submissions, len(job.status.attempts), inventory.changes)
 
     def _give_way(self, *_: int) -> None:
         if self.watched.is_closing:

@@ -3,6 +3,7 @@
 import logging
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,16 +15,21 @@ from tasks.policy.results import Results
 from tasks.policy.retries import with_backoff
 from tasks.policy.stopping import Stopped
 from tasks.restore import restore_upload
+from tasks.take_over import bring_back
 from trainflow import disk
 from trainflow.checkpoints import Checkpoint, identify
-from trainflow.errors import InputError, TrainflowError
+from trainflow.config import vjepa
+from trainflow.errors import InputError, TrainflowError, TransientError
 from trainflow.evaluations.pairs import Pair, define_all, reads_only_the_model
 from trainflow.jobs.watch import observe
 from trainflow.lifecycle.inventory import CheckpointState, Inventory
 from trainflow.lifecycle.keys import standing_export
 from trainflow.lifecycle.targets import Target, find_targets, usable_export
 from trainflow.runs.code import Freezer, last_copy
-from trainflow.runs.run import Run, pair_folders
+from trainflow.runs.launch import Wanted
+from trainflow.runs.run import Run, pair_folders, read_identity
+from trainflow.stored.finding import Finder
+from trainflow.stored.take_over import TakeOver
 
 log = logging.getLogger("trainflow")
 
@@ -73,6 +79,18 @@ def find_checkpoints(runs: Sequence[Run], which: str | None, force: bool) -> lis
     return asked
 
 
+def bring_back_for_evaluation(runs: Sequence[Run]) -> bool:
+    """Make the folders anew that were lost, or new scores would replace the store's. Returns whether there were any."""
+    finder, lost = Finder(credentials), list[TakeOver]()
+    for run in runs:
+        if not read_identity(run.folder) and not vjepa.only_evaluates(run.experiment):
+            with suppress(TransientError):  # A checkpoint on the disk can be scored with the store down.
+                lost += filter(None, [finder.lost(Wanted(run.experiment, None, None))])
+    if lost:  # They keep the trainer's settings that they have, whatever the file says now.
+        bring_back([replace(one, experiment=one.stored.last_experiment()) for one in lost], accept_changes=True)
+    return bool(lost)
+
+
 def fetch_missing(asked: Asked) -> None:
     """Put each checkpoint that has work to do into the inventory, through `restore_upload` if it is not here."""
     for target, pairs in asked.missing.items():
@@ -101,7 +119,7 @@ def remove_restored(asked: Asked) -> None:
         pairs = [Pair(run, evaluation, target.id) for evaluation in run.experiment.evaluations]
         if disk.exists(asked.scratch(target)) and all(map(inventory.is_scored, pairs)):
             statuses = observe(pair_folders(run.folder, only=[target.id.name]))
-            if all(status.phase.is_over for status in statuses):
+            if all(status.phase.is_over or not status.submission for status in statuses):
                 shutil.rmtree(asked.scratch(target), ignore_errors=True)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
@@ -69,7 +70,10 @@ def step_to_go_on_from(run: Run, changes: Changes, will_save: bool = False) -> i
     step = newest = max(steps, default=0)
     if changes.replans and run.steps and newest < run.steps[-1]:
         step = last_segment_end(run, newest)
-        lost = sum(one > step for one in steps) + will_save
+        stored = set[int]()
+        with suppress(TransientError):
+            stored = set(_only_stored(run)) if step < newest else stored  # After a take-over the disk has only one.
+        lost = sum(one > step for one in steps | stored) + will_save
         if step and step not in steps and step not in _only_stored(run):
             raise InputError(
                 f"{run.name} is at step {newest}, in the middle of a segment, and has no checkpoint of step {step}, "

@@ -16,6 +16,7 @@ from trainflow.jobs.watch import Phase, Status, observe
 from trainflow.jobs.work import Work
 from trainflow.runs.changing import Changes
 from trainflow.runs.launch import Launch
+from trainflow.runs.moves import read_moves, require_not_taken_over
 from trainflow.runs.ownership import require_own_checkpoint_dir
 from trainflow.runs.preparing import code_in_use
 from trainflow.runs.run import Run
@@ -33,6 +34,7 @@ def make_ready(launch: Launch, to_train: Collection[Path]) -> Work | None:
     if launch.run.is_outdated() and not launch.changes:
         launch.run = Run.open(launch.run.folder)
     run, status = launch.run, launch.status
+    require_not_taken_over(run.folder)
     require_own_checkpoint_dir(run)
     limits = status.submission.spec.limits if status.submission else None
     counts_from = limits.counts_from if limits else 0
@@ -56,6 +58,8 @@ def make_ready(launch: Launch, to_train: Collection[Path]) -> Work | None:
 def _has_its_start(launch: Launch) -> bool:
     """A run that has had checkpoints never starts from nothing."""
     run, status = launch.run, launch.status
+    if any(move.submissions == status.submissions for move in read_moves(run.folder)):
+        restore_start(run)  # Whatever is here from before may be older than what the store has.
     had_any = launch.has_uploads or run.identity.origin or run.jobs.has_saved()
     if not had_any or run.scanner().complete(ended=True) or restore_start(run) or not run.jobs.has_saved():
         return True

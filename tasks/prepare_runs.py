@@ -10,23 +10,26 @@ from typing import Any
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from tasks.credentials import Destination
+from tasks.credentials import Destination, credentials
 from tasks.fetch_init import locate_init
 from tasks.go_back import step_to_go_on_from
 from tasks.notify import load_block
 from tasks.plan_shards import plan_shards, show_plan
 from tasks.policy.retries import with_backoff
+from tasks.take_over import bring_back
 from trainflow import disk
 from trainflow.evaluations.pairs import define_all, define_new
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.watch import Phase, observe
 from trainflow.records import read_record
-from trainflow.runs.launch import Action, Decision, Launch, Mode
+from trainflow.runs.launch import Action, Decision, Launch, Mode, decide
 from trainflow.runs.preparing import data_to_plan, inherited_plan, prepare
 from trainflow.runs.registry import no_longer_listed
 from trainflow.runs.run import Run
 from trainflow.runs.seeding import local_origin, stored_origin
 from trainflow.runs.stages import Init, Kind, why_wait
+from trainflow.stored.finding import Finder
+from trainflow.stored.take_over import TakeOver
 
 log = logging.getLogger("trainflow")
 
@@ -52,6 +55,10 @@ def _retries(arguments: Mapping[str, Any]) -> int:
 )
 def prepare_runs(decision: Decision, plans: Plans) -> list[Run]:
     """Check each run's store and notification blocks, and write its folder. It is safe to repeat."""
+    if lost := _lost_folders(decision.launches):
+        bring_back(lost, decision.request.accept_changes)
+        again = disk.patiently(decide, decision.request)
+        decision.launches[:], decision.freezer, decision.warnings = again.launches, again.freezer, again.warnings
     launches, attaching = decision.launches, decision.request.mode is Mode.ATTACH
     for block in {block for launch in launches for block in launch.run.experiment.notify if not attaching}:
         load_block(block)
@@ -65,7 +72,7 @@ def prepare_runs(decision: Decision, plans: Plans) -> list[Run]:
         log.warning("%s", warning)
     for launch in launches:
         run = launch.run
-        plan = plans.get(run.folder) or (inherited_plan(run) if launch.needs_plan else None)
+        plan = (plans.get(run.folder) or inherited_plan(run) or _plan_of(launch)) if launch.needs_plan else None
         disk.patiently(prepare, launch, plan, decision.freezer)
         if attaching:
             define_new(run, decision.freezer)
@@ -79,6 +86,18 @@ def prepare_runs(decision: Decision, plans: Plans) -> list[Run]:
             "%s is no longer listed, and was left as it is. To end it: trainflow cancel %s", folder.name, folder
         )
     return runs
+
+
+def _lost_folders(launches: Sequence[Launch]) -> list[TakeOver]:
+    """The runs that look new only because their folders are gone."""
+    finder = Finder(credentials)
+    new = [one.wanted for one in launches if one.is_new and not one.successor and not one.status.phase.is_live]
+    return list(filter(None, (finder.lost(wanted) for wanted in new if wanted)))
+
+
+def _plan_of(launch: Launch) -> Mapping[str, Any] | None:
+    """For a run that has turned out to be another since the plans were made."""
+    return plan_runs([launch]).get(launch.run.folder)
 
 
 def _check_store(launch: Launch) -> None:

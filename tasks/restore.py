@@ -10,12 +10,16 @@ from tasks.credentials import Destination, credentials
 from tasks.policy.retries import with_backoff
 from tasks.policy.stopping import transfer_progress
 from trainflow.checkpoints import Checkpoint
+from trainflow.checkpoints.aside import SetAside
 from trainflow.config.store import Store
-from trainflow.runs.run import Run
+from trainflow.runs.run import Origin, Run, read_identity
 from trainflow.runs.seeding import copy_in, local_origin, stored_origin
 from trainflow.store.errors import DamagedUpload
+from trainflow.store.manifest import Manifest
 from trainflow.store.restore import restore, restore_into
 from trainflow.store.run_store import RunStore
+from trainflow.stored.records import read_records
+from trainflow.stored.stored_run import stored_url
 
 log = logging.getLogger("trainflow")
 
@@ -23,27 +27,46 @@ log = logging.getLogger("trainflow")
 # It is called by `submit_job`, whose retries are its own too.
 @task(name="restore_start", task_run_name="restore {run.name}", cache_policy=NO_CACHE, persist_result=False)
 def restore_start(run: Run) -> Checkpoint | None:
-    """Give a run that has no checkpoint here its newest whole one from the store, or else the one it was made from."""
+    """Give a run the store's newest whole checkpoint, or else the one it was made from, unless it has a later one."""
     store, scanner = Destination.of(run).open(), run.scanner()
+    here = max((one.step for one in scanner.complete(ended=True)), default=-1)
+    records = read_records(store, owner) if here < 0 and (owner := store.owner()) else None
+    for record in records.set_aside if records else ():  # These were purged with the checkpoints.
+        if record.name not in scanner.aside.set_aside():
+            scanner.aside.add(record)
     set_aside = scanner.aside.set_aside()
-    manifests = [manifest for manifest in store.manifests(exports=False) if manifest.name not in set_aside]
+    manifests = [one for one in store.manifests(exports=False) if one.name not in set_aside and one.step > here]
+    lacking, damaged = "complete" if here < 0 else "such", list[Manifest]()
     for manifest in reversed(manifests):
-        log.info("%s has no complete checkpoint. Restoring %s", scanner.directory, store.url_of(manifest.name))
+        log.info("%s has no %s checkpoint. Restoring %s", scanner.directory, lacking, store.url_of(manifest.name))
         try:
-            return restore_into(store, manifest, scanner, transfer_progress(f"{manifest.name}: restoring"))
+            checkpoint = restore_into(store, manifest, scanner, transfer_progress(f"{manifest.name}: restoring"))
         except DamagedUpload as error:
             if manifest is manifests[0]:
                 raise  # Training from nothing would only collide with what is published.
             log.warning("%s", error)
-    if not (origin := run.identity.origin):
+            damaged.append(manifest)
+        else:
+            for one in damaged:  # Or the trainer's next save of that name would collide with it.
+                scanner.aside.add(SetAside(one.name, one.step, "it is damaged in the store"))
+            return checkpoint
+    if here >= 0 or not (origin := run.identity.origin):
         return None
     log.info("%s starts from step %d of %s", run.name, origin.step, origin.folder)
-    if checkpoint := local_origin(origin):
-        return copy_in(checkpoint, run)
-    store = Destination.of(Run.open(Path(origin.folder))).open()
+    if original := local_origin(origin):
+        return copy_in(original, run)
+    store = _store_of(origin, run)
     return restore_into(
         store, stored_origin(origin, store), scanner, transfer_progress(f"step {origin.step}: restoring")
     )
+
+
+def _store_of(origin: Origin, run: Run) -> RunStore:
+    """Where its folder is purged, or at another site, it is looked for beside the run that it was made into."""
+    if read_identity(folder := Path(origin.folder)):
+        return Destination.of(Run.open(folder)).open()
+    settings = run.experiment.store
+    return RunStore(stored_url(origin.folder) or settings.url_of(folder.name), credentials(settings.credentials))
 
 
 @task(

@@ -6,7 +6,9 @@ submission in the run's folder, and the token in the job's name.
 
 import logging
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,10 +29,15 @@ from trainflow.jobs.watch import Phase
 from trainflow.jobs.work import Work, executor_of
 from trainflow.runs.flow_records import watched_runs
 from trainflow.runs.launch import Action, Launch
+from trainflow.runs.moves import note_taken_over
 from trainflow.runs.preparing import discard
-from trainflow.runs.run import name_of
+from trainflow.runs.run import Run, name_of
+from trainflow.store.owner import TakenOver
+from trainflow.stored.saving import save_run
 
 log = logging.getLogger("trainflow")
+
+_STORE_SECONDS = 30
 
 
 def _run_name() -> str:
@@ -59,6 +66,7 @@ def submit_job(launches: Sequence[Launch]) -> dict[Path, str]:
         if launch.status.submission and launch.status.wish is Wish.DETACH:
             launch.run.jobs.write_wish(Wish.RUN, launch.status.submission.series)
     wanted = [launch for launch in launches if launch.action is not Action.ATTACH]
+    _ask_who_owns([launch.run for launch in wanted if launch.status.submission])
     to_train = {launch.run.folder for launch in wanted}
     changed = {launch.run.folder for launch in wanted if launch.changes}
     requests, errors = [], dict[Path, TrainflowError]()
@@ -92,6 +100,21 @@ def submit_job(launches: Sequence[Launch]) -> dict[Path, str]:
     return {folder: str(error) for folder, error in refused.items()}
 
 
+def _ask_who_owns(runs: Sequence[Run]) -> None:
+    """Mark those that have been taken over. A run whose store does not answer goes on, and cannot publish if it was."""
+
+    def ask(run: Run) -> None:
+        with suppress(TrainflowError, OSError):
+            try:
+                Destination.of(run).open().require_free_for(run.identity.owner)
+            except TakenOver as error:
+                note_taken_over(run.folder, error)
+
+    pool = ThreadPoolExecutor(8)
+    wait([pool.submit(copy_context().run, ask, run) for run in runs], _STORE_SECONDS + len(runs) / 10)
+    pool.shutdown(wait=False, cancel_futures=True)
+
+
 def _lost(work: Work) -> bool:
     """Whether the run's job is another flow's, with other settings."""
     job = work.folder.current_submission()
@@ -110,8 +133,11 @@ def _note_submitted(launches: Sequence[Launch]) -> None:
         log.info("Submitted %s to the %s executor", name_of(taken), executors)
     for launch in launches:
         if launch.status.phase is Phase.NEW or launch.status.is_held:
-            with suppress(TrainflowError):  # Its first upload tries again, and reports what is wrong.
-                Destination.of(launch.run).open().claim(launch.run.identity.owner)
+            with suppress(TrainflowError, OSError):  # Its first upload tries again, and reports what is wrong.
+                store = Destination.of(launch.run).open()
+                owner = store.claim(launch.run.identity.owner)
+                if launch.successor:  # From now on a launch after a purge means this run, and needs its origin.
+                    save_run(store, owner, launch.run, is_attended=True)
 
 
 def _stop_replaced(launches: Sequence[Launch]) -> None:

@@ -1,4 +1,4 @@
-"""Copy a run's logs to the store."""
+"""Copy a run's logs and records to the store."""
 
 import logging
 from collections.abc import Mapping
@@ -12,9 +12,14 @@ from tasks.credentials import Destination
 from tasks.policy.retries import with_backoff
 from trainflow.checkpoints import Scanner
 from trainflow.disk import patiently
+from trainflow.runs.run import Run, is_run_folder
 from trainflow.runs.synced_files import run_files
+from trainflow.store.owner import Owner
+from trainflow.store.run_store import RunStore
 from trainflow.store.sync import sync
 from trainflow.store.workers import Progress
+from trainflow.stored.saving import save_run
+from trainflow.stored.summary import write_folder_summary
 
 log = logging.getLogger("trainflow")
 
@@ -41,10 +46,38 @@ def sync_logs(
 
 
 def send_logs(
-    destination: Destination, folder: Path, scanner: Scanner, ended: bool, progress: Progress | None = None
+    destination: Destination,
+    folder: Path,
+    scanner: Scanner,
+    ended: bool,
+    progress: Progress | None = None,
+    is_attended: bool = False,
 ) -> list[str]:
     """The work of a sync, which while a run trains is done too often for each time to be a task run."""
     store, settings = destination.open(), destination.store.logs
-    store.claim(destination.owner)
+    owner = store.claim(destination.owner)
+    if run := _run_in(folder, owner):
+        patiently(run.hide_secrets)
     files = patiently(run_files, store, folder, scanner, settings.include, settings.exclude, ended=ended)
-    return patiently(sync, store, files, progress)
+    sent = patiently(sync, store, files, progress, owner.number)
+    _save(store, owner, run, is_attended)  # Last, so that whoever reads that the run is over finds its logs.
+    return sent
+
+
+def send_records(destination: Destination, folder: Path, is_attended: bool) -> None:
+    """The small part of a sync, which follows each change of the run's state."""
+    store = destination.open()
+    owner = store.claim(destination.owner)
+    _save(store, owner, _run_in(folder, owner), is_attended)
+
+
+def _run_in(folder: Path, owner: Owner) -> Run | None:
+    run = patiently(Run.open, folder) if is_run_folder(folder) else None
+    return run if run and run.identity.owner == owner.owner else None
+
+
+def _save(store: RunStore, owner: Owner, run: Run | None, is_attended: bool) -> None:
+    if run:
+        patiently(save_run, store, owner, run, is_attended=is_attended)
+    else:
+        write_folder_summary(store, owner)

@@ -20,6 +20,7 @@ from tasks.policy.retries import can_pass
 from trainflow import disk
 from trainflow.errors import TrainflowError, TransientError
 from trainflow.evaluations.scores import Score
+from trainflow.jobs import control
 from trainflow.jobs.watch import Phase, observe
 from trainflow.lifecycle import keys
 from trainflow.lifecycle.due import Failure, Need, TaskName, still_open
@@ -29,7 +30,9 @@ from trainflow.lifecycle.notices import Notice, Notices
 from trainflow.lifecycle.retention import beyond_policy
 from trainflow.lifecycle.summary import describe_failure, problems_of
 from trainflow.lifecycle.training_jobs import TrainingJob
+from trainflow.runs.moves import note_taken_over
 from trainflow.store.errors import Conflict
+from trainflow.store.owner import TakenOver
 
 log = logging.getLogger("trainflow")
 
@@ -151,6 +154,14 @@ class WatchedFolder:
         if is_free := self._refresh.acquire(blocking=wait):
             self._refresh.release()
         return is_free
+
+    def let_go(self, error: TakenOver) -> None:
+        """The run has gone on elsewhere, so its job here saves and stops."""
+        if self.job and not self.job.problem:
+            with suppress(TrainflowError, OSError):
+                note_taken_over(self.path, error)
+                control.stop([self.job.status])
+            self.job.give_up(str(error))
 
     def has_ended(self) -> bool:
         """Whether no trainer is running."""
@@ -315,13 +326,15 @@ class WatchedFolder:
         problem = str(error) if isinstance(error, TrainflowError) else repr(error)
         if self.job and disk.is_full(error):
             self.job.full_disk = problem
+        if isinstance(error, TakenOver):
+            self.let_go(error)
         if need.task is TaskName.SUBMIT_JOB and self.job:
             (self.job.postpone if can_pass(error) else self.job.give_up)(problem)
             return
         log.error("%s", describe_failure(self.inventory, need, problem))
         # Access to a store can be put right during a run. A checkpoint that cannot be converted stays so.
         is_unconvertible = need.task is TaskName.CONVERT and not can_pass(error)
-        self._rest(need, now, problem, needs_a_person=is_unconvertible or isinstance(error, Conflict))
+        self._rest(need, now, problem, needs_a_person=is_unconvertible or isinstance(error, Conflict | TakenOver))
         if need.task is TaskName.EVALUATE:
             self._fail_score(need, problem)
         elif need.task is TaskName.CONVERT:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from trainflow import disk
 from trainflow.config.checkpoints import Best
@@ -18,6 +18,8 @@ from trainflow.records import read_if_there
 from trainflow.runs.run import Run, pair_folders_in
 
 DEFINITION, GONE = "definition.json", "gone.json"
+SCORE = "score.json"
+"""In the folder of a pair that was scored before its run moved."""
 
 _MOST_WARNINGS = 20
 # Where a spreadsheet would see a formula begin. In some languages it also starts a cell after a semicolon or a tab.
@@ -70,6 +72,19 @@ class Score:
         outcome = {"state": self.state, "metrics": strict(self.metrics), "problem": self.problem or None}
         return {"run": self.run, **checkpoint, "evaluation": self.evaluation, **outcome, "warnings": [*self.warnings]}
 
+    def to_record(self) -> dict[str, Any]:
+        """What its pair's folder does not say by its path."""
+        checkpoint = {"step": self.checkpoint.step, "origin": self.checkpoint.origin}
+        outcome = {"state": self.state, "metrics": strict(self.metrics), "problem": self.problem}
+        return {**checkpoint, **outcome, "warnings": [*self.warnings]}
+
+    @classmethod
+    def from_record(cls, run: str, pair: Path, fields: Mapping[str, Any]) -> Self:
+        checkpoint = CheckpointId(pair.name, fields["step"], fields["origin"])
+        metrics = {name: float(value) for name, value in fields["metrics"].items()}
+        outcome = fields["state"], metrics, fields["problem"], tuple(fields["warnings"])
+        return cls(run, pair.parent.parent.name, checkpoint, *outcome)
+
 
 def output_dir(folder: JobFolder, series: int) -> Path:
     """Where a pair writes, the `series`th time that it is asked for."""
@@ -78,6 +93,8 @@ def output_dir(folder: JobFolder, series: int) -> Path:
 
 def score_of(run: Run, status: Status) -> Score | None:
     """None for a pair that was never submitted, or whose submission's record is torn."""
+    if not status.submission and (record := read_if_there(status.folder.path / SCORE)):
+        return Score.from_record(run.name, status.folder.path, record)
     if not status.submission or not status.submission.spec.command:
         return None
     folder, values = status.folder, status.submission.spec.values

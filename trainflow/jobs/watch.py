@@ -34,6 +34,7 @@ from trainflow.jobs.local_queue import LocalQueue
 from trainflow.jobs.queue import Job, JobState, Presence, Queue
 from trainflow.jobs.slurm_queue import SlurmQueue
 from trainflow.jobs.spec import Limits
+from trainflow.secret_values import masked_text
 
 QUEUES: dict[Executor, Queue] = {"local": LocalQueue(), "slurm": SlurmQueue()}
 
@@ -130,7 +131,7 @@ class Status:
         """The end of the log that best explains an attempt, by default the last: the failing rank's, or the job's."""
         last = attempt or (self.attempts[-1] if self.attempts else None)
         output = last and tail(self.folder.rank_log(last.number, last.failed_rank or 0), lines)
-        return output or tail(self.folder.job_log, lines)
+        return masked_text(output or tail(self.folder.job_log, lines))
 
 
 def observe(folders: Sequence[JobFolder]) -> list[Status]:
@@ -159,6 +160,21 @@ def observe(folders: Sequence[JobFolder]) -> list[Status]:
                 finally:  # On a full disk, what can be read is still shown.
                     statuses[folder] = _status(folder, count, job.submission, state)
     return [statuses[folder] for folder in folders]
+
+
+def as_recorded(folder: JobFolder) -> Status:
+    """What the records alone say, for where the executor is not to be asked, or is another site's."""
+    count, submission = folder.last("submission"), folder.current_submission()
+    if not submission:
+        return Status(folder, Phase.NEW, count)
+    last = folder.attempt(number) if (number := folder.last("attempt")) else None
+    if last and last.submission == submission.number:
+        presence = (
+            Presence.RUNNING if last.ended is None else Presence.QUEUED if last.was_requeued else Presence.UNKNOWN
+        )
+        return _status(folder, count, submission, JobState(presence, job_id=last.job_id))
+    receipt = folder.receipt(submission.number)
+    return _status(folder, count, submission, JobState(Presence.QUEUED, job_id=receipt.job_id if receipt else None))
 
 
 @contextmanager

@@ -10,9 +10,11 @@ from trainflow.evaluations.metrics import strict
 from trainflow.evaluations.scores import Score, best_of
 from trainflow.jobs.attempts import Attempt
 from trainflow.jobs.folder import Wish
+from trainflow.jobs.packages import package_changes
 from trainflow.jobs.watch import Status
 from trainflow.lifecycle.due import Need, TaskName
 from trainflow.lifecycle.inventory import CheckpointState, InStore, Inventory
+from trainflow.runs.moves import read_moves
 from trainflow.runs.run import Run
 from trainflow.runs.stages import ancestors
 from trainflow.store.manifest import export_name
@@ -35,6 +37,8 @@ def overview(
     best = best_of(scores, run.experiment.checkpoints.best)
     changes = [{"time": one.time, "step": one.step, "differences": one.differences} for one in run.changes]
     history: dict[str, Any] = {"lineage": list(ancestors(run)), "changes": changes}
+    history["moves"] = [asdict(move) | {"text": str(move)} for move in read_moves(run.folder)]
+    history["package_changes"] = [asdict(one) | {"text": str(one)} for one in package_changes(run.jobs)]
     return {
         "name": run.name,
         "folder": str(run.folder),
@@ -57,11 +61,14 @@ def overview(
 
 
 def _row(inventory: Inventory, state: CheckpointState, activity: Mapping[Need, str]) -> dict[str, Any]:
-    """`converted` and `uploaded` are `yes`, `no`, `running`, `failed`, `changed` (since the upload) or `unknown`."""
+    """`converted` and `uploaded` are `yes`, `no`, `running`, `failed`, `changed` (since the upload), `damaged`
+    or `unknown`."""
     folder, name = inventory.folder, state.name
     set_aside = inventory.scanner.set_aside.get(name)
     converted, uploaded = state.export_uploaded, str(state.uploaded)
-    if state.export or (converted is InStore.NO and state.local and disk.is_dir(state.work_dir / "exports" / name)):
+    if (state.export and converted is not InStore.DAMAGED) or (
+        converted is InStore.NO and state.local and disk.is_dir(state.work_dir / "exports" / name)
+    ):
         converted = InStore.YES
     if state.uploaded is InStore.NO and not inventory.knows_store:
         uploaded = "unknown"

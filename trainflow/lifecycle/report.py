@@ -1,6 +1,7 @@
 """A run's goodput as a table, a few lines, and a picture."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -11,7 +12,7 @@ from trainflow.evaluations.plot import draw_metric, plotted_metrics, png
 from trainflow.evaluations.scores import Score
 from trainflow.lifecycle.tables import Table, span
 from trainflow.records import write_atomically, write_record
-from trainflow.runs.goodput import METHODS, Goodput, Use
+from trainflow.runs.goodput import Goodput, Use
 from trainflow.runs.run import Run
 
 _COLOURS = {
@@ -27,16 +28,21 @@ _COLOURS = {
 
 def goodput_table(goodput: Goodput) -> Table:
     """A row for each use of the time."""
+    return parts_table(goodput.to_json())
+
+
+def parts_table(report: Mapping[str, Any]) -> Table:
+    """As `goodput_table`, from the JSON."""
     return [
         {
-            "time spent": str(use),
-            "time": span(goodput.seconds(use)),
-            "share": f"{goodput.seconds(use) / (goodput.wall or 1):.1%}",
-            "GPU-hours": f"{goodput.gpu_hours(use):.2f}" if goodput.gpu_hours(*Use) else "",
-            "how it is known": METHODS[use],
+            "time spent": use,
+            "time": span(part["seconds"]),
+            "share": f"{part['seconds'] / (report['wall_seconds'] or 1):.1%}",
+            "GPU-hours": f"{part['gpu_hours']:.2f}" if report["gpu_hours"] else "",
+            "how it is known": part["method"],
         }
-        for use in Use
-        if goodput.seconds(use) or use not in {Use.UNSAVED, Use.NO_JOB}
+        for use, part in report["parts"].items()
+        if part["seconds"] or use not in {Use.UNSAVED, Use.NO_JOB}
     ]
 
 

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from rich.filesize import decimal
+
 from trainflow.evaluations.metrics import headline, show
 from trainflow.evaluations.scores import Score
 from trainflow.export_check import Check
@@ -14,7 +16,8 @@ from trainflow.jobs.culprit import Culprit
 Overview = Mapping[str, Any]
 Table = list[dict[str, str]]
 
-_CAME = {"from": "went on from", "init_from": "began with"}
+_CAME = {"from": "went on from", "init_from": "began with", "reproduce": "reproduces"}
+_MOST_PACKAGES = 20
 
 
 def runs_table(runs: Sequence[Overview]) -> Table:
@@ -50,7 +53,7 @@ def checkpoints_table(runs: Sequence[Overview]) -> Table:
             "export": Check.from_json(row["check"]).label if row["check"] else "",
             "uploaded": row["uploaded"],
             "evaluated": _evaluated(row["evaluations"]),
-            "pruned": "yes" if row["pruned"] else "no",
+            "pruned": {True: "yes", False: "no", None: ""}[row["pruned"]],
             **_cells(row["metrics"], names),
         }
         for run in runs
@@ -85,17 +88,67 @@ def last_culprit(run: Overview) -> str:
 
 
 def history_table(runs: Sequence[Overview]) -> Table:
-    """A row for each run or checkpoint that a run came from, oldest first, and then for each setting that changed."""
+    """A row for each run or checkpoint that a run came from, oldest first, then for each change and move."""
     rows = []
     for run in runs:
         for one in reversed(run.get("lineage", [])):
             step = "" if one["step"] is None else f"@{one['step']}"
             what = f"{one['run']} {_CAME[one['how']]} {one['source']}{step}"
             rows.append({**_run_column(run, runs), "when": "", "at step": "", "history": what})
-        for change in run.get("changes", []):
-            moment = {**_run_column(run, runs), "when": clock(change["time"]), "at step": str(change["step"])}
-            rows += [{**moment, "history": difference} for difference in change["differences"]]
+        events = [(one["time"], one["step"], one["differences"]) for one in run.get("changes", [])]
+        events += [(one["time"], one["step"], [one["text"], *one["paths"]]) for one in run.get("moves", [])]
+        events += [(one["time"], "", _package_lines(one)) for one in run.get("package_changes", [])]
+        for when, step, lines in sorted(events, key=lambda event: event[0]):
+            moment = {**_run_column(run, runs), "when": clock(when), "at step": str(step)}
+            rows += [{**moment, "history": line} for line in lines]
     return rows
+
+
+def _package_lines(change: Mapping[str, Any]) -> list[str]:
+    shown, others = change["differences"][:_MOST_PACKAGES], change["differences"][_MOST_PACKAGES:]
+    return [change["text"], *shown, *[f"and {len(others)} more, which --json gives"] * bool(others)]
+
+
+def stored_runs_table(runs: Sequence[Overview]) -> Table:
+    """A row for each run that `ls` has found, with the scores of its best checkpoint, or else of its last scored."""
+    metrics = [_headline_metrics(run) for run in runs]
+    names = headline(name for own in metrics for name in own)
+    return [
+        {
+            "run": run["name"],
+            "state": run["state"] or "",
+            "as of": clock(run["as_of"]),
+            "step": "/".join(str(step) for step in (run["step"] or 0, run["final_step"]) if step is not None),
+            "checkpoints": str(len(run["checkpoints"])),
+            "size": "over " * (not run["is_size_whole"]) + decimal(run["size"]),
+            "damaged": ", ".join(name for row in run["checkpoints"] for name in row["damaged"]),
+            "best": run["best"] or "",
+            **_cells(own, names),
+            "succeeded by": run.get("succeeded_by") or "",
+        }
+        for run, own in zip(runs, metrics, strict=True)
+    ]
+
+
+def stored_checkpoints_table(run: Overview) -> Table:
+    """A row for each checkpoint that `ls` has found of a run."""
+    names = headline(name for row in run["checkpoints"] for name in row["metrics"])
+    return [
+        {
+            "checkpoint": row["name"] + " (best)" * (row["name"] == run["best"]) + " (set aside)" * row["set_aside"],
+            "step": "" if row["step"] is None else str(row["step"]),
+            "size": "" if row["size"] is None else decimal(row["size"]),
+            "export": "" if row["export_size"] is None else decimal(row["export_size"]),
+            "damaged": ", ".join(row["damaged"]),
+            **_cells(row["metrics"], names),
+        }
+        for row in run["checkpoints"]
+    ]
+
+
+def _headline_metrics(run: Overview) -> Mapping[str, float | str]:
+    scored = [row for row in run["checkpoints"] if row["metrics"] and not row["set_aside"]]
+    return next((row["metrics"] for row in reversed(scored) if run["best"] in (None, row["name"])), {})
 
 
 def scores_table(scores: Sequence[Score]) -> Table:

@@ -8,10 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainflow import disk
-from trainflow.errors import InputError
+from trainflow.errors import InputError, TrainflowError
 from trainflow.jobs.attempts import FAILURES, backoff, fruitless_failures
 from trainflow.jobs.control import enforce_wishes
 from trainflow.jobs.folder import HELD, JobFolder, Wish, readable
+from trainflow.jobs.packages import package_changes, packages_file
 from trainflow.jobs.slurm_queue import SlurmUnavailable, slurm
 from trainflow.jobs.waiting_line import WaitingLine
 from trainflow.jobs.watch import Phase, Status
@@ -48,6 +49,7 @@ class TrainingJob:
         """What someone is to be told of the flow's runs that Slurm holds up. One run tells of them all."""
         self._stuck_since: float | None = None
         self._said = ""
+        self._compared = 0
         # The end of a run that is over is told again, to whoever attaches.
         self._explained = max(0, _ended_attempts(status) - 1) if status.phase.is_over else _ended_attempts(status)
         self._failed_at: float | None = None
@@ -143,6 +145,18 @@ class TrainingJob:
         said, self._said = self._said, str(self.status)
         return self._said if self._said != said else None
 
+    def compare_packages(self) -> None:
+        """Say once how a job's packages differ from the last one's, or from those of the run that it reproduces."""
+        status = self.status
+        if not status.submission or status.submission.number == self._compared or not status.attempts:
+            return
+        with suppress(OSError, TrainflowError):
+            if disk.exists(packages_file(status.folder, number := status.submission.number)):
+                self._compared = number
+                for change in (one for one in package_changes(status.folder) if one.submission == number):
+                    lines = "".join(f"\n  {line}" for line in change.differences)
+                    log.log(logging.WARNING if lines else logging.INFO, "%s: %s%s", self.run.name, change, lines)
+
     def explain_attempts(self) -> None:
         """Say how each attempt ended, once, and show the log of one that failed."""
         status, name, ended = self.status, self.run.name, _ended_attempts(self.status)
@@ -236,6 +250,7 @@ class TrainingJobs:
             for name, news in changed:
                 log.info("%s: %s", name, news)
         for job in self.of.values():
+            job.compare_packages()
             job.explain_attempts()
 
 

@@ -35,8 +35,7 @@ def changes_of(run: Run) -> Changes | None:
     """Raises InputError for those that no run can take."""
     old, new = run.accepted_experiment, run.experiment
     lines = differences(old, new)
-    is_longer = bool(old.data and new.data and new.data.checkpoints > old.data.checkpoints)
-    need_consent = any(not (is_longer and line.startswith("data.checkpoints:")) for line in lines)
+    is_longer, need_consent = _is_longer(old, new), needs_consent(old, new, lines)
     data_lines = [line for line in lines if line.startswith("data.")]
     replans = len(data_lines) > is_longer * any(line.startswith("data.checkpoints:") for line in data_lines)
     # Format 1 counted no GPUs that `sbatch` asked for, so its number may be another than the same settings give now.
@@ -48,6 +47,11 @@ def changes_of(run: Run) -> Changes | None:
         lines.append(f"checkpoints.dir: {old.checkpoint_dir} -> {new.checkpoint_dir}")
         need_consent = True
     return Changes(lines, need_consent, is_longer and bool(data_lines), replans) if lines else None
+
+
+def needs_consent(old: Experiment, new: Experiment, lines: list[str]) -> bool:
+    """Whether these differences are more than a longer plan."""
+    return any(not (_is_longer(old, new) and line.startswith("data.checkpoints:")) for line in lines)
 
 
 def refusal(run: Run, changes: Changes) -> InputError:
@@ -122,6 +126,10 @@ def commit(run: Run, changes: Changes, step: int, submissions: int) -> None:
         raise overtaken
     run.changes.append(change)
     run.install_plan()
+
+
+def _is_longer(old: Experiment, new: Experiment) -> bool:
+    return bool(old.data and new.data and new.data.checkpoints > old.data.checkpoints)
 
 
 def _require_none_left_behind(run: Run, old: Experiment) -> None:

@@ -23,7 +23,7 @@ from trainflow.jobs.slurm_room import passing_refusal, rehearse
 from trainflow.jobs.submit import check_resources
 from trainflow.jobs.work import executor_of, inherited_environment
 from trainflow.records import read_if_there
-from trainflow.runs.run import Run
+from trainflow.runs.run import Run, read_identity
 from trainflow.shards import make_plan
 from trainflow.store.backend import Credentials
 from trainflow.store.run_store import RunStore
@@ -107,7 +107,9 @@ def check_store(run: Run, credentials: Credentials | None) -> str:
         f".trainflow-probe-{secrets.token_hex(4)}",
         os.urandom(64),
     )
-    store.require_free_for(run.identity.owner)
+    was_purged = not read_identity(run.folder) and (owner := store.owner()) and owner.folders[-1] == run.folder
+    if not was_purged:  # A launch then makes its folder anew.
+        store.require_free_for(run.identity.owner)
     made = [
         path for path in (Path(store.url), *Path(store.url).parents) if path.is_absolute() and not disk.exists(path)
     ]

@@ -12,6 +12,7 @@ from trainflow.config import load_experiments, vjepa
 from trainflow.config.experiment import Experiment
 from trainflow.config.loading import before_relocation, relocated
 from trainflow.config.paths import existing_path, naming
+from trainflow.config.signature import renewed_secrets
 from trainflow.errors import InputError, TrainflowError
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.submit import check_resources
@@ -71,6 +72,7 @@ class Launch:
         self.has_uploads = False
         self.has_its_number = False
         """Whether its successor is on record, so that a retry does not take that for another launch's."""
+        self.wanted: Wanted | None = None
         self.sweep: Path | None = None
         self.changes: Changes | None = None
         """What its next job is to do otherwise, until that is on record."""
@@ -115,11 +117,15 @@ class Decision:
 
 
 @dataclass(frozen=True)
-class _Wanted:
+class Wanted:
+    """A run that a request names."""
+
     named: Experiment
     """As the config gives it, before any successor moves it."""
     successor: Successor | None
     sweep: Path | None
+    is_a_folder: bool = False
+    """It was named by its folder, which stands for that very run."""
 
     @property
     def experiment(self) -> Experiment:
@@ -131,17 +137,25 @@ def decide(request: Request) -> Decision:
     if request.from_step is not None and request.mode not in {Mode.LAUNCH, Mode.FRESH}:
         raise InputError(f"--from makes a new run, so it does not go with {request.mode}. Give one of them.")
     poll_seconds()
-    wanted = _wanted(request)
+    wanted = wanted_runs(request)
     if request.from_step is not None and len(wanted) > 1:
         raise InputError(f"--from takes one run, and these are {len(wanted)}. Name its folder.")
     statuses = observe([JobFolder(one.experiment.run_dir) for one in wanted])
     launches = [_launch(one, status, request) for one, status in zip(wanted, statuses, strict=True)]
     freezer, warnings = Freezer([launch.run.experiment for launch in launches]), list[str]()
     for launch, one in zip(launches, wanted, strict=True):
-        launch.sweep, experiment = one.sweep, launch.run.experiment
+        launch.wanted, launch.sweep, experiment = one, one.sweep, launch.run.experiment
         if launch.takes_code:
             warnings += path_warnings(experiment, freezer.sources(experiment))
             warnings += unused_init_warning(experiment)
+        if not launch.is_new and experiment.secrets():
+            keys = renewed_secrets(launch.run.accepted_experiment, experiment)
+            warnings += [f"{key} has another value. It is taken for a secret, so that is no change." for key in keys]
+        if request.mode is Mode.REPLACE_DONE and launch.successor:
+            warnings.append(
+                f"--replace-done runs the code as it is now, in {experiment.code.root}. "
+                "For the finished run's own code and settings, use --reproduce."
+            )
     runs = [launch.run for launch in launches]
     require_own_checkpoint_dirs(runs)
     inits = find_inits([launch.run for launch in launches if launch.action is not Action.ATTACH], beside=runs)
@@ -159,17 +173,17 @@ def require_same_run(run: Run) -> None:
         raise refusal(run, changes)
 
 
-def _wanted(request: Request) -> list[_Wanted]:
+def wanted_runs(request: Request) -> list[Wanted]:
     if not (paths := request.paths):
         raise InputError("Name an experiment file: trainflow pretrain CONFIG. For a first run, try --demo.")
-    found: dict[Path, _Wanted] = {}
+    found: dict[Path, Wanted] = {}
     for path in paths:
         if disk.is_dir(path):
             members = [_of_folder(Run.open(path, request.overrides))]
         else:
             experiments = load_experiments([path], request.overrides, request.use_fname_as_folder)
             sweep = path if len(experiments) > 1 else None
-            members = [_Wanted(one, last_successor(one.run_dir), sweep) for one in experiments]
+            members = [Wanted(one, last_successor(one.run_dir), sweep) for one in experiments]
         for member in members:
             if vjepa.only_evaluates(member.named):
                 raise InputError(
@@ -180,17 +194,18 @@ def _wanted(request: Request) -> list[_Wanted]:
     return list(found.values())
 
 
-def _of_folder(run: Run) -> _Wanted:
+def _of_folder(run: Run) -> Wanted:
     """A folder stands for that very run. A new run that is made from it becomes the one that its config refers to."""
     base = Path(run.identity.base)
     suffix = run.folder.name.removeprefix(f"{base.name}-")
     is_successor = run.folder == Path(f"{base}-{suffix}") and SUCCESSOR.fullmatch(run.folder.name)
     if not is_successor or original_of(run):
-        return _Wanted(run.experiment, None, None)
-    return _Wanted(before_relocation(run.experiment, suffix), Successor(0, suffix, run.identity.origin), None)
+        return Wanted(run.experiment, None, None, is_a_folder=True)
+    successor = Successor(0, suffix, run.identity.origin)
+    return Wanted(before_relocation(run.experiment, suffix), successor, None, is_a_folder=True)
 
 
-def _launch(wanted: _Wanted, status: Status, request: Request) -> Launch:
+def _launch(wanted: Wanted, status: Status, request: Request) -> Launch:
     experiment, base = wanted.experiment, wanted.named.run_dir
     status.require_readable()
     action, identity = action_for(status.phase, request.mode), read_identity(experiment.run_dir)
@@ -203,7 +218,7 @@ def _launch(wanted: _Wanted, status: Status, request: Request) -> Launch:
         run = Run(experiment, identity)
         require_original(run)
         return _going_on(run, status, action, request)
-    _require_usable(experiment.run_dir)
+    require_usable(experiment.run_dir)
     origin = wanted.successor.origin if wanted.successor else None
     run = Run(experiment, Identity.of(experiment, base, origin))
     require_original(run)
@@ -233,7 +248,7 @@ def _going_on(run: Run, status: Status, action: Action, request: Request) -> Lau
     return launch
 
 
-def _new_run(wanted: _Wanted, status: Status, from_step: int | None) -> Launch:
+def _new_run(wanted: Wanted, status: Status, from_step: int | None) -> Launch:
     old, base = wanted.experiment.run_dir, wanted.named.run_dir
     for other in status, *(observe([JobFolder(latest)]) if (latest := current_folder(base)) != old else ()):
         if (other.phase.is_live or other.phase.is_between_jobs) and not _is_copy(other.folder.path):
@@ -242,11 +257,11 @@ def _new_run(wanted: _Wanted, status: Status, from_step: int | None) -> Launch:
                 f"End it first: trainflow stop {shlex.quote(str(other.folder.path))}"
             )
     if from_step is not None and not read_identity(old):
-        raise InputError(f"--from: there is no run in {old} to start from.")
+        raise InputError(f"--from: there is no run in {old} to start from. If its store has it, add --take-over.")
     origin = None if from_step is None else Origin(str(old), from_step)
     successor = next_successor(base, origin)
     experiment = relocated(wanted.named, successor.suffix)
-    _require_usable(experiment.run_dir)
+    require_usable(experiment.run_dir)
     run = Run(experiment, Identity.of(experiment, base, origin))
     return Launch(run, Status(run.jobs, Phase.NEW, 0), Action.SUBMIT, successor)
 
@@ -256,7 +271,7 @@ def _is_copy(folder: Path) -> bool:
     return bool(read_identity(folder) and original_of(Run.open(folder)))
 
 
-def _require_usable(folder: Path) -> None:
+def require_usable(folder: Path) -> None:
     if disk.exists(folder / CONFIG) and not read_identity(folder):
         raise InputError(f"run_dir: {folder} has a {CONFIG} that trainflow would overwrite. Choose another folder.")
     nearest = next(path for path in (folder, *folder.parents) if disk.exists(path, follow_links=False))

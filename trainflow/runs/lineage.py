@@ -6,13 +6,14 @@ At first it is the one in `run_dir`. `--fresh`, `--replace-done` and `--from` ea
 
 import time
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from trainflow import disk
 from trainflow.config.experiment import Experiment
 from trainflow.config.loading import relocated
 from trainflow.records import create_record, read_if_there
-from trainflow.runs.run import SUCCESSOR, Origin, read_identity, successors_folder
+from trainflow.runs.run import SUCCESSOR, Origin, Run, read_identity, successors_folder
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,16 @@ def current(experiment: Experiment) -> Experiment:
 def current_folder(base: Path) -> Path:
     successor = last_successor(base)
     return Path(f"{base}-{successor.suffix}") if successor else base
+
+
+def predecessor_of(run: Run) -> str | None:
+    """The name of the run that this one was made in place of."""
+    base = Path(run.identity.base)
+    records = filter(None, map(read_if_there, disk.glob(successors_folder(base), "[0-9]*.json")))
+    suffixes = [record["suffix"] for record in sorted(records, key=lambda record: record["number"])]
+    folders = [base, *(Path(f"{base}-{suffix}") for suffix in suffixes)]
+    before = next((earlier for earlier, later in pairwise(folders) if later == run.folder), None)
+    return identity.name if before and (identity := read_identity(before)) else None
 
 
 def _newest_beside(base: Path, number: int) -> Successor | None:

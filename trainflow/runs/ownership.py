@@ -3,15 +3,20 @@
 import errno
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from trainflow import disk
+from trainflow.checkpoints import Scanner
+from trainflow.config.experiment import Experiment
 from trainflow.errors import InputError, TrainflowError
+from trainflow.jobs.folder import JobFolder
+from trainflow.jobs.watch import observe
 from trainflow.records import ensure_record, read_if_there
 from trainflow.runs.registry import all_runs, find_runs, last_place
 from trainflow.runs.run import Run, read_identity
+from trainflow.store.owner import Owner
 
 
 def original_of(run: Run) -> Path | None:
@@ -53,7 +58,7 @@ def claim_checkpoint_dir(run: Run) -> None:
     """Once the run's own record is written. Of two runs that claim at once, at least one then sees the other."""
     folder = run.experiment.checkpoint_dir.resolve()
     if not folder.is_relative_to(run.folder.resolve()):
-        beside, inside, _ = _claims(run)
+        beside, inside, _ = _claims(run.experiment)
         try:
             ensure_record(beside, {"owner": run.identity.owner})
         except OSError as error:
@@ -63,8 +68,30 @@ def claim_checkpoint_dir(run: Run) -> None:
     require_own_checkpoint_dir(run)
 
 
+def inheritable_claims(experiment: Experiment, owner: Owner, present: Collection[str]) -> list[Path]:
+    """The claims on its checkpoint folder that a run's earlier folders have left. Raises InputError for any other.
+
+    Only the checkpoints of the `present` owners are known to be of the run as it has gone on.
+    """
+    folder, found = experiment.checkpoint_dir, []
+    for path in _claims(experiment):
+        if not (record := read_if_there(path)):
+            continue
+        holder = Path(record["owner"].rpartition("@")[0])
+        if record["owner"] != owner.owner and record["owner"] not in owner.earlier:
+            raise _claimed(folder, record["owner"], path)
+        if read_identity(holder) and (status := observe([JobFolder(holder)])[0]).phase.is_live:
+            raise InputError(f"checkpoints.dir: {holder} saves into {folder}, and is {status}. Cancel that first.")
+        if record["owner"] not in present and Scanner(folder, experiment.checkpoints.layout_spec).complete(ended=True):
+            raise InputError(
+                f"checkpoints.dir: the run has gone on elsewhere since it saved into {folder}. Rename that."
+            )
+        found.append(path)
+    return found
+
+
 def release_checkpoint_dir(run: Run) -> None:
-    for path in _claims(run):
+    for path in _claims(run.experiment):
         if read_if_there(path) == {"owner": run.identity.owner}:
             path.unlink(missing_ok=True)
 
@@ -95,12 +122,19 @@ def _require_no_other_claim(run: Run) -> None:
     folder = run.experiment.checkpoint_dir
     if folder.resolve().is_relative_to(run.folder.resolve()) and run.jobs.last("submission"):
         return  # The first release let another run claim it all the same.
-    for path in _claims(run):
-        if (record := read_if_there(path)) and record["owner"] != run.identity.owner:
-            raise InputError(
-                f"checkpoints.dir: {folder} belongs to the run {record['owner']}. "
-                f"Choose another folder, or delete {path} if that run is gone."
-            )
+    for path in _claims(run.experiment):
+        if not (record := read_if_there(path)) or record["owner"] == run.identity.owner:
+            continue
+        # Whether a purged folder held this run, only the store can tell. This is asked again after that.
+        if record["owner"].rpartition("@")[0] != str(run.folder) or read_identity(run.folder):
+            raise _claimed(folder, record["owner"], path)
+
+
+def _claimed(folder: Path, owner: str, claim: Path) -> InputError:
+    return InputError(
+        f"checkpoints.dir: {folder} belongs to the run {owner}. "
+        f"Choose another folder, or delete {claim} if that run is gone."
+    )
 
 
 def _checkpoint_dir_of(folder: Path) -> Path | None:
@@ -110,9 +144,9 @@ def _checkpoint_dir_of(folder: Path) -> Path | None:
     return None
 
 
-def _claims(run: Run) -> tuple[Path, Path, Path]:
+def _claims(experiment: Experiment) -> tuple[Path, Path, Path]:
     """Beside the real folder, inside it, and beside the path as it was written."""
-    written = run.experiment.checkpoint_dir
+    written = experiment.checkpoint_dir
     real = written.resolve()
     beside, beside_written = (one.parent / ".trainflow" / f"{one.name}.owner.json" for one in (real, written))
     return beside, real / ".trainflow" / "owner.json", beside_written

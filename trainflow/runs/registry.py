@@ -61,10 +61,14 @@ def find_runs(text: str) -> list[Run]:
     if read_identity(path):
         return [Run.open(path)]
     if disk.is_file(path):
-        folders = [current(experiment).run_dir for experiment in load_experiments([path])]
+        experiments = load_experiments([path])
+        folders = [current(experiment).run_dir for experiment in experiments]
         if runs := [Run.open(folder) for folder in folders if read_identity(folder)]:
             return runs
-        raise InputError(f"{text} has not been launched: there is no run in {folders[0]}. See `trainflow status`.")
+        raise InputError(
+            f"{text} has not been launched: there is no run in {folders[0]}. See `trainflow status`, "
+            f"or for one that only its store has, `trainflow ls {experiments[0].store.url}`."
+        )
     known, text = all_runs(), trim(text)
     runs = [run for run in known if text in (run.name, run.experiment.name, run.identity.signature)]
     runs = [run for run in runs if current_folder(Path(run.identity.base)) == run.folder] or runs

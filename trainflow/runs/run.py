@@ -24,7 +24,7 @@ from trainflow.config.document import Value, apply_override, dump_document, pars
 from trainflow.config.experiment import Experiment
 from trainflow.config.loading import moved_to
 from trainflow.config.markers import filled
-from trainflow.config.secret_file import read_secret_file
+from trainflow.config.secret_file import SECRETS, SecretFile, read_secret_file
 from trainflow.config.signature import signature
 from trainflow.config.validation import texts_in, validate
 from trainflow.errors import InputError
@@ -114,7 +114,7 @@ class Run:
         if not (identity := read_identity(folder)):
             raise InputError(f"{folder} is not the folder of a run. Launch one with `trainflow pretrain CONFIG`.")
         document = _last_settings(folder) or _accepted_settings(folder, identity, read_changes(folder))
-        experiment = _stored_experiment(folder, document, overrides)
+        experiment = stored_experiment(document, overrides, folder)
         if experiment.run_dir.resolve() != folder.resolve():
             experiment = moved_to(experiment, folder.absolute())
         return cls(experiment, identity)
@@ -185,6 +185,11 @@ class Run:
         """Whether another launch has changed its settings since it was opened."""
         return read_changes(self.folder) != self.changes
 
+    def hide_secrets(self) -> None:
+        """For a run of an earlier release, whose config.yaml has their values."""
+        if self.experiment.secrets() and not disk.exists(self.folder / SECRETS):
+            self.write_config()
+
     def write_config(self) -> None:
         text, path = dump_document(self.experiment.resolved()), self.folder / CONFIG
         last = disk.afresh(Path.read_bytes, path).decode(errors="replace") if disk.exists(path) else ""
@@ -209,7 +214,7 @@ def read_identity(folder: Path) -> Identity | None:
         if not (settings := _last_settings(folder)):
             raise
         warn_once(f"{error} Going by {CONFIG}.")
-        return _rebuilt_identity(folder, _stored_experiment(folder, settings))
+        return _rebuilt_identity(folder, stored_experiment(settings, folder=folder))
     fields["origin"] = fields["origin"] and Origin(**fields["origin"])
     return Identity(**fields)
 
@@ -247,13 +252,16 @@ def _last_settings(folder: Path) -> Value | None:
     return read_document(config)
 
 
-def _stored_experiment(folder: Path, document: Value, overrides: Sequence[str] = ()) -> Experiment:
+def stored_experiment(document: Value, overrides: Sequence[str] = (), folder: Path | None = None) -> Experiment:
+    """From settings that were resolved before. The run's `folder`, if that is here, has the values of its secrets."""
     stored = set(texts_in(document.plain()))
     return validate(Experiment, _filled(folder, reduce(apply_override, overrides, document)), None, stored.__contains__)
 
 
-def _filled(folder: Path, document: Value) -> Value:
-    return filled(document, read_secret_file(folder)) if markers_in(document.plain()) else document
+def _filled(folder: Path | None, document: Value) -> Value:
+    if not markers_in(document.plain()):
+        return document
+    return filled(document, read_secret_file(folder) if folder else SecretFile())
 
 
 def _rebuilt_identity(folder: Path, experiment: Experiment) -> Identity:

@@ -13,25 +13,29 @@ from trainflow.checkpoints import Checkpoint, CheckpointGone, Scanner, identify
 from trainflow.checkpoints.aside import split_repeat
 from trainflow.checkpoints.checkpoint import SLASH
 from trainflow.errors import InputError
-from trainflow.runs.run import Origin, Run
+from trainflow.runs.run import Origin, Run, read_identity
 from trainflow.store.manifest import Manifest
 from trainflow.store.run_store import RunStore
 
 
 def local_origin(origin: Origin) -> Checkpoint | None:
+    if not read_identity(Path(origin.folder)):
+        return None
     checkpoints = Run.open(Path(origin.folder)).scanner().complete(ended=True)
     return next((checkpoint for checkpoint in reversed(checkpoints) if checkpoint.step == origin.step), None)
 
 
 def stored_origin(origin: Origin, store: RunStore) -> Manifest:
-    return stored_step("--from", origin.step, store, Run.open(Path(origin.folder)))
+    folder = Path(origin.folder)
+    return stored_step("--from", origin.step, store, Run.open(folder) if read_identity(folder) else None)
 
 
 def stored_step(asker: str, step: int | None, store: RunStore, run: Run | None = None) -> Manifest:
     """The checkpoint of this step, or else the newest. `run` is the one whose store it is, if that is known."""
     scanner = run and run.scanner()
     local = scanner.complete(ended=True) if scanner else []
-    manifests = [one for one in store.manifests(exports=False) if not scanner or one.name not in scanner.set_aside]
+    set_aside = scanner.set_aside if scanner else store.set_aside()
+    manifests = [one for one in store.manifests(exports=False) if one.name not in set_aside]
     if found := [manifest for manifest in manifests if step in (None, manifest.step)]:
         return found[-1]
     steps = sorted({*(one.step for one in local), *(one.step for one in manifests)})

@@ -144,7 +144,9 @@ def _is_code(root: Path, name: str, excluded: GitIgnoreSpec, skipped: set[Path])
 
 def _holds_no_code(folder: Path) -> bool:
     is_environment = disk.exists(folder / "pyvenv.cfg") or disk.is_dir(folder / "conda-meta")
-    is_store = disk.is_file(folder / "owner.json") and any(disk.exists(folder / name) for name in ("manifests", "logs"))
+    is_store = disk.is_file(folder / "owner.json") and any(
+        disk.exists(folder / name) for name in ("manifests", "logs", "history")
+    )
     return is_environment or is_store or is_run_folder(folder)
 
 

@@ -20,6 +20,8 @@ from trainflow.runs.registry import all_runs, find_run
 from trainflow.runs.run import Run, read_identity
 
 _RECORD = "init.json"
+ORIGINAL = "original.json"
+"""Names the stored run that this one reproduces."""
 _GIVEN_UP = {Phase.FAILED, Phase.CANCELLED, Phase.STOPPED_EARLY}
 
 
@@ -104,6 +106,8 @@ def why_wait(init: Init, status: Status) -> str | None:
 def ancestors(run: Run) -> Iterator[dict[str, object]]:
     """What it came from, and what that came from, as far as their folders are there."""
     seen = {run.folder}
+    if original := read_if_there(run.folder / ORIGINAL):
+        yield {"run": run.name, "how": "reproduce", "source": original["url"], "step": None}
     while True:
         init, origin = read_init(run), run.identity.origin
         if origin:

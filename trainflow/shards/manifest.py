@@ -62,6 +62,9 @@ class ShardManifest:
     def samples(self) -> int:
         return int(self.sizes.sum())
 
+    def url(self, row: int) -> str:
+        return _join(self.root, self.names[row])
+
     def urls(self, rows: Integers) -> list[str]:
         return [_join(self.root, self.names[row]) for row in rows.tolist()]
 

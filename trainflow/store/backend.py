@@ -44,8 +44,14 @@ class Backend(ABC):
         return f"{self.url}/{key}"
 
     @abstractmethod
+    def at(self, url: str) -> "Backend":
+        """Another place in the same store."""
+
     def within(self, folder: str) -> "Backend":
-        """The part of this store that is under a folder."""
+        return self.at(self.url_of(folder))
+
+    def above(self) -> "Backend":
+        return self.at(self.url.rpartition("/")[0])
 
     @property
     def level(self) -> Level:

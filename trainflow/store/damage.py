@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from trainflow.errors import TrainflowError
-from trainflow.store.errors import Overtaken
+from trainflow.store.errors import Overtaken, StoreError
 from trainflow.store.manifest import DamagedRecord, Manifest, encode
 from trainflow.store.run_store import RunStore
 from trainflow.store.verify import verify
@@ -37,18 +37,22 @@ def read_mark(store: RunStore, name: str) -> DamageMark | None:
             return None
         return DamageMark(dict(fields["files"]), str(fields.get("manifest", "")))
     except (DamagedRecord, KeyError, TypeError, ValueError):
-        return DamageMark()
+        return DamageMark() if is_marked(store, name) else None
 
 
 def is_marked(store: RunStore, name: str) -> bool:
-    return store.backend.stat(store.mark_key(name)) is not None
+    """An empty object is what is left of a mark that could not be deleted."""
+    return bool((entry := store.backend.stat(store.mark_key(name))) and entry.size)
 
 
 def remove_mark(store: RunStore, name: str) -> None:
-    """A mark that stays costs only a check, so this fails no upload."""
+    """This fails no upload."""
     try:
         if is_marked(store, name):
-            store.backend.delete(store.mark_key(name))
+            try:
+                store.backend.delete(store.mark_key(name))
+            except StoreError:  # Many a policy allows no deleting.
+                store.backend.write(store.mark_key(name), b"")
     except TrainflowError as error:
         log.warning("%s is still marked as damaged, since the mark could not be removed: %s", store.url_of(name), error)
 

@@ -23,6 +23,14 @@ class StoreError(TrainflowError):
     """The store refused, and would refuse again."""
 
 
+class Refused(StoreError):
+    """With the server's own code for why."""
+
+    def __init__(self, message: str, code: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
 class NotFound(StoreError, FileNotFoundError):
     """There is no such object."""
 

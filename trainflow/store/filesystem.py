@@ -34,8 +34,8 @@ class FileSystem(StagingBackend):
             raise Hiccup(f"{url}: {error}") from error
         self._root: str = root.rstrip("/") + "/"
 
-    def within(self, folder: str) -> Backend:
-        return FileSystem(self.url_of(folder))
+    def at(self, url: str) -> Backend:
+        return FileSystem(url)
 
     def entries(self, folder: str) -> dict[str, Entry]:
         return {key: _entry(info) for key, info in self._find(folder).items() if not is_staged(key)}

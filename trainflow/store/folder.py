@@ -20,8 +20,8 @@ class Folder(StagingBackend):
         self.root = Path(path).expanduser().absolute()
         super().__init__(str(self.root))
 
-    def within(self, folder: str) -> Backend:
-        return Folder(self.url_of(folder))
+    def at(self, url: str) -> Backend:
+        return Folder(url or "/")
 
     def entries(self, folder: str) -> dict[str, Entry]:
         found = {key: self.stat(key) for key in self._walk(folder) if not is_staged(key)}

@@ -17,6 +17,7 @@ from trainflow.checkpoints import Checkpoint, CheckpointGone
 from trainflow.errors import InputError, TrainflowError, TransientError
 from trainflow.export_check import Check
 from trainflow.records import is_on_record, read_if_there, read_record, write_record
+from trainflow.secret_values import mode_for
 from trainflow.store.errors import Conflict
 from trainflow.store.owner import TakenOver
 
@@ -31,7 +32,7 @@ _ERRORS = CheckpointGone, TransientError, TakenOver, InputError, Conflict, Train
 
 def write_request(folder: Path, request: Mapping[str, Any], python: str | None = None) -> list[str]:
     """Write a request, and return the command that answers it."""
-    write_record(folder / _REQUEST, request)
+    write_record(folder / _REQUEST, request, mode=mode_for(dict(request)))
     return [python or sys.executable, *ARGUMENTS, str(folder)]
 
 

@@ -1,5 +1,6 @@
 """Who may write to a run's place in the store. Each owner has a number, which only one can take."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -44,6 +45,20 @@ class Owner:
         process = Process(**fields["process"]) if fields.get("process") else None
         number, earlier = int(fields.get("number", 1)), list(map(str, fields.get("earlier", ())))
         return cls(str(fields["owner"]), number, earlier, fields.get("since"), process)
+
+
+def another_runs(url: str, found: Owner, owner: str) -> InputError:
+    """The refusal of a place that belongs to `found`."""
+    if owner in found.earlier:
+        return TakenOver(
+            f"{url} was taken over by {found}, so this folder neither trains nor publishes. "
+            "To bring the run back, launch it with --take-over."
+        )
+    if re.search(r"@[0-9a-f]{8}(-[0-9a-f]{8})?$", owner):
+        way_out = "Choose another name or store, or launch with --fresh. To go on with it here, add --take-over."
+    else:
+        way_out = f"Choose another name or store. If this folder has only moved, delete {url}/owner.json."
+    return InputError(f"{url} belongs to another run ({found.owner}; this one is {owner}). {way_out}")
 
 
 def history_key(number: int, name: str) -> str:

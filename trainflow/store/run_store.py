@@ -13,7 +13,7 @@ from trainflow.store.backend import Backend, Credentials, Entry
 from trainflow.store.errors import Conflict, NotFound
 from trainflow.store.folder import Folder
 from trainflow.store.manifest import EXPORTS, DamagedRecord, Manifest, decode, encode, escape
-from trainflow.store.owner import Owner, TakenOver, history_key
+from trainflow.store.owner import Owner, another_runs, history_key
 from trainflow.store.urls import open_backend
 from trainflow.store.workers import Workers
 
@@ -120,18 +120,8 @@ class RunStore:
             raise DamagedRecord(f"{self.backend.url_of(key)} is damaged, or was not written by trainflow.") from None
 
     def _require_owner(self, found: Owner | None, owner: str) -> None:
-        if not found or found.owner == owner:
-            return
-        if owner in found.earlier:
-            raise TakenOver(
-                f"{self.url} was taken over by {found}, so this folder neither trains nor publishes. "
-                "To bring the run back, launch it with --take-over."
-            )
-        if "@" in owner:
-            way_out = "Choose another name or store, or launch with --fresh. To go on with it here, add --take-over."
-        else:
-            way_out = f"Choose another name or store. If it has only moved, delete {self.backend.url_of(OWNER)}."
-        raise InputError(f"{self.url} belongs to another run ({found.owner}; this one is {owner}). {way_out}")
+        if found and found.owner != owner:
+            raise another_runs(self.url, found, owner)
 
     def published(self) -> dict[str, str]:
         """The name of each upload, with its manifest's tag. This is one listing, however many there are."""
@@ -142,7 +132,8 @@ class RunStore:
         entries = self.backend.entries(MANIFESTS)
         names = {key.removeprefix(f"{MANIFESTS}/"): entry for key, entry in entries.items() if key.endswith(".json")}
         tags = {name.removesuffix(".json"): _version(entry) for name, entry in names.items()}
-        return StoreListing(tags, {name for name in tags if self.mark_key(name) in entries})
+        marks = {key for key, entry in entries.items() if entry.size}
+        return StoreListing(tags, {name for name in tags if self.mark_key(name) in marks})
 
     def manifest_tag(self, name: str) -> str | None:
         """What `published` gives for this name."""

@@ -1,5 +1,6 @@
 """Keep logs and other small, changing files in step with the store."""
 
+import hashlib
 import os
 import re
 import time
@@ -11,10 +12,13 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from trainflow import disk
+from trainflow.config.secret_file import SECRETS
 from trainflow.store.backend import Entry
-from trainflow.store.content import LocalFile
+from trainflow.store.content import MIB, LocalFile
 from trainflow.store.errors import Overtaken, SourceChanged
 from trainflow.store.manifest import DamagedRecord, StoredFile, encode, escape
+from trainflow.store.masking import masked
+from trainflow.store.owner import history_key
 from trainflow.store.run_store import RESERVED, SYNCED, RunStore
 from trainflow.store.workers import Progress, Workers
 
@@ -24,6 +28,9 @@ DEFAULT_PATTERNS = (
 )
 LONGEST_PAUSE = 3600
 
+_IN_THE_RECORDS = {"config.yaml", "plan.json"}
+# Stars in a path or a number would change what these say.
+_PARSED = re.compile(r"config\.yaml|plan\.json|(reports|evaluations)/.*")
 _ROLLING = re.compile(r"(^|/)[^/]*(latest|last)[^/]*\.(pt|pth|ckpt|bin|safetensors)$")
 # A file system's clock ticks slowly, so a file this young can change again and keep its times.
 _SETTLED_NS = 2 * 10**9
@@ -47,7 +54,7 @@ def select(
             return
         for entry in entries:
             name = prefix + entry.name
-            if name in RESERVED or entry.name.startswith((".trainflow", ".nfs")):
+            if name in {*RESERVED, SECRETS} or entry.name.startswith((".trainflow", ".nfs")):
                 continue
             if entry.is_dir(follow_symlinks=not prefix):  # `logs` itself is often a link to another disk.
                 worth_a_look = prefix or include or name == "evaluations" or wanted.match_file(f"{name}/")
@@ -59,13 +66,15 @@ def select(
     return dict(walk(str(folder), ""))
 
 
-def sync(store: RunStore, files: Mapping[str, Path], progress: Progress | None = None) -> list[str]:
+def sync(store: RunStore, files: Mapping[str, Path], progress: Progress | None = None, owner: int = 1) -> list[str]:
     """Send the files that the store lacks or has in another version, and return their names. Nothing is deleted.
 
     A file that is cut or replaced on the way does not hold up the others: its error is raised after them.
+    What an `owner` of a lower number has sent, or a log that has shrunk, is first copied into the run's history.
     """
     backend = store.backend
-    known = _known(store)
+    record = SYNCED if owner == 1 else history_key(owner, SYNCED)
+    known = _known(store, record)
     entries = _entries(store, files)
     sources = {}
     for name, path in files.items():
@@ -76,15 +85,20 @@ def sync(store: RunStore, files: Mapping[str, Path], progress: Progress | None =
     current, sent, unsettled = dict(known), list[str](), list[Exception]()
 
     def send(name: str) -> None:
-        source, entry, last = sources[name], entries.get(escape(name)), known.get(name)
+        entry, last = entries.get(escape(name)), known.get(name)
         if last and entry != Entry(last.digest.size, last.tag):
             last = None
-        if last and last.came_from(source):
+        if last and last.came_from(sources[name]):
             return
         try:
+            if not (source := masked(sources[name], weak=not _PARSED.fullmatch(name))):
+                return
+            is_inherited = owner > 1 and name not in known and name not in _IN_THE_RECORDS
             if last and last.digest.size == source.size and last.digest.same_bytes(source.digest(workers)):
                 stored = StoredFile.of(source, last.digest, last.tag)
             else:
+                if entry and (is_inherited or (name.startswith("logs/") and source.size < entry.size)):
+                    _keep(store, escape(name), entry, owner)
                 digest, entry = backend.put(escape(name), source, workers, replacing=entry)
                 stored = StoredFile.of(source, digest, entry.tag)
                 sent.append(name)
@@ -98,7 +112,7 @@ def sync(store: RunStore, files: Mapping[str, Path], progress: Progress | None =
             workers.files(send, sources)
     finally:
         if current != known:
-            backend.write(SYNCED, encode({"files": {name: file.to_json() for name, file in sorted(current.items())}}))
+            backend.write(record, encode({"files": {name: file.to_json() for name, file in sorted(current.items())}}))
     if unsettled:
         raise unsettled[0]
     return sorted(sent)
@@ -109,10 +123,18 @@ def pause_after(failures: int, interval: float) -> float:
     return min(interval * 2.0 ** min(failures, 20), max(interval, LONGEST_PAUSE))
 
 
-def _known(store: RunStore) -> dict[str, StoredFile]:
+def _keep(store: RunStore, key: str, entry: Entry, owner: int) -> None:
+    version = hashlib.sha256(repr(tuple(entry)).encode()).hexdigest()[:8]
+    if not store.backend.stat(copy := history_key(owner, f"replaced/{version}/{key}")):
+        with store.backend.reader(key) as old, store.backend.writer(copy) as write:
+            while chunk := old.read(8 * MIB):
+                write(chunk)
+
+
+def _known(store: RunStore, key: str) -> dict[str, StoredFile]:
     """What earlier syncs sent. Losing this only costs sending it again."""
     try:
-        record = store.record(SYNCED) or {"files": {}}
+        record = store.record(key) or {"files": {}}
         return {name: StoredFile.from_json(fields) for name, fields in record["files"].items()}
     except (DamagedRecord, ValueError, TypeError, KeyError, AttributeError):
         return {}

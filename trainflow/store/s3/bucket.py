@@ -14,9 +14,9 @@ from typing import Any, BinaryIO
 from trainflow.errors import InputError, TrainflowError, TransientError
 from trainflow.store.backend import Backend, Credentials, Entry, Level, Write
 from trainflow.store.content import MIB, Digest, LocalFile, Part, buffer
-from trainflow.store.errors import Hiccup, NotFound, Overtaken, patiently
+from trainflow.store.errors import Hiccup, NotFound, Overtaken, Refused, patiently
 from trainflow.store.s3 import multipart
-from trainflow.store.s3.client import Client, Refused
+from trainflow.store.s3.client import Client
 from trainflow.store.s3.multipart import Body, Multipart, SentPart, Sums
 from trainflow.store.s3.probe import PROBE, Abilities, abilities
 from trainflow.store.s3.streams import PartWriter, RangeReader
@@ -35,11 +35,11 @@ class Bucket(Backend):
         self._prefix = "".join(f"{folder}/" for folder in folders if folder)
         self._client = Client(bucket, credentials)
 
-    def within(self, folder: str) -> Backend:
+    def at(self, url: str) -> Backend:
         """It shares this one's connections: a client takes 20 ms to make."""
-        inner = Bucket(self.url_of(folder))
-        inner._client = self._client
-        return inner
+        other = Bucket(url)
+        other._client = self._client
+        return other
 
     @cached_property
     def _abilities(self) -> Abilities:

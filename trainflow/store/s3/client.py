@@ -17,7 +17,7 @@ from botocore.parsers import ResponseParserError
 
 from trainflow.errors import TrainflowError
 from trainflow.store.backend import Credentials
-from trainflow.store.errors import Hiccup, NotFound, Overtaken, StoreError, patiently
+from trainflow.store.errors import Hiccup, NotFound, Overtaken, Refused, StoreError, patiently
 from trainflow.store.workers import THREADS
 
 MAX_REQUESTS = 2 * THREADS
@@ -62,12 +62,6 @@ _CONFIG = Config(
 
 class Mismatch(Hiccup):
     """The server found that the bytes do not have the checksum that came with them."""
-
-
-class Refused(StoreError):
-    def __init__(self, message: str, code: str) -> None:
-        super().__init__(message)
-        self.code = code
 
 
 class Client:

@@ -13,8 +13,8 @@ from awscrt.checksums import combine_crc32, combine_crc64nvme, crc64nvme
 
 from trainflow.errors import TrainflowError, TransientError
 from trainflow.store.backend import Level
-from trainflow.store.errors import NotFound, Overtaken, patiently
-from trainflow.store.s3.client import Client, Mismatch, Refused
+from trainflow.store.errors import NotFound, Overtaken, Refused, patiently
+from trainflow.store.s3.client import Client, Mismatch
 
 Chunks = Callable[[], Iterable[bytes | memoryview]]
 """Gives the same bytes each time that it is called."""

@@ -9,8 +9,8 @@ from typing import Any
 
 from trainflow.errors import TrainflowError, TransientError
 from trainflow.store.backend import Level
-from trainflow.store.errors import NotFound, Overtaken, patiently
-from trainflow.store.s3.client import Client, Mismatch, Refused
+from trainflow.store.errors import NotFound, Overtaken, Refused, patiently
+from trainflow.store.s3.client import Client, Mismatch
 from trainflow.store.s3.multipart import Multipart, Sums
 
 PROBE = ".trainflow-probe-"
