@@ -17,6 +17,7 @@ COMMANDS = {
     "manifest": "Write the manifest of a folder of tar shards.",
     "plan": "Show which data each checkpoint will train on.",
     "convert": "Turn a checkpoint into a Hugging Face model.",
+    "ls": "List the runs and checkpoints of a store.",
     "verify": "Check uploads against their manifests.",
     "restore": "Fetch a checkpoint from the store.",
     "status": "Show runs, their jobs and their uploads.",

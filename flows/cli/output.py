@@ -30,8 +30,13 @@ SetFlag = Annotated[
 RunArgument = Annotated[
     str, Parameter(name="RUN", help="A config file, a run's folder, a name, a signature or a job id.")
 ]
+RunOrUrl = Annotated[
+    str, Parameter(name="RUN", help="A config file, a run's folder, a name, a signature, a job id, or URL/NAME.")
+]
 
-_STYLES = dict.fromkeys(["failed", "crashed", "hung", "changed", "stopped early"], "red") | {"finished": "green"}
+_STYLES = dict.fromkeys(["failed", "crashed", "hung", "changed", "damaged", "stopped early"], "red") | {
+    "finished": "green"
+}
 
 
 def emit(document: Any) -> None:

@@ -6,6 +6,9 @@ from flows.cli.output import out, print_table
 from trainflow.export_check import Check
 from trainflow.lifecycle import tables
 
+_LINEAGE = {"succeeds": "succeeds", "succeeded by": "succeeded_by"}
+_PACKAGES = "python", "torch", "jax", "transformers", "deepspeed"
+
 
 def print_runs(runs: Sequence[tables.Overview]) -> None:
     """One run in full, or several side by side."""
@@ -14,6 +17,7 @@ def print_runs(runs: Sequence[tables.Overview]) -> None:
     [run] = runs
     job = f" ({run['executor']} job {run['job_id']})" if run["job_id"] else ""
     state = run["state"] + ", detached" * run["detached"] + job + (f": {run['detail']}" if run["detail"] else "")
+    state += f", as of {tables.clock(run['as_of'])}" if run.get("as_of") else ""
     out.print(f"{run['name']}: {state}", style="bold", soft_wrap=True)
     for table in tables.history_table(runs), tables.attempts_table(runs), tables.checkpoints_table(runs):
         if table:
@@ -27,5 +31,18 @@ def print_runs(runs: Sequence[tables.Overview]) -> None:
             places[name] = urls[-1]
     if checks := [row["check"] for row in run["checkpoints"] if row["check"]]:
         places["export"] = Check.from_json(checks[-1])
+    places |= {name: run[key] for name, key in _LINEAGE.items() if run.get(key)}
+    places |= {f"code/{code['number']}": _code(code) for code in run.get("code", ())}
+    if packages := run.get("packages"):
+        known = ", ".join(f"{name} {packages[name]}" for name in _PACKAGES if name in packages)
+        places["packages"] = f"{known} ({len(packages)} in all, which --json gives)"
     out.print("".join(f"\n{name:<12} {place}" for name, place in places.items()), soft_wrap=True)
     return None
+
+
+def _code(code: tables.Overview) -> str:
+    beyond = ["a diff"] * code["has_diff"] + ["untracked files"] * bool(code["untracked"])
+    commit = (
+        f"commit {code['commit'][:12]} with {' and '.join(beyond) or 'no change'}" if code["commit"] else "no commit"
+    )
+    return f"{commit}, in {code['url']}"

@@ -1,13 +1,16 @@
 """`trainflow pretrain`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Group, Parameter
 
 from flows.cli.output import JsonFlag, SetFlag, err, run_flow
 from trainflow.disk import patiently
 from trainflow.errors import InputError
+
+if TYPE_CHECKING:
+    from trainflow.runs.launch import Request
 
 DEMO = Path("trainflow-demo")
 VJEPA = Group("V-JEPA 2's launcher flags", sort_key=9)
@@ -25,6 +28,9 @@ def pretrain(
     fresh: bool = False,
     from_step: Annotated[int | None, Parameter(name="--from")] = None,
     accept_changes: bool = False,
+    take_over: bool = False,
+    force: bool = False,
+    reproduce: bool = False,
     json: JsonFlag = False,
     fname: Annotated[Path | None, Parameter(group=VJEPA)] = None,
     batch_launch: Annotated[bool, Parameter(group=VJEPA)] = False,
@@ -41,7 +47,7 @@ def pretrain(
     Parameters
     ----------
     configs
-        Experiment files, files that list them, or the folders of runs.
+        Experiment files, files that list them, or the folders of runs. With --take-over or --reproduce, URL/NAME too.
     dry_run
         Print the resolved config, the plan, the batch script and the destinations, and change nothing.
     demo
@@ -51,13 +57,19 @@ def pretrain(
     replace
         Have the live job save and stop, and submit another with the code as it is now.
     replace_done
-        Rerun a finished run, in a new folder.
+        Rerun a finished run in a new folder, with the code as it is now.
     fresh
         Start from nothing, in a new folder.
     from_step
         Go back to the checkpoint of this step, in a new folder. The later checkpoints stay.
     accept_changes
         Go on with changed trainer or data settings, and the code as it is now. The difference is recorded.
+    take_over
+        Go on here with the run that the store has. Its old folder can then neither train nor publish.
+    force
+        Take it over although its old owner shows signs of life.
+    reproduce
+        Start a new run from a stored one's own code and settings, and tell how the packages differ.
     fname
         A config, as CONFIG is.
     batch_launch
@@ -69,6 +81,7 @@ def pretrain(
     """
     from trainflow.config.vjepa import launcher_overrides
     from trainflow.runs.launch import Mode, Request, decide
+    from trainflow.stored.finding import require_fitting, url_in
 
     flags = {Mode.RETRY: retry, Mode.REPLACE: replace, Mode.REPLACE_DONE: replace_done, Mode.FRESH: fresh}
     modes = [mode for mode, given in flags.items() if given]
@@ -81,22 +94,38 @@ def pretrain(
     changes = [*launcher_overrides("resources", folder, use_fname_as_folder, **resources), *overrides]
     mode = modes[0] if modes else Mode.LAUNCH
     request = Request(paths, changes, mode, from_step, use_fname_as_folder, accept_changes)
-    decision = patiently(decide, request)  # Before Prefect's slow import.
+    require_fitting(request, take_over=take_over, force=force, reproduce=reproduce)
     if dry_run:
-        from flows.cli.dry_run import print_dry_run
-
-        print_dry_run(decision, json)
+        _dry_run(request, take_over=take_over, force=force, reproduce=reproduce, as_json=json)
         return
+    if not take_over and not reproduce:
+        patiently(decide, request)  # Before Prefect's slow import.
+    if not url_in(request) and not reproduce:
+        paths = request.paths
 
     from flows.cli.overviews import print_runs
     from flows.pretrain import pretrain as flow
 
-    config: Any = decision.request.paths if len(paths) > 1 else decision.request.paths[0]
+    config: Any = paths[0] if len(paths) == 1 else paths
     run_flow(
-        lambda: flow(config, changes, mode, from_step, use_fname_as_folder, accept_changes),
+        lambda: flow(
+            config, changes, mode, from_step, use_fname_as_folder, accept_changes, take_over, force, reproduce
+        ),
         lambda done: print_runs(done["runs"]),
         json,
     )
+
+
+def _dry_run(request: "Request", *, take_over: bool, force: bool, reproduce: bool, as_json: bool) -> None:
+    from flows.cli import dry_run, moving
+    from trainflow.runs.launch import decide
+
+    if take_over:
+        moving.preview_take_over(request, force, as_json)
+    elif reproduce:
+        moving.preview_reproduction(request, as_json)
+    else:
+        dry_run.print_dry_run(patiently(decide, request), as_json)
 
 
 def _demo(paths: list[Path], dry_run: bool) -> Path:

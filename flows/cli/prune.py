@@ -75,6 +75,8 @@ def _decide(run: "Run", *, preview: bool) -> "tuple[list[PruneDecision], str]":
     with access(run.experiment.store.credentials) as keys, _results(run) as recall:
         try:
             store = RunStore(run.store_url, keys)
+            if run.jobs.has_saved() and not store.owner() and not store.published():
+                raise StoreError(f"{store.url} has nothing of the run. If it is on a disk, see that that is mounted.")
             decisions = prune_run(run, read_inventory(run, store, recall), store, preview=preview)
         except (StoreError, TransientError) as error:
             kept = partial(PruneDecision, delete=False, reason="the store was not read", in_doubt=True, unchecked=True)

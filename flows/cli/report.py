@@ -1,11 +1,23 @@
 """`trainflow report`."""
 
-from flows.cli.output import JsonFlag, RunArgument, emit, err, out, print_table
+from typing import TYPE_CHECKING
+
+from flows.cli.output import JsonFlag, RunOrUrl, emit, err, out, print_table
+from flows.cli.transfers import CredentialsFlag, stored_run
 from trainflow.errors import InputError
 
+if TYPE_CHECKING:
+    from trainflow.stored.stored_run import StoredRun
 
-def report(run: RunArgument, /, *, save_time: str | None = None, json: JsonFlag = False) -> None:
+_TIMELINE = "reports/timeline.png"
+
+
+def report(
+    run: RunOrUrl, /, *, save_time: str | None = None, credentials: CredentialsFlag = None, json: JsonFlag = False
+) -> None:
     """Split a run's wall time by what it went on, and draw its timeline into the run's folder and the Prefect UI.
+
+    Of a run that is named by its URL, nothing is drawn or written.
 
     Parameters
     ----------
@@ -24,6 +36,10 @@ def report(run: RunArgument, /, *, save_time: str | None = None, json: JsonFlag 
         seconds = parse_duration(save_time) if save_time else None
     except ValueError as error:
         raise InputError(f"--save-time: {error}") from None
+    with stored_run(run, credentials) as stored:
+        if stored:
+            _of_store(stored, seconds, json)
+            return
     found = find_run(run)
     goodput, scores = measure(found, observe([found.jobs])[0], seconds), read_scores([found])[found.folder]
     image, picture = write_timeline(found, goodput, scores), found.reports / "timeline.png"
@@ -45,3 +61,25 @@ def report(run: RunArgument, /, *, save_time: str | None = None, json: JsonFlag 
                 Artifacts(found.name).timeline(goodput, image)
         except httpx.HTTPError as error:
             err.print(f"warning: the Prefect server did not take the artifact: {error}", style="yellow")
+
+
+def _of_store(run: "StoredRun", save_seconds: float | None, as_json: bool) -> None:
+    from trainflow.lifecycle.from_store import stored_goodput
+    from trainflow.lifecycle.report import findings, goodput_table, parts_table
+
+    picture = run.store.backend.url_of(_TIMELINE) if run.store.backend.stat(_TIMELINE) else None
+    if not run.require_records().are_pieced_together:
+        goodput = stored_goodput(run, save_seconds)
+        document, table, lines = goodput.to_json(), goodput_table(goodput), findings(goodput)
+    elif record := run.store.record("reports/goodput.json"):
+        document, table = record, parts_table(record)
+        lines = ["This is the report that it last stored, since the store has no record of its attempts."]
+    else:
+        raise InputError(
+            f"{run.url} has no record of its attempts, and no report. Run `trainflow publish` on its folder."
+        )
+    if as_json:
+        emit({"name": run.name, **document, "picture": picture})
+    else:
+        print_table(table)
+        out.print("\n".join(["", *lines, *[f"Its last timeline is in {picture}"] * bool(picture)]), soft_wrap=True)

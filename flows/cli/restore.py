@@ -10,19 +10,24 @@ from flows.cli.transfers import CredentialsFlag, access, bar
 from trainflow.errors import InputError
 
 
-def restore(url: str, dest: Path, /, *, credentials: CredentialsFlag = None, json: JsonFlag = False) -> None:
+def restore(
+    url: str, dest: Path, /, *, export: bool = False, credentials: CredentialsFlag = None, json: JsonFlag = False
+) -> None:
     """Fetch a checkpoint and check every byte. If it is broken off, the same command goes on from there.
 
     Parameters
     ----------
     url
-        URL/NAME/CHECKPOINT, URL/NAME/exports/CHECKPOINT, or URL/NAME for the newest checkpoint.
+        URL/NAME/CHECKPOINT, URL/NAME/exports/CHECKPOINT, or URL/NAME for the newest checkpoint. CHECKPOINT may be
+        `best`.
     dest
         The folder to make, which will hold the checkpoint's files. It appears only once it is whole.
+    export
+        Fetch that checkpoint's export in its place.
     """
     from trainflow.config.paths import existing_location, local_path, naming
     from trainflow.store.restore import restore as fetch
-    from trainflow.store.run_store import RunStore
+    from trainflow.stored.choosing import choose
 
     if re.match(r"\w+:/", str(dest)):
         raise InputError("DEST is a local folder, and the URL comes first: trainflow restore URL DEST.")
@@ -31,7 +36,7 @@ def restore(url: str, dest: Path, /, *, credentials: CredentialsFlag = None, jso
     with naming("DEST"):
         dest = local_path(dest)
     with access(credentials) as keys:
-        store, manifest = RunStore.find(url, keys)
+        store, manifest = choose(url, keys, export=export)
         with bar(f"Restoring {manifest.name}") as report:
             fetched = fetch(store, manifest, dest, report)
     source = store.url_of(manifest.name)

@@ -8,23 +8,29 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 
 from flows.cli.output import JsonFlag, emit, err, out
-from flows.cli.transfers import access
+from flows.cli.transfers import CredentialsFlag, access, stored_run
 from trainflow.errors import TrainflowError
 
 if TYPE_CHECKING:
     from trainflow.jobs.watch import Status
     from trainflow.lifecycle.inventory import Inventory
+    from trainflow.stored.stored_run import StoredRun
 
 
 def status(
-    run: Annotated[str | None, Parameter(name="RUN")] = None, /, *, csv: Path | None = None, json: JsonFlag = False
+    run: Annotated[str | None, Parameter(name="RUN")] = None,
+    /,
+    *,
+    csv: Path | None = None,
+    credentials: CredentialsFlag = None,
+    json: JsonFlag = False,
 ) -> None:
     """Show runs, their jobs, their uploads and their scores. It asks Slurm and the store, and needs no flow.
 
     Parameters
     ----------
     run
-        A config file, a run's folder, a name, a signature or a job id. The default is all your runs.
+        A config file, a run's folder, a name, a signature, a job id, or URL/NAME. The default is all your runs.
     csv
         Also write every score to this file.
     """
@@ -39,6 +45,9 @@ def status(
 
     with naming("--csv"):
         csv = csv and local_path(csv)
+    with stored_run(run, credentials) as stored:
+        if stored:
+            return _of_store(stored, csv, json)
     runs = find_runs(run) if run else all_runs()
     statuses, inventories = observe([one.jobs for one in runs]), Inventory.of_runs(runs)
     in_full = json or (bool(run) and len(runs) == 1)
@@ -64,6 +73,21 @@ def status(
         print_table(runs_table(found))
     else:
         out.print("No runs yet. For a first one: trainflow pretrain --demo")
+    return None
+
+
+def _of_store(stored: "StoredRun", csv: Path | None, as_json: bool) -> None:
+    from flows.cli.evaluate import write_csv
+    from flows.cli.overviews import print_runs
+    from trainflow.lifecycle.from_store import stored_overview
+
+    found, scores = stored_overview(stored)
+    if csv:
+        write_csv(csv, scores)
+    if as_json:
+        emit({"runs": [found]})
+    else:
+        print_runs([found])
 
 
 def _unseen(inventory: "Inventory", state: "Status") -> str | None:
