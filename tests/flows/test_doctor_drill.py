@@ -207,7 +207,7 @@ def test_upload_that_cannot_be_removed_is_named(project, drill, monkeypatch):
 
 
 def test_store_that_fails_after_the_plain_check_is_named(project, drill):
-    setup = "[ ! -d runs ] || { rm -rf store; touch store; }"
+    setup = "[ ! -d runs ] || until [ -f store ]; do rm -rf store && touch store || true; done"  # The flow writes too.
     project.configure(resources={"setup": [setup]}, store={"retries": 0})
     assert_ended_at("upload", drill(project.config), "store.url")
 

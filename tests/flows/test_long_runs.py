@@ -237,11 +237,13 @@ def test_work_for_a_checkpoint_does_not_grow_with_the_run_and_a_warning_is_given
     (project.folder / "store" / "toy" / "opt_step-1").touch()  # A file, where the upload needs a folder.
     project.configure(checkpoints={"keep_last": 1}, store={"retries": 0})
     project.script(steps=10, hold=3)
+    summary = project.folder / "store/toy/history/1/summary.json"
 
     def one_at_a_time():
         for step in range(3, 10):
             project.script(hold=step + 1)
             wait_for(lambda step=step: project.on_disk() == [1, step], f"pruning after step {step}")
+            wait_for(lambda: summary.exists() and '"opt_step-2"' in summary.read_text(), "its size to be noted")
             once_pruned.append(reads["opt_step-2"])
 
     with project.beside_the_flow(one_at_a_time):
@@ -254,9 +256,10 @@ def test_scores_are_not_all_read_again_after_each_evaluation(project, launch, mo
     monkeypatch.setattr(scores, "read_metrics", lambda at, *rest: (reads.update([at.parent.name]), read(at, *rest))[1])
     monkeypatch.setattr("flows.upkeep.SHORTEST_PAUSE", 3600)  # The reports are refreshed by the clock.
     project.configure(checkpoints={"keep_last": 1}, evaluations=[evaluation()])
-    project.script(steps=6, hold=2)
+    project.script(steps=6, hold=1)
 
     def one_at_a_time():
+        wait_for((project.folder / "store/toy/history/1/summary.json").exists, "its first records")
         for step in range(2, 6):
             project.script(hold=step + 1)
             wait_for(lambda step=step: project.on_disk() == [step] and step in evaluated(project), f"step {step}")
@@ -264,4 +267,4 @@ def test_scores_are_not_all_read_again_after_each_evaluation(project, launch, mo
 
     with project.beside_the_flow(one_at_a_time):
         launch()
-    assert reads["opt_step-1"] == once_pruned[0] + 1  # For the last report.
+    assert reads["opt_step-1"] == once_pruned[0] + 2  # For the last report, and for the store.

@@ -8,6 +8,7 @@ import pytest
 
 from tests.store.proxy import proxy_to
 from tests.store.samples import make_checkpoint, publish, stored, tree
+from tests.support.waiting import wait_for
 from trainflow.runs.run import Run
 from trainflow.store import errors
 from trainflow.store.run_store import RunStore
@@ -106,3 +107,21 @@ def test_prune_that_cannot_reach_the_store_says_so_and_fails(project, minio, tra
         assert done.returncode == 1 and "opt_step-1" in done.stderr and "AccessDenied" in done.stderr
         assert [row["delete"] for row in json.loads(done.stdout)["checkpoints"]] == [False, True, False]
         assert project.on_disk() == [1, 3] and not store_of(project).listing().damaged
+
+
+def test_live_flow_finds_damage_to_the_newest_checkpoint_and_mends_it(project, prefect_server):
+    project.configure(store={"logs": {"interval": "1s"}})
+    project.script(hold=2)
+    flow = project.start()
+    project.await_upload("opt_step-1")
+    (weights := project.folder / "store/toy/opt_step-1/unwrapped_model/model.safetensors").unlink()
+    wait_for(weights.exists, "the mending")
+    project.script(hold=None)
+    assert flow.wait() == 0 and not list(project.folder.glob("store/toy/manifests/*.damaged"))
+
+
+def test_prune_of_a_store_that_is_not_mounted_fails(project, launch, trainflow_cli, prefect_server):
+    launch()
+    (project.folder / "store").rename(project.folder / "unmounted")
+    done = trainflow_cli("prune", project.config, "--keep-last=1", "--yes")
+    assert done.returncode == 1 and "mounted" in done.stderr and project.on_disk() == [1, 2, 3]

@@ -158,11 +158,14 @@ def test_rolling_back_makes_a_new_run_and_destroys_nothing(project, launch, wher
 
 def test_run_whose_folder_was_purged_resumes_from_the_store(project, launch, minio):
     project.configure(store={"url": f"s3://{minio.new_bucket()}/runs"})
+    project.script(steps=4, crash={"step": 4})
+    launch("--set", "recovery.final_exit_statuses=[3]", status=1)
+    shutil.rmtree(project.run_dir)
+    assert "trainer.params.lr: (not set) -> 1" in launch("--set", "trainer.params.lr=1", status=2).stderr
+    project.script(crash=None)
     launch()
     shutil.rmtree(project.run_dir)
-    assert "belongs to another run" in launch("--set", "trainer.params.lr=1", status=2).stderr
-    project.script(steps=4)
-    launch()
+    launch()  # It has finished, so it gets no job.
     assert [start["resumed"] for start in project.starts()] == [0, 3]
     assert project.published() == [*ALL, "opt_step-4"]
 

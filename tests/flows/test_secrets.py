@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import sqlite3
@@ -11,6 +12,7 @@ from prefect.states import Pending
 
 from flows.base import flow
 from flows.pretrain import pretrain
+from tests.store.samples import tree
 from tests.support.known_secrets import no_known_secrets, readable_files_with  # noqa: F401
 from tests.support.project import evaluation
 from tests.support.waiting import wait_for
@@ -44,13 +46,20 @@ def test_launch_gives_the_values_to_its_jobs_alone(project, launch, inbox, train
     failing = evaluation(command=printing("$NEPTUNE_TOKEN", "exit 4"), env={"NEPTUNE_TOKEN": in_evaluation})
     project.configure(evaluations=[failing])
     project.script(steps=1)
-    launch("--set", f"trainer.env.DB_PASS={in_flag}", status=1)
+    project.configure(store={"logs": {"include": ["*.json"]}})
+    (project.folder / ".gitignore").write_text("*.json\n*.jsonl\n")
+    (project.folder / ".env").write_text(f"ANYTHING={in_flag}")
+    said = launch("--set", f"trainer.env.DB_PASS={in_flag}", status=1).stderr
 
     assert f"it has {in_file} {in_flag}" in project.jobs.rank_log(1, 0).read_text()
     [log] = project.run_dir.glob("evaluations/score/*/*/logs/attempt-1/rank-0.log")
     assert f"it has {in_evaluation}" in log.read_text()
-    printed = {"rank-0.log", "evaluations.json"}  # The report quotes a failed evaluation's log.
-    assert {Path(name).name for name in readable_files_with(project.run_dir, *values)} <= printed
+    assert {Path(name).name for name in readable_files_with(project.run_dir, *values)} <= {"rank-0.log"}
+    stored = tree(project.folder / "store")
+    stored |= {name: gzip.decompress(content) for name, content in stored.items() if name.endswith(".gz")}
+    assert not [name for name, content in stored.items() if any(value.encode() in content for value in values)]
+    assert b"it has " + b"*" * len(in_file) in stored["toy/logs/attempt-1/rank-0.log"]
+    assert "may hold secrets: .env" in said and "masked in the stored copy of: experiment.yaml" in said
     assert "<secret:DB_PASS>" in (project.folder / "store" / "toy" / "config.yaml").read_text()
     await_rows("trainer.env.DB_PASS=<secret:DB_PASS>", "flow_run")
     await_rows("it has <secret:WANDB_KEY> <secret:DB_PASS>", "artifact")

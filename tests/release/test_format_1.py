@@ -134,3 +134,43 @@ def test_upgrade_under_a_live_job(on_slurm, slurm, prefect_server, old_code):
     assert {attempt.job_id for attempt in on_slurm.jobs.attempts()} == {job} and on_slurm.status().submissions == 1
     assert len(list(on_slurm.run_dir.glob("publishing/convert-opt-step-1-*/jobs/submission-*"))) == 1
     assert (on_slurm.folder / "store/toy/manifests/opt_step-1.json").stat().st_mtime_ns == manifest.st_mtime_ns
+
+
+def test_store_is_read_without_the_folders(released, trainflow_cli, tmp_path):
+    def said(*arguments):
+        done = trainflow_cli(*arguments, "--json")
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    listed = {run["name"]: run for run in said("ls", STORE)["runs"]}
+    assert listed.keys() == {path.name for path in STORE.iterdir()} and listed["foreign"]["step"] == 3
+    [then] = [run for run in released["status"] if run["name"] == "evaluated"]
+    [now] = said("status", STORE / "evaluated")["runs"]
+    for run in now, listed["evaluated"]:
+        assert [row["metrics"] for row in run["checkpoints"]] == [row["metrics"] for row in then["checkpoints"]]
+        assert run["best"] == then["best"] == said("restore", STORE / "evaluated/best", tmp_path / "best")["name"]
+    assert said("logs", STORE / "failed") == said("logs", ROOT / "failed/runs/failed")
+    assert said("report", STORE / "failed")["parts"] == released["report"]["failed"]["parts"]
+    assert "no copy of its code" in trainflow_cli("pretrain", STORE / "finished", "--reproduce").stderr
+    assert "did not launch" in trainflow_cli("status", STORE / "foreign").stderr
+
+
+def test_stored_runs_go_on_after_a_purge_and_elsewhere(released, trainflow_cli, prefect_server, tmp_path):
+    logs = {name: tree(STORE / name / "logs") for name in ("stopped", "evaluated", "orphaned")}
+    for name in logs:
+        shutil.rmtree(ROOT / name / "runs")
+        (ROOT / name / "script.json").write_text('{"steps": 4}')
+    (STORE / "evaluated/owner.json").unlink()  # As the release advised.
+    moved = shutil.move(ROOT / "evaluated", tmp_path) + "/experiment.yaml"
+    assert trainflow_cli("pretrain", moved).returncode == 2
+    for name, config, *flags in [
+        ("stopped", ROOT / "stopped/experiment.yaml"),
+        ("orphaned", ROOT / "orphaned/experiment.yaml"),
+        ("evaluated", moved, "--take-over"),
+    ]:
+        done = trainflow_cli("pretrain", config, "--json", *flags)
+        assert done.returncode == 0, done.stderr
+        [run] = json.loads(done.stdout)["runs"]
+        assert [row["uploaded"] for row in run["checkpoints"]] == ["yes"] * 4
+        assert all(tree(STORE / name / "logs")[file].startswith(text) for file, text in logs[name].items())
+    assert [bool(row["metrics"]) for row in run["checkpoints"]] == [False, True, True, True]

@@ -10,7 +10,7 @@ import pytest
 from tests.store.samples import LARGE, flip_a_bit, make_checkpoint, publish, stored, tree
 from trainflow.checkpoints import Scanner
 from trainflow.errors import TransientError
-from trainflow.store.damage import check_upload, is_damaged
+from trainflow.store.damage import check_upload, is_damaged, read_mark
 from trainflow.store.errors import Conflict, DamagedUpload, Overtaken
 from trainflow.store.restore import restore
 from trainflow.store.retention import prune
@@ -184,3 +184,13 @@ def test_damaged_export_is_replaced_by_a_new_conversion_and_not_by_one_that_was_
     shutil.rmtree(export.path)
     publish(store, export := export_of(tmp_path / "exports", seed=1), made_with="abc")
     assert stored(store, export.name) == tree(export.path) and not store.listing().damaged
+
+
+def test_mark_that_may_not_be_deleted_goes_all_the_same(proxy, tmp_path):
+    store, file = proxy.store, tmp_path / "weights"
+    file.write_text("weights")
+    manifest = upload(store, "step-1", 1, lambda: {"weights": file}).manifest
+    store.backend.write(store.mark_key("step-1"), b'{"format": 1, "files": {"weights": "is missing"}}')
+    assert store.listing().damaged == {"step-1"}
+    proxy.fail("denied", "delete", times=99)
+    assert not check_upload(store, manifest) and not store.listing().damaged and not read_mark(store, "step-1")
