@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from tasks.credentials import Destination
 from tasks.policy.stopping import repeating
 from tasks.sync_logs import send_logs, send_records, sync_logs
 from tasks.watch import Watch
@@ -23,6 +24,10 @@ from trainflow.stored.life import BEAT_SECONDS
 log = logging.getLogger("trainflow")
 
 SHORTEST_PAUSE = 3
+_LONGEST_REST = 30
+"""Between two changes of one run that are sent."""
+_BETWEEN_RUNS = 0.1
+"""A sweep's thousand leave the flow most of its time, and each still shows life when it is due."""
 
 
 @contextmanager
@@ -32,7 +37,11 @@ def upkeep(watch: Watch) -> Iterator[None]:
     If it is interrupted, the logs are synced once more.
     """
     began, drawing = time.monotonic(), threading.Lock()
-    files = [_Files(folder) for folder in watch.folders.values()]
+    first_in_store: dict[tuple[str | None, str | None], Destination] = {}
+    files = []
+    for folder in watch.folders.values():
+        store = folder.destination.store
+        files.append(_Files(folder, first_in_store.setdefault((store.url, store.credentials), folder.destination)))
 
     def pace(started: float) -> float:
         """Every few seconds at first and later once a minute, but never for more than a tenth of the time."""
@@ -53,8 +62,9 @@ def upkeep(watch: Watch) -> Iterator[None]:
     def sync_the_next() -> float:
         next_due = min(open_files(), key=lambda one: one.due_at(), default=None)
         if next_due and next_due.due_at() <= time.monotonic():
+            started = time.monotonic()
             next_due.send()
-            return 0
+            return min(2 * (time.monotonic() - started), _BETWEEN_RUNS)
         return min(max(0, next_due.due_at() - time.monotonic()), 1) if next_due else 60
 
     def open_files() -> list[_Files]:
@@ -73,7 +83,8 @@ def upkeep(watch: Watch) -> Iterator[None]:
 class _Files:
     """One folder's scores, logs and records."""
 
-    def __init__(self, watched: WatchedFolder) -> None:
+    def __init__(self, watched: WatchedFolder, first: Destination) -> None:
+        self._destination = watched.destination.through(first)
         self.watched, self.folder = watched, watched.inventory.folder
         self._sync_at = time.monotonic() + self.folder.store.logs.interval
         self._beat_at = min(self._sync_at, time.monotonic() + BEAT_SECONDS)
@@ -104,7 +115,7 @@ class _Files:
         try:
             with self.watched.refreshing() as may:
                 if may and disk.exists(self.folder.path):
-                    self._send(with_logs, is_beat)
+                    self._send(with_logs, is_beat, has_ended)
             self._failures, self._told = 0, news
         except (SourceChanged, Overtaken):
             self._failures = 0  # The store is well, and the next round takes that file.
@@ -117,18 +128,21 @@ class _Files:
         finally:
             now, pause = time.monotonic(), pause_after(self._failures, interval)
             self._is_end_synced |= has_ended and not self._failures
-            self._rested_at = now + (min(pause, 60) if self._failures else max(SHORTEST_PAUSE, 10 * (now - began)))
+            rest = pause if self._failures else 10 * (now - began)
+            self._rested_at = now + max(SHORTEST_PAUSE, min(rest, _LONGEST_REST))
             self._sync_at = now + pause if with_logs else self._sync_at
             self._beat_at = now + min(pause, BEAT_SECONDS) if is_beat else self._beat_at
 
-    def _send(self, with_logs: bool, is_beat: bool) -> None:
-        watched, folder, is_attended = self.watched, self.folder, bool(self.watched.job)
-        if watched.job and not (with_logs and self._has_just_ended()):
-            send_records(watched.destination, folder.path, is_attended)  # A log may take long, or fail.
+    def _send(self, with_logs: bool, is_beat: bool, has_ended: bool) -> None:
+        watched, folder, destination = self.watched, self.folder, self._destination
+        if watched.job and not has_ended:
+            send_records(destination, folder.path, is_attended=True)  # First, since a log may take long, or fail.
         if is_beat:
-            watched.inventory.recheck(watched.destination.open())
+            watched.inventory.recheck(destination.open())
         if with_logs:
-            send_logs(watched.destination, folder.path, folder.scanner(), False, self._give_way, is_attended)
+            send_logs(destination, folder.path, folder.scanner(), False, self._give_way)
+        if has_ended:
+            send_records(destination, folder.path, is_attended=True)
 
     def _has_just_ended(self) -> bool:
         return not self._is_end_synced and bool(self.watched.job and self.watched.job.is_over)

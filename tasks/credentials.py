@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import httpx
@@ -47,13 +47,22 @@ class Destination:
         store: RunStore | None
         opened, store = self.__dict__.get("_opened", (-math.inf, None))
         if store is None or time.monotonic() - opened > _SHARED_SECONDS:
-            store = RunStore(self.url, credentials(self.store.credentials))
+            if other := self.__dict__.get("_through"):
+                store = RunStore(other.open().backend.at(self.url))
+            else:
+                store = RunStore(self.url, credentials(self.store.credentials))
             self.__dict__["_opened"] = time.monotonic(), store
         return store
 
+    def through(self, other: "Destination") -> Self:
+        """A copy that uses the connection of another place in the same store. A thousand would take a gigabyte."""
+        copy = replace(self)
+        copy.__dict__["_through"] = other
+        return copy
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy, or a cache key that Prefect makes of a task's arguments, leaves the connection out."""
-        return {name: value for name, value in self.__dict__.items() if name != "_opened"}
+        return {name: value for name, value in self.__dict__.items() if not name.startswith("_")}
 
 
 def credentials(block: str | None) -> Credentials | None:

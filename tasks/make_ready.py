@@ -31,6 +31,8 @@ def make_ready(launch: Launch, to_train: Collection[Path]) -> Work | None:
 
     `to_train` are the folders of the runs that are about to get a job, whatever their records say so far.
     """
+    if read_moves(launch.run.folder) and not launch.run.is_still_here():
+        raise InputError(f"{launch.run.folder} has been made anew by another launch, which looks after it.")
     if launch.run.is_outdated() and not launch.changes:
         launch.run = Run.open(launch.run.folder)
     run, status = launch.run, launch.status

@@ -108,7 +108,8 @@ def _ask_who_owns(runs: Sequence[Run]) -> None:
             try:
                 Destination.of(run).open().require_free_for(run.identity.owner)
             except TakenOver as error:
-                note_taken_over(run.folder, error)
+                if run.is_still_here():
+                    note_taken_over(run.folder, error)
 
     pool = ThreadPoolExecutor(8)
     wait([pool.submit(copy_context().run, ask, run) for run in runs], _STORE_SECONDS + len(runs) / 10)

@@ -15,7 +15,6 @@ from trainflow.disk import patiently
 from trainflow.runs.run import Run, is_run_folder
 from trainflow.runs.synced_files import run_files
 from trainflow.store.owner import Owner
-from trainflow.store.run_store import RunStore
 from trainflow.store.sync import sync
 from trainflow.store.workers import Progress
 from trainflow.stored.saving import save_run
@@ -40,18 +39,15 @@ def sync_logs(
     destination: Destination, folder: Path, scanner: Scanner, *, ended: bool, retry: bool = True
 ) -> list[str]:
     """Sync once, and return the names that were sent. `ended` means that no trainer is running."""
-    if sent := send_logs(destination, folder, scanner, ended):
+    sent = send_logs(destination, folder, scanner, ended)
+    send_records(destination, folder, is_attended=False)  # Last, so whoever reads that the run is over finds its logs.
+    if sent:
         log.info("Synced %d log %s to %s", len(sent), "files" if sent[1:] else "file", destination.url)
     return sent
 
 
 def send_logs(
-    destination: Destination,
-    folder: Path,
-    scanner: Scanner,
-    ended: bool,
-    progress: Progress | None = None,
-    is_attended: bool = False,
+    destination: Destination, folder: Path, scanner: Scanner, ended: bool, progress: Progress | None = None
 ) -> list[str]:
     """The work of a sync, which while a run trains is done too often for each time to be a task run."""
     store, settings = destination.open(), destination.store.logs
@@ -59,25 +55,19 @@ def send_logs(
     if run := _run_in(folder, owner):
         patiently(run.hide_secrets)
     files = patiently(run_files, store, folder, scanner, settings.include, settings.exclude, ended=ended)
-    sent = patiently(sync, store, files, progress, owner.number)
-    _save(store, owner, run, is_attended)  # Last, so that whoever reads that the run is over finds its logs.
-    return sent
+    return patiently(sync, store, files, progress, owner.number)
 
 
-def send_records(destination: Destination, folder: Path, is_attended: bool) -> None:
+def send_records(destination: Destination, folder: Path, *, is_attended: bool) -> None:
     """The small part of a sync, which follows each change of the run's state."""
     store = destination.open()
     owner = store.claim(destination.owner)
-    _save(store, owner, _run_in(folder, owner), is_attended)
+    if run := _run_in(folder, owner):
+        patiently(save_run, store, owner, run, is_attended=is_attended)
+    else:
+        write_folder_summary(store, owner)
 
 
 def _run_in(folder: Path, owner: Owner) -> Run | None:
     run = patiently(Run.open, folder) if is_run_folder(folder) else None
     return run if run and run.identity.owner == owner.owner else None
-
-
-def _save(store: RunStore, owner: Owner, run: Run | None, is_attended: bool) -> None:
-    if run:
-        patiently(save_run, store, owner, run, is_attended=is_attended)
-    else:
-        write_folder_summary(store, owner)

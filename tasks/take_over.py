@@ -15,7 +15,6 @@ from trainflow.runs.launch import Request
 from trainflow.stored import take_over as taking
 from trainflow.stored.finding import Finder, original_url, url_in
 from trainflow.stored.reproducing import Reproduction
-from trainflow.stored.stored_run import StoredRun
 from trainflow.stored.take_over import TakeOver
 
 log = logging.getLogger("trainflow")
@@ -41,7 +40,7 @@ def reproduce(request: Request) -> Request:
     """Make a new run of the stored one that the request names. Returns the request that launches it."""
     url, block = original_url(request)
     # The UI's Retry keeps the flow run's id, and so finds the same run.
-    new = Reproduction(StoredRun.at(url, credentials(block)), request.overrides, block, str(flow_run.id)[:6])
+    new = Reproduction(url, request.overrides, block, credentials(block), str(flow_run.id)[:6])
     if not new.is_made:
         disk.patiently(new.make)
     for note in new.notes():
@@ -54,4 +53,4 @@ def _carry_out(found: Sequence[TakeOver], *, accept_changes: bool, force: bool) 
         if not one.is_done:
             taking.check(one, accept_changes=accept_changes, force=force)
     for one in found:
-        (taking.point_at if one.is_done else taking.carry_out)(one)
+        (taking.confirm if one.is_done else taking.carry_out)(one)

@@ -159,8 +159,9 @@ class WatchedFolder:
         """The run has gone on elsewhere, so its job here saves and stops."""
         if self.job and not self.job.problem:
             with suppress(TrainflowError, OSError):
-                note_taken_over(self.path, error)
-                control.stop([self.job.status])
+                if self.job.run.is_still_here():
+                    note_taken_over(self.path, error)
+                    control.stop([self.job.status])
             self.job.give_up(str(error))
 
     def has_ended(self) -> bool:

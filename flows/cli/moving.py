@@ -9,7 +9,6 @@ from trainflow.config.document import dump_document
 from trainflow.runs.launch import Request
 from trainflow.stored.finding import Finder, original_url
 from trainflow.stored.reproducing import Reproduction
-from trainflow.stored.stored_run import StoredRun
 from trainflow.stored.take_over import TakeOver, check
 
 
@@ -22,7 +21,7 @@ def preview_take_over(request: Request, force: bool, as_json: bool) -> None:
 def preview_reproduction(request: Request, as_json: bool) -> None:
     url, block = original_url(request)
     with access(block) as keys:
-        new = Reproduction(StoredRun.at(url, keys), request.overrides, block, "XXXXXX")
+        new = Reproduction(url, request.overrides, block, keys, "XXXXXX")
         _print([{"name": new.folder.name, "config": new.experiment.resolved(), "notes": new.notes()}], as_json)
 
 

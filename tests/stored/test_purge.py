@@ -106,3 +106,38 @@ def test_record_that_the_folder_has_lost_stays_in_the_store(sites):
     sites.run("publish", sites.a.run_dir)
     assert all(row["metrics"] for row in sites.shown("status", sites.url)["checkpoints"])
     assert [path.read_bytes() for path in sites.url.glob("history/1/replaced/*/logs/*/*")] == [whole]
+
+
+def test_neither_a_name_with_a_time_nor_a_published_copy_is_a_successor(sites):
+    sites.run("pretrain", sites.a.config, "--set=name=toy-20260101-120000")
+    sites.leave_unfinished()
+    for name in "toy-20990101-120000", "toy-20990101":
+        sites.run("publish", sites.a.run_dir, "--name", name)
+    sites.purge(sites.a)
+    assert sites.shown("pretrain", sites.a.config)["name"] == "toy"
+    assert len(sites.shown("pretrain", sites.a.config, "--set=name=toy-20260101-120000")["attempts"]) == 1
+
+
+def test_folder_that_was_made_anew_can_be_moved_and_outlasts_a_torn_record(sites, tmp_path):
+    sites.leave_unfinished()
+    sites.purge(sites.a)
+    sites.run("pretrain", sites.a.config)
+    (sites.a.run_dir / "run.json").write_text("")
+    sites.run("pretrain", sites.a.config)
+    sites.run("pretrain", moved := sites.a.run_dir.rename(tmp_path / "moved"))
+    assert f"was moved to {moved}" in sites.run("pretrain", sites.a.config, status=2).stderr
+    shutil.rmtree(moved)
+    assert len(sites.shown("pretrain", sites.a.config, f"--set=run_dir={moved}")["attempts"]) == 2
+
+
+def test_other_site_with_the_same_path_leaves_no_checkpoint_to_resume_from(sites, tmp_path):
+    sites.leave_unfinished()
+    first = sites.a.run_dir.rename(tmp_path / "the first site's")
+    shutil.copytree(first / "checkpoints/opt_step-2", first / "checkpoints/opt_step-9")
+    sites.a.script(steps=4, crash={"step": 4})
+    sites.run("pretrain", sites.a.config, status=1)
+    shutil.rmtree(sites.a.run_dir)
+    first.rename(sites.a.run_dir)
+    sites.a.script(crash=None)
+    sites.run("pretrain", sites.a.config, "--take-over")
+    assert sites.a.starts()[-1]["resumed"] == 3

@@ -94,7 +94,7 @@ def test_listing_a_run_takes_a_bounded_number_of_requests(sites, minio, tmp_path
 
     assert [row["step"] for row in toy["checkpoints"]] == [*range(1, 16)] and toy["is_size_whole"]
     assert (bare["step"], len(bare["checkpoints"]), bare["is_size_whole"]) == (15, 15, False)
-    assert len(proxy.requests) <= 4 + 4 + 11 and {one.method for one in proxy.requests} == {"GET", "HEAD"}
+    assert len(proxy.requests) <= 4 + 4 + 12 and {one.method for one in proxy.requests} == {"GET", "HEAD"}
 
 
 def test_finished_run_is_stored_at_once_whatever_else_goes_on(sites):

@@ -1,5 +1,6 @@
 """A new run from a stored one's code and settings."""
 
+import shutil
 from pathlib import Path
 
 from tests.stored.test_take_over import with_data
@@ -42,6 +43,8 @@ def test_run_that_is_here_may_be_named_and_never_shares_its_checkpoint_folder(si
 
     assert "Unlike the original: trainer.params.lr: 1 -> 2" in done.stderr and "the same as" in done.stderr
     assert Path(sites.a.starts(run="twin")[0]["env"]["TRAINFLOW_CHECKPOINT_DIR"]) == tmp_path / "runs/twin/checkpoints"
+    shutil.rmtree(tmp_path / "runs")
+    assert "holds a run already" in sites.run("pretrain", sites.url, "--reproduce", "--set=name=twin", status=2).stderr
     assert "no other flag" in sites.run("pretrain", sites.url, "--reproduce", "--fresh", status=2).stderr
 
 

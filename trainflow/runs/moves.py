@@ -12,7 +12,7 @@ _LEFT = "jobs/taken-over.json"
 
 @dataclass(frozen=True)
 class RunMove:
-    """`changes/move-N.json`, where N is the new owner's number."""
+    """`changes/move-N.json`."""
 
     number: int
     time: float
@@ -25,6 +25,8 @@ class RunMove:
     submissions: int
     attempts: int
     """How many there were before. Only the store has their logs."""
+    identity: dict[str, str]
+    """The fields of run.json that it has changed, in case that is torn."""
 
     def __str__(self) -> str:
         if self.source == self.folder:
@@ -45,6 +47,11 @@ def read_moves(run_dir: Path) -> list[RunMove]:
 def note_taken_over(run_dir: Path, error: TakenOver) -> None:
     """So that the folder goes on refusing while its store is down."""
     write_record(run_dir / _LEFT, {"reason": str(error)}, make_folder=False)
+
+
+def forget_taken_over(run_dir: Path) -> None:
+    """The store has said that it is this folder's."""
+    (run_dir / _LEFT).unlink(missing_ok=True)
 
 
 def require_not_taken_over(run_dir: Path) -> None:

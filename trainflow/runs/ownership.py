@@ -33,16 +33,19 @@ def require_original(run: Run) -> None:
     """A copy has the original's jobs in its records, and its place in the store."""
     if not (original := original_of(run)):
         return
-    quoted = shlex.quote(str(original))
     if not read_identity(run.folder):
-        raise InputError(
-            f"run_dir: the run in {run.folder} was moved to {original}. Go on with `trainflow pretrain {quoted}`, "
-            "or make another with --fresh."
-        )
+        raise moved_away(run.folder, original)
     raise InputError(
         f"{run.folder} is a copy of the run in {original}, whose jobs and uploads it must not touch. Name that folder, "
         f"or make a run of its own from the copy: trainflow pretrain {shlex.quote(str(run.folder))} --from STEP\n"
         "If the copy is to replace the original, rename or delete that first."
+    )
+
+
+def moved_away(old: Path, new: Path) -> InputError:
+    return InputError(
+        f"run_dir: the run in {old} was moved to {new}. Go on with `trainflow pretrain {shlex.quote(str(new))}`, "
+        "or make another with --fresh."
     )
 
 

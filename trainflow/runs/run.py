@@ -40,6 +40,7 @@ from trainflow.records import (
     write_atomically,
 )
 from trainflow.runs.history import Change, install_plan, read_changes
+from trainflow.runs.moves import read_moves
 from trainflow.runs.secret_files import keep_secrets
 from trainflow.secret_values import markers_in, remember
 
@@ -181,6 +182,10 @@ class Run:
         if self.changes and (name := self.changes[-1].plan):
             disk.patiently(install_plan, self.folder, name, self.plan_file)
 
+    def is_still_here(self) -> bool:
+        """Otherwise its folder is gone, or has been made anew by another launch."""
+        return bool((identity := read_identity(self.folder)) and identity.owner == self.identity.owner)
+
     def is_outdated(self) -> bool:
         """Whether another launch has changed its settings since it was opened."""
         return read_changes(self.folder) != self.changes
@@ -275,4 +280,5 @@ def _rebuilt_identity(folder: Path, experiment: Experiment) -> Identity:
             base, origin = base.with_name(named[1]), own["origin"] and Origin(**own["origin"])
     plan = read_if_there(folder / PLAN) or {"segments": []}
     steps, created = [segment["step"] for segment in plan["segments"]], disk.current_stat(folder / RECORD).st_mtime
-    return replace(Identity.of(experiment, base, origin), steps=steps, created=created)
+    moved: dict[str, Any] = moves[-1].identity if (moves := read_moves(folder)) else {}
+    return replace(Identity.of(experiment, base, origin), steps=steps, created=created, **moved)

@@ -10,6 +10,7 @@ from trainflow.config.signature import signature
 from trainflow.config.store import Store
 from trainflow.errors import InputError
 from trainflow.runs.launch import Mode, Request, Wanted, wanted_runs
+from trainflow.runs.ownership import moved_away
 from trainflow.runs.registry import find_run
 from trainflow.runs.run import read_identity
 from trainflow.store.backend import Backend, Credentials
@@ -58,7 +59,11 @@ class Finder:
                 )
             return None
         take_over = _take_over(run, wanted, was_asked_for=False)
-        if take_over.folder != run.owner.folders[-1]:
+        is_the_last = run.summary.number == run.owner.number and take_over.folder == run.last_folder
+        moved = read_identity(run.last_folder) if take_over.folder != run.last_folder else None
+        if moved and moved.owner == run.owner.owner and take_over.folder == run.owner.folders[-1]:
+            raise moved_away(take_over.folder, run.last_folder)
+        if take_over.folder != run.owner.folders[-1] and not is_the_last:
             raise InputError(f"{run.url} has gone on in {run.owner}. To bring it back here, add --take-over.")
         if not run.records and run.owner.owner.endswith(f"@{signature(take_over.experiment)}"):
             if not run.suffix and not run.logged_attempts:
@@ -172,6 +177,6 @@ def _is_unknown(wanted: Wanted, lineage: Sequence[StoredRun]) -> bool:
 
 
 def _take_over(run: StoredRun, wanted: Wanted, was_asked_for: bool = True) -> TakeOver:
-    is_elsewhere = run.suffix and not wanted.is_a_folder and not wanted.named.run_dir.name.endswith(run.suffix)
+    is_elsewhere = run.suffix and not wanted.is_a_folder
     experiment = relocated(wanted.named, run.suffix) if is_elsewhere else wanted.experiment
     return TakeOver(run, experiment, wanted.named.run_dir, was_asked_for)

@@ -47,11 +47,15 @@ def forgotten_owner(store: RunStore) -> Owner | None:
 
 
 def pieced_summary(store: RunStore) -> StoredSummary:
-    """Its scores, in two requests."""
-    if not (scores := _scores(store)):
-        return StoredSummary()
-    best = settings.at(["checkpoints", "best"]) if (settings := _settings(store)) else None
-    return StoredSummary().with_scores(scores, Best.model_validate(best.plain()) if best and best.content else None)
+    """Its name and its scores, in two requests."""
+    scores, settings = _scores(store), None
+    with suppress(InputError):  # It is some trainer's own config.yaml.
+        settings = _settings(store)
+    name, best = (settings.at(keys) if settings else None for keys in (["name"], ["checkpoints", "best"]))
+    summary = StoredSummary(is_successor=name.text != store.url.rpartition("/")[2] if name else None)
+    if not scores:
+        return summary
+    return summary.with_scores(scores, Best.model_validate(best.plain()) if best and best.content else None)
 
 
 def last_write(store: RunStore) -> float | None:

@@ -18,6 +18,8 @@ from trainflow.runs.run import PLAN, RECORD, Identity, Run, read_identity
 from trainflow.runs.stages import ORIGINAL
 from trainflow.runs.training import require_training_secrets
 from trainflow.shards import make_plan
+from trainflow.store.backend import Credentials
+from trainflow.store.run_store import RunStore
 from trainflow.stored.code import fetch_code
 from trainflow.stored.settings import Comparison, compare, experiment_here, last_code
 from trainflow.stored.starting_points import init_here, origin_here
@@ -30,8 +32,11 @@ log = logging.getLogger(__name__)
 class Reproduction:
     """Making one changes nothing, and raises InputError for whatever would refuse it."""
 
-    def __init__(self, original: StoredRun, overrides: Sequence[str], block: str | None, mark: str) -> None:
-        """`block` has the store's credentials. `mark` tells its name from that of other reproductions."""
+    def __init__(
+        self, url: str, overrides: Sequence[str], block: str | None, keys: Credentials | None, mark: str
+    ) -> None:
+        """`block` names the store's `keys`. `mark` tells its name from that of other reproductions."""
+        original = StoredRun.at(url, keys)
         if not (number := last_code(original)):
             raise InputError(
                 f"{original.url} has no copy of its code, so it cannot be reproduced. "
@@ -47,6 +52,9 @@ class Reproduction:
             if disk.exists(self.folder) and disk.entries(self.folder):
                 raise InputError(f"{self.folder} is not empty. Give the new run another name, with --set name=NAME.")
             require_usable(self.folder)
+            place = self.experiment.store.url_of(self.folder.name)
+            if StoredRun.of(RunStore(place, keys)):
+                raise InputError(f"{place} holds a run already. Give the new one another name, with --set name=NAME.")
         check_resources(self.experiment.resources)
         require_training_secrets(Run(self.experiment, original.identity))
         self.comparison: Comparison = compare(original, self.experiment, has_moved=True)

@@ -55,6 +55,7 @@ def save_run(store: RunStore, owner: Owner, run: Run, *, is_attended: bool) -> N
         code = code | store_code(store, run, old.code)
     except (TrainflowError, OSError) as error:  # The records are worth having without them.
         problem = error
+    status = as_recorded(run.jobs)  # First, so that the summary is never ahead of the records.
     files = old.files | dict(_files(run, old.files)) | dict(_scores(run, old.files))
     set_aside = _set_aside(run, old.set_aside)
     records = Records(dump_document(run.experiment.resolved()), files, plans, code, set_aside)
@@ -62,7 +63,7 @@ def save_run(store: RunStore, owner: Owner, run: Run, *, is_attended: bool) -> N
         store.record_owner(owner)
     if records != stored:
         write_records(store, owner, records)
-    write_summary(store, owner, run, records, is_attended=is_attended)
+    write_summary(store, owner, run, status, records, is_attended=is_attended)
     if problem:
         raise problem
 

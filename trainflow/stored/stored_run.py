@@ -64,7 +64,13 @@ class StoredRun:
     @property
     def suffix(self) -> str:
         """What `--fresh` or `--from` added to its name."""
-        return named[2] if (named := SUCCESSOR.fullmatch(self.name)) else ""
+        named = SUCCESSOR.fullmatch(self.name)
+        return named[2] if named and self.summary.is_successor is not False and not self.is_a_copy else ""
+
+    @property
+    def is_a_copy(self) -> bool:
+        """It was published under another name than its own, so no config means it."""
+        return self.summary.name not in (None, self.name)
 
     @cached_property
     def bases(self) -> list[Path]:
@@ -73,7 +79,12 @@ class StoredRun:
         return [Path(str(folder).removesuffix(ending)) for folder in self.owner.folders]
 
     def has_been_at(self, base: Path) -> bool:
-        return base in self.bases or base in self.owner.folders  # A user may write such a suffix too.
+        return (base in self.bases or base == self._last_base) and not self.is_a_copy
+
+    @cached_property
+    def _last_base(self) -> Path:
+        """Its owner's folder may have been moved."""
+        return Path(str(self.last_folder).removesuffix(self.suffix and f"-{self.suffix}"))
 
     @property
     def present_owners(self) -> list[str]:

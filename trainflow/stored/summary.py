@@ -11,7 +11,7 @@ from typing import Any, Self
 from trainflow.config.checkpoints import Best
 from trainflow.evaluations.metrics import headline, strict
 from trainflow.evaluations.scores import DEFINITION, SCORE, Score, best_of, in_order
-from trainflow.jobs.watch import Phase, as_recorded
+from trainflow.jobs.watch import Phase, Status
 from trainflow.processes import Process
 from trainflow.runs.lineage import predecessor_of
 from trainflow.runs.run import Run
@@ -49,6 +49,10 @@ class StoredSummary:
     final_step: int | None = None
     succeeds: str | None = None
     """The name of the run that `--fresh`, `--replace-done` or `--from` made this one in place of."""
+    name: str | None = None
+    """The run's own. `publish --name` makes a copy under another."""
+    is_successor: bool | None = None
+    """Whether the time at the end of its name, if it has one, is not its user's own."""
     best: str | None = None
     metrics: dict[str, dict[str, float | str]] = field(default_factory=dict)
     """The first few of each checkpoint."""
@@ -84,11 +88,14 @@ def read_summary(store: RunStore, owner: Owner) -> StoredSummary | None:
         raise DamagedRecord(f"The summary of {store.url} is damaged: {error}. Its next flow writes it anew.") from None
 
 
-def write_summary(store: RunStore, owner: Owner, run: Run, records: Records, *, is_attended: bool) -> None:
-    status = as_recorded(run.jobs)
+def write_summary(
+    store: RunStore, owner: Owner, run: Run, status: Status, records: Records, *, is_attended: bool
+) -> None:
+    last = _last(store, owner)
+    was_named_so = Path(run.identity.base).name == run.name or run.experiment.name == run.name
     summary = StoredSummary(
         number=owner.number,
-        uploads=_uploads(store, _last(store, owner)),
+        uploads=_uploads(store, last),
         time=time.time(),
         process=Process.of(os.getpid()),
         is_attended=is_attended,
@@ -97,7 +104,9 @@ def write_summary(store: RunStore, owner: Owner, run: Run, records: Records, *, 
         job_id=status.job_id,
         created=run.identity.created,
         final_step=run.final_step,
-        succeeds=predecessor_of(run) or _last(store, owner).succeeds,
+        succeeds=predecessor_of(run) or last.succeeds,
+        name=run.name,
+        is_successor=not was_named_so if last.is_successor is None else last.is_successor,
         set_aside=[one.name for one in records.set_aside],
     )
     _write(store, summary.with_scores(current_scores(records), run.experiment.checkpoints.best))

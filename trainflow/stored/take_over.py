@@ -27,7 +27,7 @@ from trainflow.records import read_record, write_record
 from trainflow.runs.changing import needs_consent
 from trainflow.runs.launch import require_usable
 from trainflow.runs.lineage import Successor, add_successor, last_successor
-from trainflow.runs.moves import RunMove, add_move
+from trainflow.runs.moves import RunMove, add_move, forget_taken_over, read_moves
 from trainflow.runs.ownership import inheritable_claims
 from trainflow.runs.registry import register
 from trainflow.runs.run import CONFIG, RECORD, Run, read_identity
@@ -215,14 +215,24 @@ def _stage(take_over: TakeOver, owner: Owner, staged: Path) -> RunMove:
     with suppress(NotFound):
         fetch(stored.store, "logs/job.log", jobs.job_log)  # The next job adds to it.
     _update(staged / records.accepted_in, settings=dump_document(comparison.accepted.resolved()))
-    _update(staged / RECORD, owner=owner.owner, name=stored.name, base=str(take_over.base))
+    identity = {"owner": owner.owner, "name": stored.name, "base": str(take_over.base)}
+    _update(staged / RECORD, **identity)
     _move_evaluations(take_over, staged)
     init_here(stored, staged, experiment)
     if not last_code(stored):
         log.warning("%s: the store has no copy of its code, so it goes on with %s.", stored.name, experiment.code.root)
     source = str(stored.last_folder)
-    counts = jobs.last("submission"), jobs.last("attempt")
-    move = RunMove(owner.number, time.time(), take_over.step, source, str(take_over.folder), comparison.paths, *counts)
+    move = RunMove(
+        number=max((one.number for one in read_moves(staged)), default=0) + 1,
+        time=time.time(),
+        step=take_over.step,
+        source=source,
+        folder=str(take_over.folder),
+        paths=comparison.paths,
+        submissions=jobs.last("submission"),
+        attempts=jobs.last("attempt"),
+        identity=identity,
+    )
     add_move(staged, move)
     return move
 
@@ -241,7 +251,13 @@ def _move_evaluations(take_over: TakeOver, staged: Path) -> None:
             _update(path, settings=sites.moved(settings, wanted) | place)
 
 
-def point_at(take_over: TakeOver) -> None:
+def confirm(take_over: TakeOver) -> None:
+    """For one that is done."""
+    forget_taken_over(take_over.folder)
+    _point_at(take_over)
+
+
+def _point_at(take_over: TakeOver) -> None:
     """Have its config refer to it, if it is a successor."""
     base, suffix = take_over.base, take_over.stored.suffix
     last = last_successor(base)
@@ -254,7 +270,9 @@ def _install(take_over: TakeOver, staged: Path, run: Run) -> None:
     before = _beside(folder) / f"{folder.name}.before-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     has_had_it = take_over.folder in stored.owner.folders or run.jobs.last("submission")
     disk.make_folder(folder)
-    if has_had_it and stored.last_folder != take_over.folder:  # It may have trained on after it had lost the run.
+    # It may have trained on after it had lost the run. Two sites may have the same path.
+    has_lost_it = (old := read_identity(folder)) is not None and old.owner not in stored.present_owners
+    if has_lost_it or (has_had_it and stored.last_folder != take_over.folder):
         in_the_way = {entry.name for entry in disk.entries(folder)} - {_ON_A_MOUNT}
     else:
         in_the_way = {entry.name for entry in disk.entries(staged)} - {"logs"} | {CONFIG}
@@ -268,7 +286,7 @@ def _install(take_over: TakeOver, staged: Path, run: Run) -> None:
     for name in {entry.name for entry in disk.entries(staged)} - {RECORD, "logs"}:
         (staged / name).rename(folder / name)
     stored.set_aside_in(run.scanner())
-    point_at(take_over)
+    _point_at(take_over)
     (staged / RECORD).rename(folder / RECORD)
     disk.sync_folder(folder)
 
