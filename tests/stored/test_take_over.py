@@ -360,3 +360,22 @@ def test_folder_may_be_a_link_to_another_disk(sites):
         sites.b.run_dir.symlink_to(real)
         assert sites.shown("pretrain", sites.b.config, "--take-over")["state"] == "finished"
         assert (real / "run.json").exists()
+
+
+def test_code_that_never_reached_the_store_is_taken_from_the_project(sites):
+    sites.leave_unfinished()
+    sites.a.configure(store={"logs": {"exclude": ["/code/2"]}})
+    (sites.a.folder / "version.txt").write_text("lost")
+    sites.a.script(steps=4, crash={"step": 4})
+    sites.run("pretrain", sites.a.config, status=1)  # Only to put the exclusion on record.
+    sites.run("evaluate", sites.a.config, "--force")
+    sites.run("pretrain", sites.a.config, "--retry", status=1)
+    sites.b.script(steps=4)
+    assert "lacks its last code" in sites.run("pretrain", sites.b.config, "--take-over").stderr
+    assert [one["version"] for one in (*sites.b.starts(), *sites.b.events("evaluate"))] == ["two", "two"]
+
+
+def test_naming_an_earlier_run_does_not_change_what_its_config_means(sites):
+    earlier, later = (sites.shown("pretrain", sites.a.config, "--fresh") for _ in range(2))
+    sites.run("pretrain", earlier["folder"], "--take-over")
+    assert sites.shown("status", sites.a.config)["name"] == later["name"]

@@ -112,7 +112,8 @@ def define_all(run: Run, freezer: Freezer, checkpoints: Collection[str], *, forc
         known = read_if_there(folder / DEFINITION)
         scores = filter(None, (score_of(run, status) for status in observe(pair_folders_in(folder, checkpoints))))
         failed = next((score.checkpoint.name for score in scores if score.state == "failed"), None)
-        code = known["code"] if known and not force and not failed else freezer.freeze(run.experiment).name
+        keeps_its_code = known and not force and not failed and disk.is_dir(run.folder / "code" / known["code"])
+        code = known["code"] if known and keeps_its_code else freezer.freeze(run.experiment).name
         if known and failed and code != known["code"]:
             change = f"its scores so far are from code/{known['code']}, and later ones from code/{code}"
             log.warning("%s: %s failed on %s, so it takes the new code: %s", run.name, evaluation.name, failed, change)

@@ -85,7 +85,10 @@ class Launch:
     @property
     def takes_code(self) -> bool:
         if self.action is Action.SUBMIT:
-            return not last_copy(self.run.folder)
+            submission = self.status.submission
+            number = Path(submission.spec.work_dir).name if submission else ""
+            # A run that comes from its store may have left its last copy behind.
+            return not last_copy(self.run.folder) or not disk.is_dir(self.run.folder / "code" / number)
         return self.action is not Action.ATTACH
 
     @property

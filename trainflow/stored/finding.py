@@ -179,4 +179,4 @@ def _is_unknown(wanted: Wanted, lineage: Sequence[StoredRun]) -> bool:
 def _take_over(run: StoredRun, wanted: Wanted, was_asked_for: bool = True) -> TakeOver:
     is_elsewhere = run.suffix and not wanted.is_a_folder
     experiment = relocated(wanted.named, run.suffix) if is_elsewhere else wanted.experiment
-    return TakeOver(run, experiment, wanted.named.run_dir, was_asked_for)
+    return TakeOver(run, experiment, wanted.named.run_dir, was_asked_for, is_of_a_config=not wanted.is_a_folder)

@@ -60,6 +60,8 @@ class TakeOver:
     """The folder that its config names."""
     was_asked_for: bool = True
     """Otherwise a plain launch has found that its folder is gone."""
+    is_of_a_config: bool = False
+    """Otherwise it was named by its URL or its folder, which says nothing of what a config here is to mean."""
 
     @property
     def folder(self) -> Path:
@@ -220,7 +222,7 @@ def _stage(take_over: TakeOver, owner: Owner, staged: Path) -> RunMove:
     _move_evaluations(take_over, staged)
     init_here(stored, staged, experiment)
     if not last_code(stored):
-        log.warning("%s: the store has no copy of its code, so it goes on with %s.", stored.name, experiment.code.root)
+        log.warning("%s: the store lacks its last code, so it goes on with %s.", stored.name, experiment.code.root)
     source = str(stored.last_folder)
     move = RunMove(
         number=max((one.number for one in read_moves(staged)), default=0) + 1,
@@ -261,6 +263,8 @@ def _point_at(take_over: TakeOver) -> None:
     """Have its config refer to it, if it is a successor."""
     base, suffix = take_over.base, take_over.stored.suffix
     last = last_successor(base)
+    if not take_over.is_of_a_config and (last or read_identity(base)):
+        return
     if take_over.folder == Path(f"{base}-{suffix}") and (not last or last.suffix != suffix):
         add_successor(base, Successor(last.number + 1 if last else 1, suffix, take_over.stored.identity.origin))
 
