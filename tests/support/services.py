@@ -177,9 +177,12 @@ class Slurm:
         daemon = f"slurmd-{node.rpartition('.')[2]}"
         processes = self._processes_on(node)
         # All stop first. A child of srun that saw it die would end the step on the other nodes too.
-        for each in signal.SIGSTOP, number:
-            for process in processes:
-                process.signal(each)
+        for process in processes:
+            process.signal(signal.SIGSTOP)
+        # Children before their parents. The kernel wakes a stopped srun whose parent has died, and it ends its step.
+        processes.sort(key=lambda one: (int(one.born) if one.born.isdecimal() else 0, one.pid), reverse=True)
+        for process in processes:
+            process.signal(number)
         Process.of(self.pid(daemon)).signal(signal.SIGKILL)
         try:
             yield
