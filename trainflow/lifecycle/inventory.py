@@ -338,8 +338,7 @@ class Inventory:
 
     def _read_stored(self, name: str, store: RunStore) -> None:
         if manifest := self._manifest(name, store):
-            saved = max(file.mtime_ns for file in manifest.files.values()) / 1e9
-            new = CheckpointState(CheckpointId(manifest.name, manifest.step), self.folder.work_dir, saved)
+            new = CheckpointState(CheckpointId(manifest.name, manifest.step), self.folder.work_dir, manifest.saved)
         elif name in self.damaged:
             new = CheckpointState(CheckpointId(name, _step_in(name)), self.folder.work_dir)
         else:

@@ -73,7 +73,6 @@ class Launch:
         self.has_its_number = False
         """Whether its successor is on record, so that a retry does not take that for another launch's."""
         self.wanted: Wanted | None = None
-        self.sweep: Path | None = None
         self.changes: Changes | None = None
         """What its next job is to do otherwise, until that is on record."""
         self.init: Init | None = None
@@ -147,7 +146,7 @@ def decide(request: Request) -> Decision:
     launches = [_launch(one, status, request) for one, status in zip(wanted, statuses, strict=True)]
     freezer, warnings = Freezer([launch.run.experiment for launch in launches]), list[str]()
     for launch, one in zip(launches, wanted, strict=True):
-        launch.wanted, launch.sweep, experiment = one, one.sweep, launch.run.experiment
+        launch.wanted, experiment = one, launch.run.experiment
         if launch.takes_code:
             warnings += path_warnings(experiment, freezer.sources(experiment))
             warnings += unused_init_warning(experiment)

@@ -80,7 +80,7 @@ def prepare(launch: Launch, plan: Mapping[str, Any] | None, freezer: Freezer) ->
     if launch.action is not Action.ATTACH:
         disk.make_folder(run.experiment.checkpoint_dir)
         launch.code = freezer.freeze(run.experiment) if launch.takes_code else None
-    register(run, launch.sweep)
+    register(run, launch.wanted.sweep if launch.wanted else None)
 
 
 def discard(launch: Launch) -> None:

@@ -76,6 +76,10 @@ class Identity:
     origin: Origin | None = None
 
     @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(**{**fields, "origin": fields["origin"] and Origin(**fields["origin"])})
+
+    @classmethod
     def of(cls, experiment: Experiment, base: Path | None = None, origin: Origin | None = None) -> Self:
         folder, signed = experiment.run_dir, signature(experiment)
         settings, world_size = dump_document(experiment.resolved()), experiment.resources.world_size
@@ -220,8 +224,7 @@ def read_identity(folder: Path) -> Identity | None:
             raise
         warn_once(f"{error} Going by {CONFIG}.")
         return _rebuilt_identity(folder, stored_experiment(settings, folder=folder))
-    fields["origin"] = fields["origin"] and Origin(**fields["origin"])
-    return Identity(**fields)
+    return Identity.from_json(fields)
 
 
 def successors_folder(base: Path) -> Path:

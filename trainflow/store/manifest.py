@@ -88,6 +88,11 @@ class Manifest:
         return sum(file.digest.size for file in self.files.values())
 
     @property
+    def saved(self) -> float:
+        """When the last of its files was written."""
+        return max(file.mtime_ns for file in self.files.values()) / 1e9
+
+    @property
     def is_export(self) -> bool:
         return self.name.startswith(f"{EXPORTS}/")
 

@@ -55,8 +55,7 @@ def close(folder: JobFolder, run: StoredRun) -> None:
 
 def saves_of(attempt: Attempt, run: StoredRun) -> list[tuple[int, float]]:
     """The step and time of each stored checkpoint that is later than the one it resumed from."""
-    later = [one for one in run.checkpoints if one.step > (attempt.resume_step or 0)]
-    return [(one.step, max(file.mtime_ns for file in one.files.values()) / 1e9) for one in later]
+    return [(one.step, one.saved) for one in run.checkpoints if one.step > (attempt.resume_step or 0)]
 
 
 def _ended(attempt: Attempt, run: StoredRun) -> Attempt:

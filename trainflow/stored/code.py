@@ -4,7 +4,6 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
@@ -14,11 +13,9 @@ from trainflow.records import read_if_there, write_atomically, write_record
 from trainflow.runs.code_archive import pack, unmask, unpack
 from trainflow.runs.run import Run
 from trainflow.store.content import LocalFile
-from trainflow.store.errors import Overtaken
 from trainflow.store.owner import HISTORY
 from trainflow.store.run_store import RunStore
-from trainflow.store.workers import Workers
-from trainflow.stored.fetching import fetch
+from trainflow.stored.files import fetch, send_once
 from trainflow.stored.records import StoredCode
 
 log = logging.getLogger(__name__)
@@ -81,9 +78,7 @@ def _send(store: RunStore, copy: Path, folder: str) -> StoredCode:
         backend.restrict(folder, packed.mode)
         if packed.diff:
             backend.write(f"{folder}/{_DIFF}", packed.diff, exclusive=True)
-        if not backend.stat(key):
-            with suppress(Overtaken), Workers() as workers:  # Another flow has sent it.
-                backend.put(key, LocalFile.at(archive), workers, replacing=None)
+        send_once(store, key, LocalFile.at(archive))
     return StoredCode(key, packed.mode, bool(packed.diff), packed.left_out, packed.masked)
 
 

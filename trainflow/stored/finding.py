@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from trainflow.config.experiment import Experiment
 from trainflow.config.loading import relocated
@@ -78,8 +77,7 @@ class Finder:
                 f"{run.name} was succeeded by {later.url}. Name that, or add --force to go on with the earlier run."
             )
         experiment = experiment_here(run, run.name, overrides, keeps_its_code=False)
-        base = Path(str(experiment.run_dir).removesuffix(f"-{run.suffix}")) if run.suffix else experiment.run_dir
-        return TakeOver(run, experiment, base)
+        return TakeOver(run, experiment, run.base_of(experiment.run_dir))
 
     def _named_by(self, wanted: Wanted) -> StoredRun | None:
         runs, base = self._family(wanted), wanted.named.run_dir

@@ -10,7 +10,7 @@ from typing import Any, Self
 from trainflow.checkpoints.aside import SetAside
 from trainflow.config.document import Value, parse_document
 from trainflow.records import write_atomically
-from trainflow.runs.run import RECORD, Identity, Origin
+from trainflow.runs.run import RECORD, Identity
 from trainflow.store.manifest import DamagedRecord, encode, is_inside
 from trainflow.store.owner import Owner, history_key
 from trainflow.store.run_store import RunStore
@@ -49,8 +49,7 @@ class Records:
 
     @property
     def identity(self) -> Identity:
-        fields = {name: value for name, value in self.files[RECORD].items() if name != "format"}
-        return Identity(**{**fields, "origin": fields["origin"] and Origin(**fields["origin"])})
+        return Identity.from_json({name: value for name, value in self.files[RECORD].items() if name != "format"})
 
     @property
     def accepted_in(self) -> str:

@@ -18,12 +18,11 @@ from trainflow.runs.run import PLAN, RECORD, Run, pair_folders
 from trainflow.runs.stages import ORIGINAL
 from trainflow.secret_values import hidden
 from trainflow.store.content import LocalFile
-from trainflow.store.errors import Overtaken
 from trainflow.store.manifest import DamagedRecord
 from trainflow.store.owner import HISTORY, Owner
 from trainflow.store.run_store import RunStore
-from trainflow.store.workers import Workers
 from trainflow.stored.code import store_code
+from trainflow.stored.files import send_once
 from trainflow.stored.records import Records, read_records, write_records
 from trainflow.stored.summary import write_summary
 
@@ -112,7 +111,6 @@ def _store_plans(store: RunStore, run: Run, stored: Mapping[str, str]) -> dict[s
     for path in filter(is_on_record, [run.folder / PLAN, *disk.glob(run.folder, "changes/plan-*.json")]):
         source = LocalFile.at(path)
         key = keys[str(path.relative_to(run.folder))] = f"{HISTORY}/plans/{source.stat.st_mtime_ns}-{source.size}.json"
-        if key not in stored.values() and not store.backend.stat(key):
-            with suppress(Overtaken), Workers() as workers:  # Another flow has sent it.
-                store.backend.put(key, source, workers, replacing=None)
+        if key not in stored.values():
+            send_once(store, key, source)
     return keys

@@ -75,8 +75,11 @@ class StoredRun:
     @cached_property
     def bases(self) -> list[Path]:
         """The folder that its config named, for each owner."""
-        ending = self.suffix and f"-{self.suffix}"
-        return [Path(str(folder).removesuffix(ending)) for folder in self.owner.folders]
+        return list(map(self.base_of, self.owner.folders))
+
+    def base_of(self, folder: Path) -> Path:
+        """The folder that its config names, where the run is in this one."""
+        return Path(str(folder).removesuffix(f"-{self.suffix}")) if self.suffix else folder
 
     def has_been_at(self, base: Path) -> bool:
         return (base in self.bases or base == self._last_base) and not self.is_a_copy
@@ -84,7 +87,7 @@ class StoredRun:
     @cached_property
     def _last_base(self) -> Path:
         """Its owner's folder may have been moved."""
-        return Path(str(self.last_folder).removesuffix(self.suffix and f"-{self.suffix}"))
+        return self.base_of(self.last_folder)
 
     @property
     def present_owners(self) -> list[str]:

@@ -37,7 +37,7 @@ from trainflow.store.errors import NotFound
 from trainflow.store.owner import Owner
 from trainflow.stored.closing import close, fill_gaps
 from trainflow.stored.code import fetch_code
-from trainflow.stored.fetching import fetch
+from trainflow.stored.files import fetch
 from trainflow.stored.life import SILENT_SECONDS, last_word
 from trainflow.stored.saving import save_run
 from trainflow.stored.settings import Comparison, compare, last_code, plan_path
