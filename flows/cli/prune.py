@@ -41,12 +41,14 @@ def prune(
     yes
         Delete. Without this, it is a preview.
     """
-    from trainflow.runs.registry import find_runs
+    from trainflow.runs.ownership import find_originals, require_own_checkpoint_dir
     from trainflow.runs.run import Run
 
     given = {"keep_last": keep_last, "keep_every": keep_every}
     overrides = [f"checkpoints.{key}={value}" for key, value in given.items() if value is not None]
-    runs = [Run.open(one.folder, overrides) for one in find_runs(run)]
+    runs = [Run.open(one.folder, overrides) for one in find_originals(run)]
+    for one in runs:  # Before any store is asked, and before any member of a sweep has lost a checkpoint.
+        require_own_checkpoint_dir(one)
     if not all(one.experiment.checkpoints.keep_last or one.experiment.checkpoints.keep_every for one in runs):
         raise InputError("Say what to keep: --keep-last N, --keep-every N, or both.")
     rows, problems = list[dict[str, Any]](), list[str]()

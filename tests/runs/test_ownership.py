@@ -7,7 +7,9 @@ import subprocess
 import pytest
 
 from tests.runs.test_launch import prepared
-from tests.support.project import NEW_JOBS
+from tests.store.proxy import proxy_to
+from tests.support.project import NEW_JOBS, evaluation
+from tests.support.waiting import wait_for
 from trainflow.errors import InputError
 from trainflow.jobs.watch import Phase
 from trainflow.runs.launch import Request, decide
@@ -84,6 +86,7 @@ def test_copy_cannot_train_or_touch_the_originals_job(anywhere, trainflow_cli, t
     anywhere.script(hold=2)
     anywhere.submit()
     anywhere.await_hold()
+    wait_for(anywhere.jobs.has_saved, "the job to note its first checkpoint, which the store lacks")
     subprocess.run(["cp", "-a", anywhere.run_dir, copy := tmp_path / "copy"], check=True)
     if not is_same_user:
         shutil.rmtree(tmp_path / "home")
@@ -94,6 +97,22 @@ def test_copy_cannot_train_or_touch_the_originals_job(anywhere, trainflow_cli, t
         assert done.returncode == 2 and f"is a copy of the run in {anywhere.run_dir}" in done.stderr, command
     assert "is a copy of" in trainflow_cli("status", copy).stderr
     assert anywhere.status().phase is Phase.RUNNING and len(anywhere.starts()) == 1
+
+
+def test_what_the_disk_refuses_is_refused_before_the_store_is_asked(
+    project, minio, tmp_path, trainflow_cli, monkeypatch
+):
+    project.configure(store={"url": f"s3://{minio.new_bucket()}"}, evaluations=[evaluation()])
+    project.submit()
+    project.await_end()
+    shutil.copytree(project.run_dir, copy := tmp_path / "copy", symlinks=True)
+    with proxy_to(minio.endpoint) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        asked = []
+        proxy.fault = lambda request: asked.append(request) or "denied"
+        for name, *flags in ["pretrain"], ["publish"], ["evaluate"], ["prune", "--keep-last=1", "--yes"]:
+            done = trainflow_cli(name, copy, *flags)
+            assert done.returncode == 2 and "is a copy of" in done.stderr and not asked, name
 
 
 def test_doctor_tells_of_a_copy_and_of_a_taken_folder_before_a_launch(project, tmp_path, trainflow_cli, prefect_server):
