@@ -22,6 +22,7 @@ from trainflow.runs.preparing import code_in_use
 from trainflow.runs.run import Run
 from trainflow.runs.stages import Kind, find_inits, why_wait
 from trainflow.runs.training import refuse, take_back_futile, training_work
+from trainflow.store.errors import StoreError
 
 log = logging.getLogger("trainflow")
 
@@ -97,7 +98,7 @@ def _await_init(launch: Launch, to_train: Collection[Path]) -> str | None:
             if reason := why_wait(init, status):
                 return reason
         fetch_init(run, init)
-    except InputError as error:
+    except (InputError, StoreError) as error:
         if launch.status.is_held:
             refuse(launch.status, str(error).removesuffix("."))
         if not run.jobs.has_saved():

@@ -59,6 +59,8 @@ def prepare_runs(decision: Decision, plans: Plans) -> list[Run]:
         bring_back(lost, decision.request.accept_changes)
         again = disk.patiently(decide, decision.request)
         decision.launches[:], decision.freezer, decision.warnings = again.launches, again.freezer, again.warnings
+        decision.unfound = again.unfound
+    decision.require_inits()
     launches, attaching = decision.launches, decision.request.mode is Mode.ATTACH
     for block in {block for launch in launches for block in launch.run.experiment.notify if not attaching}:
         load_block(block)
@@ -91,7 +93,7 @@ def prepare_runs(decision: Decision, plans: Plans) -> list[Run]:
 def _lost_folders(launches: Sequence[Launch]) -> list[TakeOver]:
     """The runs that look new only because their folders are gone."""
     finder = Finder(credentials)
-    new = [one.wanted for one in launches if one.is_new and not one.successor and not one.status.phase.is_live]
+    new = [one.wanted for one in launches if one.may_be_lost]
     return list(filter(None, (finder.lost(wanted) for wanted in new if wanted)))
 
 

@@ -125,7 +125,8 @@ def _dry_run(request: "Request", *, take_over: bool, force: bool, reproduce: boo
     elif reproduce:
         moving.preview_reproduction(request, as_json)
     else:
-        dry_run.print_dry_run(patiently(decide, request), as_json)
+        (decision := patiently(decide, request)).require_inits()
+        dry_run.print_dry_run(decision, as_json)
 
 
 def _demo(paths: list[Path], dry_run: bool) -> Path:

@@ -82,6 +82,11 @@ class Launch:
         """Why it got no job, where no retry would change that."""
 
     @property
+    def may_be_lost(self) -> bool:
+        """Whether it may look new only because its folder is gone. Its store can tell."""
+        return self.is_new and not self.successor and not self.status.phase.is_live
+
+    @property
     def takes_code(self) -> bool:
         if self.action is Action.SUBMIT:
             submission = self.status.submission
@@ -116,6 +121,13 @@ class Request:
 class Decision:
     def __init__(self, request: Request, launches: list[Launch], freezer: Freezer, warnings: list[str]) -> None:
         self.request, self.launches, self.freezer, self.warnings = request, launches, freezer, warnings
+        self.unfound: InputError | None = None
+        """Why `init_from` means nothing here. That is no refusal of a run whose store knows what it began with."""
+
+    def require_inits(self) -> None:
+        """Once it is clear that no folder comes back from the store."""
+        if self.unfound:
+            raise self.unfound
 
 
 @dataclass(frozen=True)
@@ -158,15 +170,13 @@ def decide(request: Request) -> Decision:
                 f"--replace-done runs the code as it is now, in {experiment.code.root}. "
                 "For the finished run's own code and settings, use --reproduce."
             )
-    runs = [launch.run for launch in launches]
-    require_own_checkpoint_dirs(runs)
-    inits = find_inits([launch.run for launch in launches if launch.action is not Action.ATTACH], beside=runs)
-    for launch in launches:
-        launch.init = inits.get(launch.run.folder)
+    require_own_checkpoint_dirs([launch.run for launch in launches])
+    decision = Decision(request, launches, freezer, list(dict.fromkeys(warnings)))
+    decision.unfound = _give_inits(launches)
     submitted = [launch.run.experiment.resources for launch in launches if launch.action is not Action.ATTACH]
     for resources in {resources.model_dump_json(): resources for resources in submitted}.values():
         check_resources(resources)
-    return Decision(request, launches, freezer, list(dict.fromkeys(warnings)))
+    return decision
 
 
 def require_same_run(run: Run) -> None:
@@ -194,6 +204,20 @@ def wanted_runs(request: Request) -> list[Wanted]:
             if found.setdefault(member.experiment.run_dir, member).experiment != member.experiment:
                 raise InputError(f"{path}: two runs would share {member.experiment.run_dir}. Give each its own name.")
     return list(found.values())
+
+
+def _give_inits(launches: Sequence[Launch]) -> InputError | None:
+    """Returns the error that a store may yet dispel, and raises any other."""
+    to_train = [launch.run for launch in launches if launch.action is not Action.ATTACH]
+    try:
+        inits = find_inits(to_train, beside=[launch.run for launch in launches])
+    except InputError as error:
+        if any(launch.may_be_lost and launch.run.experiment.init_from for launch in launches):
+            return error
+        raise
+    for launch in launches:
+        launch.init = inits.get(launch.run.folder)
+    return None
 
 
 def _of_folder(run: Run) -> Wanted:

@@ -2,11 +2,12 @@
 
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from pathlib import Path
+from typing import Any, Self
 
 from trainflow import disk
 from trainflow.config import Experiment, load_experiments
@@ -19,7 +20,7 @@ from trainflow.runs.lineage import current, current_folder
 from trainflow.runs.registry import all_runs, find_run
 from trainflow.runs.run import Run, read_identity
 
-_RECORD = "init.json"
+INIT = "init.json"
 ORIGINAL = "original.json"
 """Names the stored run that this one reproduces."""
 _GIVEN_UP = {Phase.FAILED, Phase.CANCELLED, Phase.STOPPED_EARLY}
@@ -44,6 +45,19 @@ class Init:
     """None is the last, until that is known."""
     path: str = ""
     """What `{init_from}` stands for, once the checkpoint is here."""
+    url: str = ""
+    """The other run's place in its store, from the time when the checkpoint was taken. It outlasts that run's folder."""
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(
+            fields["text"],
+            Kind(fields["kind"]),
+            fields["source"],
+            fields["step"],
+            fields["path"],
+            fields.get("url", ""),
+        )
 
     def __str__(self) -> str:
         return self.source if self.step is None else f"{self.source}@{self.step}"
@@ -51,13 +65,13 @@ class Init:
 
 def read_init(run: Run) -> Init | None:
     """None too where the run's settings have named another since."""
-    if not run.experiment.init_from or not (fields := read_if_there(run.folder / _RECORD)):
+    if not run.experiment.init_from or not (fields := read_if_there(run.folder / INIT)):
         return None
-    return Init(**{**fields, "kind": Kind(fields["kind"])}) if fields["text"] == run.experiment.init_from else None
+    return Init.from_json(fields) if fields["text"] == run.experiment.init_from else None
 
 
 def write_init(run: Run, init: Init) -> None:
-    write_record(run.folder / _RECORD, asdict(init))
+    write_record(run.folder / INIT, asdict(init))
 
 
 def find_inits(runs: Sequence[Run], beside: Sequence[Run] = ()) -> dict[Path, Init]:
