@@ -371,8 +371,11 @@ def test_code_that_never_reached_the_store_is_taken_from_the_project(sites):
     sites.run("evaluate", sites.a.config, "--force")
     sites.run("pretrain", sites.a.config, "--retry", status=1)
     sites.b.script(steps=4)
+    lost = (sites.a.run_dir / "code/2.json").read_text()
     assert "lacks its last code" in sites.run("pretrain", sites.b.config, "--take-over").stderr
     assert [one["version"] for one in (*sites.b.starts(), *sites.b.events("evaluate"))] == ["two", "two"]
+    assert json.loads((sites.b.run_dir / "code/2.json").read_text()) == json.loads(lost)
+    assert Path(sites.b.starts()[0]["cwd"]).name == "3"
 
 
 def test_naming_an_earlier_run_does_not_change_what_its_config_means(sites):

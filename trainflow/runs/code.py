@@ -45,7 +45,7 @@ class Freezer:
         try:
             private = disk.patiently(self._holding, experiment, own_secrets)
             modes = disk.patiently(_copy, sources, staged, self._first_copy.get(experiment.code), private)
-            copy = _number(staged, int(last.name) + 1 if last else 1)
+            copy = _number(staged, _last_number(folder) + 1)
         except OSError as error:
             raise InputError(f"Cannot copy the code to {folder}: {error}") from None
         finally:
@@ -70,6 +70,11 @@ class Freezer:
 def last_copy(run_dir: Path) -> Path | None:
     copies = [path for path in disk.glob(run_dir / "code", "[0-9]*") if path.name.isdigit()]
     return max(copies, key=lambda path: int(path.name), default=None)
+
+
+def _last_number(folder: Path) -> int:
+    """A run that comes from its store may have the record of a copy, and not the copy. That number stays taken."""
+    return max((int(path.stem) for path in disk.glob(folder, "[0-9]*") if path.stem.isdecimal()), default=0)
 
 
 def _outputs(experiment: Experiment) -> list[Path]:
