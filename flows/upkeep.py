@@ -4,11 +4,11 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 from tasks.credentials import Destination
 from tasks.policy.stopping import repeating
-from tasks.sync_logs import send_logs, send_records, sync_logs
+from tasks.sync_logs import records_after, send_logs, send_records, sync_logs
 from tasks.watch import Watch
 from tasks.watched_folder import WatchedFolder
 from trainflow import disk
@@ -90,7 +90,7 @@ class _Files:
         self._beat_at = min(self._sync_at, time.monotonic() + BEAT_SECONDS)
         self._rested_at = time.monotonic()
         self._told: object = None
-        self._is_end_synced = not watched.job
+        self._is_end_synced, self._is_end_tried = not watched.job, False
         self._failures, self._scores = 0, watched.inventory.scores.copy()
 
     def write_scores(self) -> None:
@@ -103,7 +103,7 @@ class _Files:
     def due_at(self) -> float:
         """A run's records follow each change of its state, and its logs its end, whatever is still to be evaluated."""
         if self._has_just_ended():
-            return self._rested_at if self._failures else 0
+            return self._rested_at if self._is_end_tried or self._failures else 0
         if self.watched.job and self._news() != self._told:
             return min(self._rested_at, self._sync_at, self._beat_at)
         return min(self._sync_at, self._beat_at)
@@ -117,6 +117,7 @@ class _Files:
                 if may and disk.exists(self.folder.path):
                     self._send(with_logs, is_beat, has_ended)
             self._failures, self._told = 0, news
+            self._is_end_synced |= has_ended
         except (SourceChanged, Overtaken):
             self._failures = 0  # The store is well, and the next round takes that file.
         except (TrainflowError, OSError) as error:
@@ -127,7 +128,7 @@ class _Files:
                 log.warning("%s: the logs were not synced, and will be later. %s", self.folder.name, error)
         finally:
             now, pause = time.monotonic(), pause_after(self._failures, interval)
-            self._is_end_synced |= has_ended and not self._failures
+            self._is_end_tried |= has_ended
             rest = pause if self._failures else 10 * (now - began)
             self._rested_at = now + max(SHORTEST_PAUSE, min(rest, _LONGEST_REST))
             self._sync_at = now + pause if with_logs else self._sync_at
@@ -140,9 +141,8 @@ class _Files:
         if is_beat:
             watched.inventory.recheck(destination.open())
         if with_logs:
-            send_logs(destination, folder.path, folder.scanner(), False, self._give_way)
-        if has_ended:
-            send_records(destination, folder.path, is_attended=True)
+            with records_after(destination, folder.path, is_attended=True) if has_ended else nullcontext():
+                send_logs(destination, folder.path, folder.scanner(), False, self._give_way)
 
     def _has_just_ended(self) -> bool:
         return not self._is_end_synced and bool(self.watched.job and self.watched.job.is_over)

@@ -1,7 +1,8 @@
 """Copy a run's logs and records to the store."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from tasks.credentials import Destination
 from tasks.policy.retries import with_backoff
 from trainflow.checkpoints import Scanner
 from trainflow.disk import patiently
+from trainflow.errors import TrainflowError, TransientError
 from trainflow.runs.run import Run, is_run_folder
 from trainflow.runs.synced_files import run_files
 from trainflow.store.owner import Owner
@@ -39,8 +41,8 @@ def sync_logs(
     destination: Destination, folder: Path, scanner: Scanner, *, ended: bool, retry: bool = True
 ) -> list[str]:
     """Sync once, and return the names that were sent. `ended` means that no trainer is running."""
-    sent = send_logs(destination, folder, scanner, ended)
-    send_records(destination, folder, is_attended=False)  # Last, so whoever reads that the run is over finds its logs.
+    with records_after(destination, folder, is_attended=False):
+        sent = send_logs(destination, folder, scanner, ended)
     if sent:
         log.info("Synced %d log %s to %s", len(sent), "files" if sent[1:] else "file", destination.url)
     return sent
@@ -66,6 +68,18 @@ def send_records(destination: Destination, folder: Path, *, is_attended: bool) -
         patiently(save_run, store, owner, run, is_attended=is_attended)
     else:
         write_folder_summary(store, owner)
+
+
+@contextmanager
+def records_after(destination: Destination, folder: Path, *, is_attended: bool) -> Iterator[None]:
+    """Whoever reads that the run is over then finds its logs. A log that can never be sent does not hold that up."""
+    try:
+        yield
+    except (TrainflowError, OSError) as error:
+        if not isinstance(error, TransientError):
+            send_records(destination, folder, is_attended=is_attended)
+        raise
+    send_records(destination, folder, is_attended=is_attended)
 
 
 def _run_in(folder: Path, owner: Owner) -> Run | None:

@@ -4,15 +4,20 @@ import json
 import shutil
 import subprocess
 import sys
+import time
+from types import SimpleNamespace
 
 import pytest
 
 from tests.store.proxy import proxy_to
 from tests.store.samples import tree
+from tests.stored.test_take_over import await_stored
 from tests.support.project import evaluation
 from tests.support.waiting import wait_for
 from trainflow.jobs.watch import Phase
+from trainflow.store.errors import SourceChanged
 from trainflow.store.run_store import RunStore
+from trainflow.store.sync import sync
 from trainflow.store.upload import upload
 from trainflow.stored.stored_run import StoredRun
 
@@ -110,3 +115,52 @@ def test_finished_run_is_stored_at_once_whatever_else_goes_on(sites):
     assert "its flow was at work" in sites.run("pretrain", stored()[0].url, "--take-over", "--dry-run", status=2).stderr
     sites.a.script(answers={})
     assert flow.wait() == 0 and all(len(run.summary.metrics) == 3 for run in stored())
+
+
+def test_log_that_the_store_refuses_does_not_keep_the_end_out_of_it(sites, minio, monkeypatch):
+    root = f"s3://{minio.new_bucket()}"
+    sites.configure(store={"url": root})
+    with proxy_to(minio.endpoint) as proxy, monkeypatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        proxy.fault = lambda request: "denied" if request.method == "PUT" and "/logs/" in request.path else None
+        assert "AccessDenied" in sites.run("pretrain", sites.a.config, status=1).stderr
+    summary = StoredRun.at(f"{root}/toy").summary
+    assert summary.state is Phase.FINISHED and len(summary.metrics) == 3
+
+
+def test_sync_at_the_end_is_repeated_if_a_log_changed_under_it(sites, monkeypatch):
+    sites.configure(store={"logs": {"interval": "1h"}})
+    sites.a.script(answers={"3": "wait"})
+    errors = [SourceChanged("A log was replaced.")]
+
+    def sync_the_second_time(*arguments):
+        if errors:
+            raise errors.pop()
+        return sync(*arguments)
+
+    def while_it_evaluates():
+        try:
+            wait_for((sites.url / "logs/attempt-1/rank-0.log").exists, "the log")
+        finally:
+            sites.a.script(answers={})
+
+    monkeypatch.setattr("tasks.sync_logs.sync", sync_the_second_time)
+    with sites.a.beside_the_flow(while_it_evaluates):
+        sites.run("pretrain", sites.a.config)
+    assert not errors
+
+
+def test_logs_follow_a_live_run_by_its_url_to_its_end(sites, monkeypatch):
+    sites.configure(store={"logs": {"interval": "1s"}}, evaluations=[])
+    sites.a.script(hold=2, crash={"step": 3, "attempts": [1]})
+    flow = sites.a.start()
+    wait_for((sites.url / "logs/attempt-1/rank-0.log").exists, "the first of its log")
+    await_stored(sites, Phase.RUNNING)
+    # It goes on only once the command has read the store, and waits to read it again.
+    pause = SimpleNamespace(sleep=lambda _: (sites.a.script(hold=None), time.sleep(0.2)))
+    monkeypatch.setattr("flows.cli.logs.time", pause)
+
+    followed = sites.run("logs", "-f", sites.url).stdout
+
+    assert flow.wait() == 0 and followed == sites.run("logs", sites.a.config).stdout
+    assert followed.count("saved step") == 3 and "out of luck" in followed
