@@ -83,8 +83,7 @@ def test_drill_passes_beside_the_users_live_run_and_leaves_nothing(on_slurm, slu
         recovery={"signal": "SIGUSR1"},
     )
     on_slurm.submit()
-    on_slurm.await_hold(step=2)
-    wait_for(on_slurm.jobs.has_saved, "its job to note the first checkpoint")
+    on_slurm.await_rest(step=2)
     paths, queue = files_of(on_slurm).keys(), slurm.queue()
     with monkeypatch.context() as patch:
         patch.setenv("AWS_SECRET_ACCESS_KEY", "only the block has the right one")

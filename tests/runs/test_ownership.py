@@ -9,7 +9,6 @@ import pytest
 from tests.runs.test_launch import prepared
 from tests.store.proxy import proxy_to
 from tests.support.project import NEW_JOBS, evaluation
-from tests.support.waiting import wait_for
 from trainflow.errors import InputError
 from trainflow.jobs.watch import Phase
 from trainflow.runs.launch import Request, decide
@@ -85,8 +84,7 @@ def test_copy_cannot_train_or_touch_the_originals_job(anywhere, trainflow_cli, t
     anywhere.configure(recovery={"save_signal": "SIGUSR1"}, evaluations=[{"name": "score", "command": ["true"]}])
     anywhere.script(hold=2)
     anywhere.submit()
-    anywhere.await_hold()
-    wait_for(anywhere.jobs.has_saved, "the job to note its first checkpoint, which the store lacks")
+    anywhere.await_rest()
     subprocess.run(["cp", "-a", anywhere.run_dir, copy := tmp_path / "copy"], check=True)
     if not is_same_user:
         shutil.rmtree(tmp_path / "home")
@@ -128,7 +126,7 @@ def test_doctor_tells_of_a_copy_and_of_a_taken_folder_before_a_launch(project, t
 def test_copy_becomes_a_run_of_its_own_with_from(project, trainflow_cli, prefect_server):
     project.script(hold=3)
     project.submit()
-    project.await_hold()
+    project.await_rest()
     subprocess.run(["cp", "-a", project.run_dir, copy := project.run_dir.with_name("toy-copy")], check=True)
     project.script(steps=2)
     done = trainflow_cli("pretrain", copy, "--from", "1", "--json")

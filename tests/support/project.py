@@ -72,6 +72,11 @@ class Project:
     def await_hold(self, **facts):
         wait_for(lambda: self.events("holding", rank=0, **facts), f"the trainer to hold {facts}")
 
+    def await_rest(self, **facts):
+        """Until the trainer holds, after a checkpoint, and the job has no more to write into the run's folder."""
+        self.await_hold(**facts)
+        wait_for(lambda: self.jobs.has_saved() and self.jobs.attempts()[-1].first_output, "the job's records")
+
     def submit(self):
         """Launch without Prefect, which is how a job stands once its flow has died."""
         decision = decide(Request([self.config]))
