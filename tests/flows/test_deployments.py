@@ -188,6 +188,26 @@ def test_scheduled_publish_fires_and_its_event_triggers_an_evaluation(client, pr
     assert len(client.read_deployment_by_name("reconcile/trainflow").schedules) == 1
 
 
+def test_worker_takes_a_run_over_and_reproduces_it_by_its_url(client, project, tmp_path):
+    project.script(crash={"step": 3, "attempts": [1]})
+    project.configure(recovery={"max_failures": 1, "final_exit_statuses": [3]})
+    assert ending(client, start(client, "pretrain/trainflow", config=str(project.config))).is_failed()
+    project.script(crash=None)
+    shutil.rmtree(project.run_dir)
+    for flag in "take_over", "reproduce":
+        asked = {
+            "config": f"file://{project.folder}/store/toy",
+            "overrides": [f"run_dir={tmp_path}/{flag}"],
+            flag: True,
+        }
+        assert (state := ending(client, start(client, "pretrain/trainflow", **asked))).is_completed(), state.message
+    assert [(one["run"], one["resumed"]) for one in project.starts()] == [
+        ("toy", 0),
+        ("take_over", 2),
+        ("reproduce", 0),
+    ]
+
+
 def test_losing_the_worker_and_the_server_costs_no_job_and_no_checkpoint(client, worker, on_slurm, inbox):
     on_slurm.script(hold=2)
     on_slurm.configure(notify=[inbox.block])

@@ -65,6 +65,17 @@ def test_status_shows_damage_and_pretrain_mends_it_or_says_once_that_it_cannot(p
     assert inbox.kinds() == ["damaged", "finished"]
 
 
+def test_slurm_job_mends_too(on_slurm, trainflow_cli):
+    on_slurm.script(steps=1)
+    on_slurm.configure(store={"resources": {"executor": "slurm"}})
+    assert trainflow_cli("pretrain", on_slurm.config).returncode == 0
+    lose_a_file(store := store_of(on_slurm), "opt_step-1")
+    done = trainflow_cli("publish", on_slurm.run_dir)
+    assert done.returncode == 0 and "its copy in the store is damaged" in done.stderr, done.stderr
+    assert stored(store, "opt_step-1") == tree(on_slurm.run_dir / "checkpoints/opt_step-1")
+    assert not store.listing().damaged
+
+
 def test_damaged_export_is_converted_again_and_replaced_though_its_bytes_differ(project, launch, trainflow_cli):
     code = "import os, sys; open(sys.argv[1] + '/weights.bin', 'wb').write(os.urandom(99))"
     project.script(steps=1)

@@ -46,7 +46,7 @@ class Init:
     path: str = ""
     """What `{init_from}` stands for, once the checkpoint is here."""
     url: str = ""
-    """The other run's place in its store, from the time when the checkpoint was taken. It outlasts that run's folder."""
+    """The other run's place in its store, once the checkpoint has been taken. It outlasts that run's folder."""
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
