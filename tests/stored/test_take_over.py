@@ -166,6 +166,19 @@ def test_owner_that_has_fallen_silent_is_taken_over_with_a_warning(sites, monkey
     assert "can no longer publish" in sites.run("pretrain", sites.b.config, "--take-over").stderr
 
 
+@pytest.mark.parametrize("told", [{"state": "running"}, {"is_attended": True}], ids=["its job", "its flow"])
+def test_folder_that_is_gone_here_says_nothing_of_another_host(sites, monkeypatch, told):
+    sites.leave_unfinished()
+    summary = json.loads((path := sites.url / "history/1/summary.json").read_text())
+    path.write_text(json.dumps(summary | told | {"process": summary["process"] | {"host": "another"}}))
+    sites.purge(sites.a)
+    for flags in [], ["--take-over"]:
+        assert "signs of life" in sites.run("pretrain", sites.a.config, *flags, status=2).stderr
+    monkeypatch.setattr("trainflow.stored.take_over.SILENT_SECONDS", 0)
+    assert "may still be training on another machine" in sites.run("pretrain", sites.a.config, status=2).stderr
+    assert sites.shown("pretrain", sites.a.config, "--take-over")["state"] == "finished"
+
+
 def test_upload_that_began_before_a_take_over_is_not_committed(tmp_path):
     store, file = RunStore(str(tmp_path / "store/run")), tmp_path / "weights"
     file.write_text("old site")
