@@ -104,6 +104,19 @@ def test_training_file_runs_as_it_is_and_gets_a_new_folder_unless_it_resumes(
     assert launch() == second
 
 
+def test_run_that_is_taken_over_or_reproduced_gets_no_new_folder(repository, trainflow_cli, slurm, prefect_server):
+    def launch(*arguments):
+        done = trainflow_cli("pretrain", *arguments, "--json")
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)["runs"][0]["name"]
+
+    assert launch("configs/train.yaml") == "large"
+    moved = ["--set=run_dir=elsewhere/large", f"--set=store.url={repository}/out/store"]
+    assert launch("configs/train.yaml", "--take-over", *moved) == "large"
+    assert launch(repository / "out/store/large", "--reproduce", "--set=name=twin") == "twin"
+    assert json.loads((repository / "runs/twin/call-0.json").read_text())["args"]["folder"] == f"{repository}/runs/twin"
+
+
 def test_evaluation_file_runs_on_its_own_checkpoint_and_on_others_in_folders_apart(
     repository, trainflow_cli, slurm, prefect_server
 ):

@@ -111,6 +111,8 @@ class Request:
     from_step: int | None = None
     use_fname_as_folder: bool = False
     accept_changes: bool = False
+    is_from_store: bool = False
+    """Its folders have just been made, to be trained in. So a V-JEPA 2 file does not find its own taken."""
 
     @property
     def paths(self) -> list[Path]:
@@ -236,7 +238,7 @@ def _launch(wanted: Wanted, status: Status, request: Request) -> Launch:
     status.require_readable()
     action, identity = action_for(status.phase, request.mode), read_identity(experiment.run_dir)
     is_taken = disk.exists(experiment.run_dir) and not status.phase.is_live and not status.phase.is_between_jobs
-    if request.mode is Mode.LAUNCH and is_taken and vjepa.starts_afresh(experiment):
+    if request.mode is Mode.LAUNCH and is_taken and not request.is_from_store and vjepa.starts_afresh(experiment):
         action = Action.NEW_RUN
     if action is Action.NEW_RUN or request.from_step is not None:
         return _new_run(wanted, status, request.from_step)
