@@ -3,7 +3,8 @@ import time
 import pytest
 
 from tests.support.known_secrets import no_known_secrets  # noqa: F401
-from trainflow.secret_values import hidden, is_secret, known, markers_in, masked_text, remember, separated
+from trainflow.secret_rules import is_secret
+from trainflow.secret_values import hidden, known, markers_in, masked_text, remember, separated
 
 KEY = "0a1b2c3d4e5f60718293a4b5c6d7e8f901234567"
 HF = "hf_" + "aB3" * 12

@@ -16,7 +16,8 @@ from trainflow.config.program import Code, Trainer
 from trainflow.config.recovery import Recovery
 from trainflow.config.resources import Resources
 from trainflow.config.store import Store
-from trainflow.secret_values import Secret, secrets_in, separated
+from trainflow.secret_rules import Secret
+from trainflow.secret_values import secrets_in, separated
 
 # Any text is valid under these keys, so settings still read back while a marker stands there.
 _MAY_HOLD_SECRETS = {"env", "params", "command", "start_args", "resume_args", "validate_command", "health_check"}

@@ -9,7 +9,8 @@ from typing import Any
 from trainflow.config.document import Value, apply_override
 from trainflow.config.secret_file import SecretFile
 from trainflow.errors import InputError
-from trainflow.secret_values import MARKER, hidden, markers_in, remember, secrets_in
+from trainflow.secret_rules import MARKER
+from trainflow.secret_values import hidden, markers_in, remember, secrets_in
 
 
 def filled(document: Value, stored: SecretFile, place: str = "") -> Value:

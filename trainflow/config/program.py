@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from trainflow.config.fields import Arguments, Command, LocalPath, Section, Size
-from trainflow.secret_values import is_refused_name
+from trainflow.secret_rules import is_refused_name
 
 _SHELLS = {"sh", "bash", "dash", "zsh"}
 

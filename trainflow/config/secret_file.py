@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from trainflow.records import FORMAT, read_if_there, write_atomically
-from trainflow.secret_values import Secret
+from trainflow.secret_rules import Secret
 
 SECRETS = "secrets.json"
 

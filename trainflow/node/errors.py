@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from trainflow.jobs.culprit import Cause
 from trainflow.node.tracebacks import START, tracebacks
-from trainflow.secret_values import SHORTEST_MASKED, is_secret, is_suspect_name
+from trainflow.secret_rules import SHORTEST_MASKED, is_secret, is_suspect_name
 
 LINES_READ = 300
 _LINES_KEPT = 20

@@ -16,7 +16,8 @@ from trainflow.records import read_if_there, write_atomically, write_record
 from trainflow.runs.copied_files import holds_one_of
 from trainflow.runs.modes import PRIVATE, mode_in_group, narrow, open_to, reachable
 from trainflow.runs.sources import Sources, find_sources
-from trainflow.secret_values import Secret, hidden_in_file, secrets_in
+from trainflow.secret_rules import Secret
+from trainflow.secret_values import hidden_in_file, secrets_in
 
 
 class Freezer:

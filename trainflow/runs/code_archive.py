@@ -18,15 +18,8 @@ from trainflow.errors import TrainflowError
 from trainflow.records import read_if_there
 from trainflow.runs.copied_files import copied_names, holds_one_of, is_code, text_of
 from trainflow.runs.modes import PRIVATE, mode_in_group, open_to
-from trainflow.secret_values import (
-    MARKER,
-    Secret,
-    hidden_in_file,
-    is_weak,
-    known_secrets,
-    secrets_by_their_look,
-    secrets_in,
-)
+from trainflow.secret_rules import MARKER, Secret, is_weak, secrets_by_their_look
+from trainflow.secret_values import hidden_in_file, known_secrets, secrets_in
 from trainflow.secret_values import known as known_values
 
 _CREDENTIALS = re.compile(

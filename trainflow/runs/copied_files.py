@@ -10,7 +10,8 @@ from typing import Any
 
 from trainflow import disk
 from trainflow.records import read_if_there
-from trainflow.secret_values import Secret, hidden_in_file, is_weak
+from trainflow.secret_rules import Secret, is_weak
+from trainflow.secret_values import hidden_in_file
 
 LARGEST_TEXT = 2**24
 """A larger file is not read into memory."""

@@ -14,7 +14,8 @@ from trainflow.errors import TrainflowError
 from trainflow.records import read_if_there
 from trainflow.runs.copied_files import copied_names, holds_one_of
 from trainflow.runs.modes import PRIVATE, narrow
-from trainflow.secret_values import Secret, holds_a_secret, remember, secrets_in
+from trainflow.secret_rules import Secret
+from trainflow.secret_values import holds_a_secret, remember, secrets_in
 
 _DEFINITIONS = "evaluations/*/*/definition.json"
 _JOB_FOLDERS = "jobs", "evaluations/*/*/*/jobs", "publishing/*/jobs"

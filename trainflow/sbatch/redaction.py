@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from trainflow.sbatch.notes import Fate, ScriptNotes
 from trainflow.sbatch.tokens import ShellSyntaxError, tokens
-from trainflow.secret_values import (
+from trainflow.secret_rules import (
     DOUBTFUL_NAME,
     HF_TOKEN,
     URL_PASSWORD,
@@ -41,7 +41,7 @@ _BY_THEIR_LOOK = {
     + _VALUE.pattern,
     "LOGIN_TOKEN": rf"[ \t]login{_ARGUMENTS}--(?:token|key)(?:=|{_GAP})(?![\"']?[$`]){_VALUE.pattern}",
     "HF_TOKEN": HF_TOKEN,
-    "PASSWORD": URL_PASSWORD,
+    "PASSWORD": URL_PASSWORD.pattern,
     "TOKEN": r"(?:Bearer[ \t]+|hooks\.slack\.com/|\b(?=gh[pousr]_|github_pat_|glpat-|sk-|xox[bp]-|AKIA))"
     r"(?P<value>[\w./+=-]{20,})",
     "PRIVATE_KEY": r"(?P<value>-----BEGIN [A-Z ]*PRIVATE KEY-----[\w\s+/=:,\\]*(-----END [A-Z ]*-----)?)",

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from trainflow.records import warn_once
-from trainflow.secret_values import SHORTEST_MASKED, masked_forms
+from trainflow.secret_rules import SHORTEST_MASKED
+from trainflow.secret_values import masked_forms
 from trainflow.store.content import MIB, LocalFile
 from trainflow.store.errors import patiently
 
