@@ -25,7 +25,8 @@ def take_over(request: Request, force: bool = False) -> Request:
     """Become the owner of the stored runs that the request names. Returns the request that launches them here."""
     found = Finder(credentials).asked_for(request, force)
     _carry_out(found, accept_changes=request.accept_changes, force=force)
-    return replace(request, configs=[found[0].folder] if url_in(request) else request.configs, is_from_store=True)
+    folders = [one.folder for one in found]
+    return replace(request, configs=folders if url_in(request) else request.configs, from_store=folders)
 
 
 # Its caller's retries are its own too, since those read the store again.
@@ -45,7 +46,7 @@ def reproduce(request: Request) -> Request:
         disk.patiently(new.make)
     for note in new.notes():
         log.info("%s", note)
-    return replace(request, configs=[new.folder], overrides=(), is_from_store=True)
+    return replace(request, configs=[new.folder], overrides=(), from_store=[new.folder])
 
 
 def _carry_out(found: Sequence[TakeOver], *, accept_changes: bool, force: bool) -> None:

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from trainflow.config import load_experiment
+from trainflow.runs.launch import Request, decide
 
 TRAINING = """
 app: vjepa
@@ -115,6 +116,13 @@ def test_run_that_is_taken_over_or_reproduced_gets_no_new_folder(repository, tra
     assert launch("configs/train.yaml", "--take-over", *moved) == "large"
     assert launch(repository / "out/store/large", "--reproduce", "--set=name=twin") == "twin"
     assert json.loads((repository / "runs/twin/call-0.json").read_text())["args"]["folder"] == f"{repository}/runs/twin"
+
+
+def test_only_the_folders_from_the_store_are_gone_on_with(repository):
+    (repository / "out/large").mkdir(parents=True)
+    for folder, is_new in ("out/large", False), ("out/other", True):
+        request = Request(["configs/train.yaml"], ["resources={executor: local}"], from_store=[repository / folder])
+        assert bool(decide(request).launches[0].successor) is is_new
 
 
 def test_evaluation_file_runs_on_its_own_checkpoint_and_on_others_in_folders_apart(

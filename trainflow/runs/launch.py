@@ -111,8 +111,8 @@ class Request:
     from_step: int | None = None
     use_fname_as_folder: bool = False
     accept_changes: bool = False
-    is_from_store: bool = False
-    """Its folders have just been made, to be trained in. So a V-JEPA 2 file does not find its own taken."""
+    from_store: Sequence[Path] = ()
+    """The folders that have just been made from the store, to be trained in. A V-JEPA 2 file does not shun those."""
 
     @property
     def paths(self) -> list[Path]:
@@ -149,7 +149,7 @@ class Wanted:
 
 
 def decide(request: Request) -> Decision:
-    """Raises InputError for whatever can be refused without a store or a scheduler."""
+    """Raises InputError for whatever can be refused without a store or a scheduler. See also `require_inits`."""
     if request.from_step is not None and request.mode not in {Mode.LAUNCH, Mode.FRESH}:
         raise InputError(f"--from makes a new run, so it does not go with {request.mode}. Give one of them.")
     poll_seconds()
@@ -238,7 +238,8 @@ def _launch(wanted: Wanted, status: Status, request: Request) -> Launch:
     status.require_readable()
     action, identity = action_for(status.phase, request.mode), read_identity(experiment.run_dir)
     is_taken = disk.exists(experiment.run_dir) and not status.phase.is_live and not status.phase.is_between_jobs
-    if request.mode is Mode.LAUNCH and is_taken and not request.is_from_store and vjepa.starts_afresh(experiment):
+    starts_afresh = vjepa.starts_afresh(experiment) and experiment.run_dir not in request.from_store
+    if request.mode is Mode.LAUNCH and is_taken and starts_afresh:
         action = Action.NEW_RUN
     if action is Action.NEW_RUN or request.from_step is not None:
         return _new_run(wanted, status, request.from_step)
