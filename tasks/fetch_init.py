@@ -37,8 +37,7 @@ def fetch_init(run: Run, init: Init) -> Init:
         folder = init_folder(run, store.url, manifest.name)
         restore(store, manifest, folder, transfer_progress(f"{manifest.name}: restoring"))
         path, step = point_at_init(folder), manifest.step
-    url = Run.open(Path(init.source)).store_url if init.kind is Kind.RUN else ""
-    write_init(run, init := replace(init, step=step, path=str(path), url=url))
+    write_init(run, init := replace(init, step=step, path=str(path)))
     log.info("%s begins with %s", run.name, init)
     return init
 

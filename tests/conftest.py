@@ -38,6 +38,7 @@ LONGEST = [
         "in_place",
         "spares",
         "long_runs",
+        "stages",
         "starter",
         "pretrain",
         "format_1",

@@ -160,7 +160,7 @@ def test_logs_follow_a_live_run_by_its_url_to_its_end(sites, monkeypatch):
     pause = SimpleNamespace(sleep=lambda _: (sites.a.script(hold=None), time.sleep(0.2)))
     monkeypatch.setattr("flows.cli.logs.time", pause)
 
-    followed = sites.run("logs", "-f", sites.url).stdout
+    followed = sites.run("logs", "-f", sites.url, "--json").stdout  # By attempt, since two may be synced at once.
 
-    assert flow.wait() == 0 and followed == sites.run("logs", sites.a.config).stdout
+    assert flow.wait() == 0 and followed == sites.run("logs", sites.a.config, "--json").stdout
     assert followed.count("saved step") == 3 and "out of luck" in followed

@@ -66,7 +66,7 @@ def prepare(launch: Launch, plan: Mapping[str, Any] | None, freezer: Freezer) ->
     if not launch.changes:  # Those are written once the run has no job.
         run.write_config()
         run.install_plan()
-    if launch.init and not read_init(run):
+    if launch.init and (not (known := read_init(run)) or known.lacks_its_run):
         write_init(run, launch.init)
     try:
         claim_checkpoint_dir(run)

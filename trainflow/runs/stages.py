@@ -4,8 +4,9 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from trainflow.errors import InputError, TrainflowError
 from trainflow.jobs.watch import Phase, Status, observe
 from trainflow.records import read_if_there, write_record
 from trainflow.runs.lineage import current, current_folder
+from trainflow.runs.moves import read_moves
 from trainflow.runs.registry import all_runs, find_run
 from trainflow.runs.run import Run, read_identity
 
@@ -46,7 +48,12 @@ class Init:
     path: str = ""
     """What `{init_from}` stands for, once the checkpoint is here."""
     url: str = ""
-    """The other run's place in its store, once the checkpoint has been taken. It outlasts that run's folder."""
+    """The other run's place in its store, which outlasts its folder."""
+
+    @property
+    def lacks_its_run(self) -> bool:
+        """It has come from a store, and the other run has yet to be looked for at this site."""
+        return self.kind is Kind.STORE and bool(self.url)
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
@@ -77,11 +84,12 @@ def write_init(run: Run, init: Init) -> None:
 def find_inits(runs: Sequence[Run], beside: Sequence[Run] = ()) -> dict[Path, Init]:
     """For those of these runs that have an `init_from`, by folder. It may name one that is launched `beside` them."""
     found: dict[object, Init] = {}
-    inits = {}
+    inits, runs_here = {}, cache(all_runs)
     for run in runs:
         if text := run.experiment.init_from:
             key = text, run.experiment.config_dir, run.folder.parent
-            inits[run.folder] = found[key] = read_init(run) or found.get(key) or _find(run, text, beside)
+            meant = found[key] = read_init(run) or found.get(key) or _find(run, text, beside)
+            inits[run.folder] = _with_its_run(run, meant, runs_here()) if meant.lacks_its_run else meant
     for folder in inits:
         chain = [folder]
         while (init := inits.get(chain[-1])) and len(chain) <= len(inits):
@@ -139,16 +147,33 @@ def ancestors(run: Run) -> Iterator[dict[str, object]]:
             return
 
 
-def _find(run: Run, text: str, beside: Sequence[Run]) -> Init:
-    base = run.experiment.config_dir
+def place_in(text: str, base: Path) -> tuple[str, str, int | None]:
+    """The name that an `init_from` has, that name as a path or a URL, and its step."""
     name, step = text, None
     try:
         # A kept version of a rolling file has an @ in its own name.
         if (named := re.fullmatch(r"(.+?)\s*@\s*(\d[\d_,]*)", text)) and not disk.exists(Path(location(text, base))):
             name, step = named[1], int(re.sub(r"\D", "", named[2]))
-        place = location(name, base)
+        return name, location(name, base), step
     except ValueError as error:
         raise InputError(f"init_from: {error}") from None
+
+
+def _with_its_run(run: Run, init: Init, runs_here: Sequence[Run]) -> Init:
+    """By its URL, since its name may mean another run here. Of two folders of one run, the later owns it."""
+    folders = [one.folder for one in runs_here if one.store_url == init.url]
+    if folders and (init.step is None or not run.jobs.has_saved()):
+        return replace(init, kind=Kind.RUN, source=str(max(folders, key=lambda folder: len(read_moves(folder)))))
+    if init.step is None:
+        raise InputError(
+            f"init_from: {run.name} waits for {init.url} to finish, and that run is not here. Launch both with "
+            "--take-over, or name one of its steps, as in URL@STEP."
+        )
+    return replace(init, url="")
+
+
+def _find(run: Run, text: str, beside: Sequence[Run]) -> Init:
+    name, place, step = place_in(text, run.experiment.config_dir)
     path = Path(place)
     if "://" in place or _is_in_a_store(path):
         return Init(text, Kind.STORE, place, step)
@@ -198,13 +223,13 @@ def _run_named(run: Run, name: str, beside: Sequence[Run]) -> Run:
 
 
 def _of_run(text: str, parent: Run, step: int | None, *, is_beside: bool) -> Init:
-    init = Init(text, Kind.RUN, str(parent.folder), step)
+    init = Init(text, Kind.RUN, str(parent.folder), step, url=parent.store_url)
     if step is not None and parent.final_step and step > parent.final_step and not is_beside:
         raise InputError(f"init_from: the plan of {parent.name} ends at step {parent.final_step}, before step {step}.")
     if not is_beside:
         [status] = observe([parent.jobs])
         if step is None and status.phase is Phase.STOPPED:  # Its user has said that this is far enough.
-            return Init(text, Kind.RUN, str(parent.folder), _newest_step(parent, status))
+            return replace(init, step=_newest_step(parent, status))
         why_wait(init, status)
     return init
 
@@ -216,7 +241,7 @@ def _of_path(text: str, path: Path) -> Init:
         if real.is_relative_to(run.experiment.checkpoint_dir.resolve()):
             for checkpoint in reversed(run.scanner().complete(ended=True)):
                 if real in (checkpoint.path.resolve(), checkpoint.trainers_path.resolve()):
-                    return Init(text, Kind.RUN, str(run.folder), checkpoint.step)
+                    return Init(text, Kind.RUN, str(run.folder), checkpoint.step, url=run.store_url)
     return Init(text, Kind.PATH, str(path), None, str(path))
 
 

@@ -1,24 +1,36 @@
 """The checkpoint of another run that a stored run began with, as this site can reach it."""
 
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from trainflow import disk
 from trainflow.config.experiment import Experiment
-from trainflow.config.paths import location, naming
+from trainflow.errors import InputError
 from trainflow.records import write_record
-from trainflow.runs.run import Origin, Run, read_identity
-from trainflow.runs.stages import INIT, Init, Kind
+from trainflow.runs.run import Origin, read_identity
+from trainflow.runs.stages import INIT, Init, Kind, place_in
 from trainflow.stored.sites import Sites
 from trainflow.stored.stored_run import StoredRun
 
 
 def init_here(run: StoredRun, folder: Path, experiment: Experiment) -> None:
-    """Write what `init_from` means at this site, or leave it to be found anew."""
-    fields = run.require_records().files.get(INIT)
-    if fields and (init := _moved(Init.from_json(fields), run, experiment)):
-        write_record(folder / INIT, asdict(init))
+    """Write what `init_from` was found to mean. Only where that is may change, and never which checkpoint it is."""
+    if not (fields := run.require_records().files.get(INIT)):
+        return
+    init, sites = Init.from_json(fields), Sites(run.last_experiment(), experiment)
+    text = sites.moved(init.text, experiment.init_from)
+    if init.kind is Kind.RUN or init.lacks_its_run:
+        url = _as_reached_now(init.url or f"{run.store_url}/{Path(init.source).name}", run)
+        init = Init(text, Kind.STORE, url, init.step, url=url)
     else:
-        (folder / INIT).unlink(missing_ok=True)
+        source = _as_reached_now(init.source, run)
+        with suppress(InputError):  # A variable in it need not be set any more.
+            _, place, _ = place_in(text, experiment.config_dir)
+            if "://" not in place and place != init.source and sites.is_same_place(init.source, place):
+                source = place
+        init = Init(text, init.kind, source, init.step, source if init.kind is Kind.PATH else "")
+    write_record(folder / INIT, asdict(init))
 
 
 def origin_here(run: StoredRun) -> Origin | None:
@@ -28,26 +40,8 @@ def origin_here(run: StoredRun) -> Origin | None:
     return origin
 
 
-def _moved(init: Init, run: StoredRun, experiment: Experiment) -> Init | None:
-    """None for a run that still waits: what the other's store has now is not what it waits for."""
-    if init.kind is Kind.RUN and not init.url:
-        return None
-    text = Sites(run.last_experiment(), experiment).moved(init.text, experiment.init_from)
-    if init.kind is Kind.PATH:
-        with naming("init_from"):
-            place = location(text, experiment.config_dir)
-        return replace(init, text=text, source=place, path=place)
-    if init.kind is Kind.RUN and _is_here(init):
-        return replace(init, text=text, path="")
-    return Init(text, Kind.STORE, _as_reached_now(init.url or init.source, run), init.step)
-
-
-def _is_here(init: Init) -> bool:
-    """Two sites may have the same path, for two runs."""
-    return bool(read_identity(folder := Path(init.source))) and Run.open(folder).store_url == init.url
-
-
 def _as_reached_now(url: str, run: StoredRun) -> str:
-    """The run's own store may have been copied, or be mounted elsewhere."""
+    """The run's own store may be a folder that has moved, with the other run in it."""
     then = run.last_experiment().store.url_of("")
-    return f"{run.store_url}/{url.removeprefix(then)}" if url.startswith(then) else url
+    has_moved = url.startswith(then) and "://" not in url and not disk.exists(Path(url))
+    return f"{run.store_url}/{url.removeprefix(then)}" if has_moved else url
