@@ -50,12 +50,17 @@ class Scanner:
 
         Of a rolling file, those are its kept versions. The file itself counts only if `ended`: no trainer is running.
         """
-        found = [checkpoint for checkpoint in self._scan(ended).values() if checkpoint]
-        return sorted(found, key=age)
+        return self.survey(ended)[0]
 
     def incomplete(self, ended: bool = False) -> list[str]:
         """The names of checkpoints that are being written, or that a crash cut short."""
-        return sorted((name for name, checkpoint in self._scan(ended).items() if not checkpoint), key=naturally)
+        return self.survey(ended)[1]
+
+    def survey(self, ended: bool = False) -> tuple[list[Checkpoint], list[str]]:
+        """`complete` and `incomplete` in one look. Of two looks, both may miss a save that ends between them."""
+        scanned = self._scan(ended)
+        incomplete = [name for name, checkpoint in scanned.items() if not checkpoint]
+        return sorted(filter(None, scanned.values()), key=age), sorted(incomplete, key=naturally)
 
     def candidates(self) -> dict[str, list[Candidate]]:
         """Each name that fits a layout, complete or not, by its path below the folder."""

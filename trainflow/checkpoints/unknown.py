@@ -92,18 +92,24 @@ def unknown_weights(
 
     A first checkpoint or a temporary name passes for a save in progress until it has lain still for `patience` seconds.
     """
-    complete, candidates = scanner.complete(ended=True), scanner.candidates()
+    if files := _passed_over(scanner, skip, ended, patience):
+        files &= _passed_over(scanner, skip, ended, patience)  # A save may have begun between the scan and the search.
+    return UnknownWeights(scanner.directory, sorted(files)) if files else None
+
+
+def _passed_over(scanner: Scanner, skip: Collection[Path], ended: bool, patience: float) -> set[Path]:
+    (complete, incomplete), candidates = scanner.survey(ended=True), scanner.candidates()
     known = {one.trainers_path.with_name(name) for one in complete for name in (one.path.name, *one.companions)}
-    places = [place for place in scanner.incomplete(ended=True) if place in candidates]
+    places = [place for place in incomplete if place in candidates]
     unfinished = [scanner.directory / place for place in places]
     # Beside a complete checkpoint, these are of its kind. Alone, two of them are not both the first.
     if complete or (len(places) == 1 and not ended and _may_be_completed(candidates[places[0]], patience)):
         known.update(unfinished)
-    files = sorted(search(scanner.directory, {*known, *skip}, patience))
+    files = set(search(scanner.directory, {*known, *skip}, patience))
     if unfinished and unfinished[-1] in {*known, *skip}:  # Its companions come before the file that completes it.
         number = _number(unfinished[-1].name)
-        files = [file for file in files if file.parent != scanner.directory or _number(file.name) != number]
-    return UnknownWeights(scanner.directory, files) if files else None
+        files = {file for file in files if file.parent != scanner.directory or _number(file.name) != number}
+    return files
 
 
 def search(

@@ -14,9 +14,9 @@ def run_files(
     store: RunStore, folder: Path, scanner: Scanner, include: Sequence[str], exclude: Sequence[str], *, ended: bool
 ) -> dict[str, Path]:
     """What to sync of a run. Trainers also log beside their checkpoints, so that folder is laid over the run's."""
-    checkpoints = scanner.complete(ended=True)
+    checkpoints, incomplete = scanner.survey(ended=True)
     skip = [one.path.with_name(name) for one in checkpoints for name in (one.path.name, *one.companions)]
-    skip += [scanner.directory / name for name in scanner.incomplete(ended=True)]
+    skip += [scanner.directory / name for name in incomplete]
     skip += [Path(store.url), Path(store.url).parent]
     files: dict[str, Path] = {}
     if is_run_folder(folder):
