@@ -12,6 +12,7 @@ from pathlib import Path
 from trainflow import disk
 from trainflow.config.experiment import Experiment
 from trainflow.errors import InputError
+from trainflow.jobs.folder import Submission
 from trainflow.records import read_if_there, write_atomically, write_record
 from trainflow.runs.copied_files import holds_one_of
 from trainflow.runs.modes import PRIVATE, mode_in_group, narrow, open_to, reachable
@@ -71,6 +72,12 @@ class Freezer:
 def last_copy(run_dir: Path) -> Path | None:
     copies = [path for path in disk.glob(run_dir / "code", "[0-9]*") if path.name.isdigit()]
     return max(copies, key=lambda path: int(path.name), default=None)
+
+
+def copy_in_use(run_dir: Path, submission: Submission | None) -> Path | None:
+    """The one that this job started in, or else the last. It need not be there any more."""
+    number = submission and Path(submission.spec.work_dir).name
+    return run_dir / "code" / number if number else last_copy(run_dir)
 
 
 def _last_number(folder: Path) -> int:

@@ -20,7 +20,7 @@ from trainflow.jobs.watch import Phase, Status, observe
 from trainflow.jobs.watcher import poll_seconds
 from trainflow.records import is_on_record
 from trainflow.runs.changing import Changes, changes_of, lacks_a_job, listed, refusal
-from trainflow.runs.code import Freezer, last_copy
+from trainflow.runs.code import Freezer, copy_in_use
 from trainflow.runs.lineage import Successor, current_folder, last_successor, next_successor
 from trainflow.runs.named_paths import path_warnings
 from trainflow.runs.ownership import original_of, require_original, require_own_checkpoint_dirs
@@ -89,10 +89,9 @@ class Launch:
     @property
     def takes_code(self) -> bool:
         if self.action is Action.SUBMIT:
-            submission = self.status.submission
-            number = Path(submission.spec.work_dir).name if submission else ""
+            copy = copy_in_use(self.run.folder, self.status.submission)
             # A run that comes from its store may have left its last copy behind.
-            return not last_copy(self.run.folder) or not disk.is_dir(self.run.folder / "code" / number)
+            return not copy or not disk.is_dir(copy)
         return self.action is not Action.ATTACH
 
     @property

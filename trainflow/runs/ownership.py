@@ -15,7 +15,7 @@ from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.watch import observe
 from trainflow.records import ensure_record, read_if_there
 from trainflow.runs.registry import all_runs, find_runs, last_place
-from trainflow.runs.run import Run, read_identity
+from trainflow.runs.run import Run, is_folder_of, read_identity
 from trainflow.store.owner import Owner
 
 
@@ -173,7 +173,7 @@ def _earlier_places(run: Run) -> Iterator[Path]:
 
 def _holds(folder: Path, run: Run) -> bool:
     with suppress(TrainflowError, PermissionError):
-        return bool((identity := read_identity(folder)) and identity.owner == run.identity.owner)
+        return is_folder_of(run.identity.owner, folder)
     return False
 
 

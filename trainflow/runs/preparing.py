@@ -10,7 +10,7 @@ from trainflow import disk
 from trainflow.config.data import Data
 from trainflow.errors import InputError
 from trainflow.records import read_if_there
-from trainflow.runs.code import Freezer, last_copy
+from trainflow.runs.code import Freezer, copy_in_use
 from trainflow.runs.launch import Action, Launch, require_same_run
 from trainflow.runs.lineage import add_successor, remove_successor
 from trainflow.runs.ownership import claim_checkpoint_dir, release_checkpoint_dir
@@ -95,8 +95,6 @@ def discard(launch: Launch) -> None:
 
 def code_in_use(run: Run) -> Path:
     """The copy that the last job started in."""
-    submission = run.jobs.current_submission()
-    number = submission and Path(submission.spec.work_dir).name
-    if not (copy := run.folder / "code" / number if number else last_copy(run.folder)):
+    if not (copy := copy_in_use(run.folder, run.jobs.current_submission())):
         raise InputError(f"{run.folder} has no copy of its code. Launch it with --retry.")
     return copy

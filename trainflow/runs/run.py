@@ -188,7 +188,7 @@ class Run:
 
     def is_still_here(self) -> bool:
         """Otherwise its folder is gone, or has been made anew by another launch."""
-        return bool((identity := read_identity(self.folder)) and identity.owner == self.identity.owner)
+        return is_folder_of(self.identity.owner, self.folder)
 
     def is_outdated(self) -> bool:
         """Whether another launch has changed its settings since it was opened."""
@@ -211,6 +211,11 @@ class Run:
 def name_of(runs: Sequence[Run]) -> str:
     """One run's name, or how many there are."""
     return runs[0].name if len(runs) == 1 else f"{len(runs)} runs"
+
+
+def is_folder_of(owner: str, folder: Path) -> bool:
+    """Whether it holds the run that the store knows by this owner."""
+    return bool((identity := read_identity(folder)) and identity.owner == owner)
 
 
 def read_identity(folder: Path) -> Identity | None:

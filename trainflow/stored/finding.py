@@ -11,7 +11,7 @@ from trainflow.errors import InputError
 from trainflow.runs.launch import Mode, Request, Wanted, wanted_runs
 from trainflow.runs.ownership import moved_away
 from trainflow.runs.registry import find_run
-from trainflow.runs.run import read_identity
+from trainflow.runs.run import is_folder_of, read_identity
 from trainflow.store.backend import Backend, Credentials
 from trainflow.store.owner import another_runs
 from trainflow.store.urls import open_backend
@@ -59,8 +59,8 @@ class Finder:
             return None
         take_over = _take_over(run, wanted, was_asked_for=False)
         is_the_last = run.summary.number == run.owner.number and take_over.folder == run.last_folder
-        moved = read_identity(run.last_folder) if take_over.folder != run.last_folder else None
-        if moved and moved.owner == run.owner.owner and take_over.folder == run.owner.folders[-1]:
+        has_moved = take_over.folder != run.last_folder and is_folder_of(run.owner.owner, run.last_folder)
+        if has_moved and take_over.folder == run.owner.folders[-1]:
             raise moved_away(take_over.folder, run.last_folder)
         if take_over.folder != run.owner.folders[-1] and not is_the_last:
             raise InputError(f"{run.url} has gone on in {run.owner}. To bring it back here, add --take-over.")

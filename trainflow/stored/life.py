@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trainflow.errors import TrainflowError
 from trainflow.processes import Process
-from trainflow.runs.run import read_identity
+from trainflow.runs.run import is_folder_of
 from trainflow.stored.first_release import last_write
 from trainflow.stored.stored_run import StoredRun
 
@@ -48,6 +48,6 @@ def last_word(run: StoredRun, taker: Path) -> LastWord | None:
 def _is_gone(writer: Process, folder: Path, owner: str) -> bool:
     """A job ends once its folder is deleted. Only on the same host is a path known to mean the same folder."""
     try:
-        return writer.is_here and not ((identity := read_identity(folder)) and identity.owner == owner)
+        return writer.is_here and not is_folder_of(owner, folder)
     except (TrainflowError, OSError):
         return False

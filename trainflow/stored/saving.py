@@ -15,7 +15,7 @@ from trainflow.evaluations.scores import SCORE, score_of
 from trainflow.jobs.watch import as_recorded
 from trainflow.records import FORMAT, is_on_record
 from trainflow.runs.run import PLAN, RECORD, Run, pair_folders
-from trainflow.runs.stages import ORIGINAL
+from trainflow.runs.stages import INIT, ORIGINAL
 from trainflow.secret_values import hidden
 from trainflow.store.content import LocalFile
 from trainflow.store.manifest import DamagedRecord
@@ -29,7 +29,7 @@ from trainflow.stored.summary import write_summary
 log = logging.getLogger(__name__)
 
 _PATTERNS = (
-    *(RECORD, ORIGINAL, "init.json", "changes/[0-9]*.json", "changes/move-*.json", "code/[0-9]*.json", "lost/*.json"),
+    *(RECORD, ORIGINAL, INIT, "changes/[0-9]*.json", "changes/move-*.json", "code/[0-9]*.json", "lost/*.json"),
     *(f"jobs/{kind}-*.json" for kind in ("attempt", "submission", "receipt", "end", "packages")),
     *("jobs/wish.json", "jobs/saved.json", "checks/*.json", "evaluations/*/*/definition.json", "after-export/*.json"),
     # Without these, a run that moves would notify again, and repeat the user's own tasks.

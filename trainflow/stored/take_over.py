@@ -30,7 +30,7 @@ from trainflow.runs.lineage import Successor, add_successor, last_successor
 from trainflow.runs.moves import RunMove, add_move, forget_taken_over, read_moves
 from trainflow.runs.ownership import inheritable_claims
 from trainflow.runs.registry import register
-from trainflow.runs.run import CONFIG, RECORD, Run, read_identity
+from trainflow.runs.run import CONFIG, RECORD, Run, is_folder_of, read_identity
 from trainflow.runs.training import require_training_secrets
 from trainflow.secret_values import hidden
 from trainflow.store.errors import NotFound
@@ -69,7 +69,7 @@ class TakeOver:
 
     @property
     def is_done(self) -> bool:
-        return bool((identity := read_identity(self.folder)) and identity.owner == self.stored.owner.owner)
+        return is_folder_of(self.stored.owner.owner, self.folder)
 
     @property
     def step(self) -> int:
