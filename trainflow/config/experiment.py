@@ -11,6 +11,7 @@ from trainflow.config.checkpoints import Checkpoints
 from trainflow.config.data import Data
 from trainflow.config.evaluation import Evaluation
 from trainflow.config.fields import LocalPath, Name, Section, Trimmed
+from trainflow.config.metrics import Metrics
 from trainflow.config.paths import location
 from trainflow.config.program import Code, Trainer
 from trainflow.config.recovery import Recovery
@@ -49,6 +50,8 @@ class Experiment(Section):
     """Where checkpoints and logs are uploaded. The default is the folder `store` beside this file."""
     evaluations: tuple[Evaluation, ...] = ()
     """What scores each checkpoint."""
+    metrics: Metrics = Field(default_factory=Metrics)
+    """Where the training loss is read, and what counts as its divergence."""
     recovery: Recovery = Field(default_factory=Recovery)
     """How the job gets over interruptions, crashes and hangs."""
     signature_exclude: tuple[str, ...] = ()

@@ -53,6 +53,13 @@ class Recovery(Section):
     """Give up once this many failed attempts in a row have brought no new checkpoint."""
     fall_back: NonNegativeInt = 0
     """When all of those resumed from one checkpoint, set it aside and try the one before. At most this many times."""
+    on_divergence: Literal["notify", "stop", "rollback"] = "notify"
+    """What follows a loss that stays NaN, or a spike that does not come back.
+
+    `rollback` sets the later checkpoints aside and restarts from the last one before it. `stop` does not restart.
+    """
+    max_rollbacks: PositiveInt = 3
+    """Give up once this many rollbacks in a row have not got the run past its divergence."""
     max_requeues: NonNegativeInt = 20
     """How often the job may go on after a time limit, a preemption or a lost node. `--retry` starts the count anew.
 

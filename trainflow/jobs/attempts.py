@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from trainflow.jobs.culprit import Cause, Culprit
+from trainflow.jobs.divergence import Divergence
 from trainflow.jobs.spec import Limits
 
 
@@ -27,6 +28,7 @@ class Outcome(StrEnum):
     """It was not started, and no other would be."""
     STARTED_OVER = "started over"
     """Its trainer did not resume from the checkpoint that it was given."""
+    DIVERGED = "diverged"
 
 
 INTERRUPTIONS = {Outcome.INTERRUPTED, Outcome.LOST}
@@ -79,6 +81,8 @@ class Attempt:
     """Its job had kept the nodes since the attempt before."""
     was_requeued: bool = False
     """Its job went back to the queue afterwards."""
+    divergence: Divergence | None = None
+    """The run has gone back to before this. One that is only notified is not recorded here."""
 
     @property
     def made_progress(self) -> bool:

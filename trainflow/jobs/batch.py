@@ -73,7 +73,7 @@ def node_runner() -> bytes:
     """
     package = Path(trainflow.__file__).parent
     sources = [*package.glob("*.py")]
-    sources += [path for part in ("checkpoints", "jobs", "node") for path in (package / part).glob("*.py")]
+    sources += [path for part in ("checkpoints", "curves", "jobs", "node") for path in (package / part).glob("*.py")]
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as bundle:
         bundle.write(package / "node" / "__main__.py", "__main__.py")

@@ -27,6 +27,7 @@ from trainflow import disk
 from trainflow.jobs import stand_ins
 from trainflow.jobs.attempts import Attempt, Outcome
 from trainflow.jobs.culprit import Culprit
+from trainflow.jobs.divergence import Divergence
 from trainflow.jobs.spec import Spec
 from trainflow.processes import Process
 from trainflow.records import (
@@ -216,6 +217,8 @@ class JobFolder:
         fields |= {"outcome": fields["outcome"] and Outcome(fields["outcome"]), "saved": [*map(tuple, fields["saved"])]}
         if fields.get("culprit"):
             fields["culprit"] = Culprit.from_json(fields["culprit"])
+        if fields.get("divergence"):
+            fields["divergence"] = Divergence.from_json(fields["divergence"])
         return Attempt(**fields)
 
     def has_attempt(self, number: int) -> bool:

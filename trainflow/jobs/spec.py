@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Limits:
     """Whether `max_requeues` counts only the interruptions since the last new checkpoint."""
     least_hang_timeout: float | None = None
     """Without a `hang_timeout`, one is learned that is at least this."""
+    max_rollbacks: int = 0
+    """How many in a row may bring no progress. With 0, the first divergence that ends an attempt ends the run."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,31 @@ class Nodes:
     most_bad: int = 0
     gpus: dict[str, int] = field(default_factory=dict)
     """What each must have, by type. The empty type is any."""
+
+
+@dataclass(frozen=True)
+class CurveSource:
+    """`trainflow.config.metrics.Metrics` describes these. With none of the first three, the usual lines are read."""
+
+    pattern: str | None = None
+    tensorboard: str | None = None
+    jsonl: str | None = None
+    loss: str | None = None
+    step: str | None = None
+
+
+@dataclass(frozen=True)
+class Guarding:
+    """How a trainer's curve is read, and what is done when it diverges."""
+
+    source: CurveSource = field(default_factory=CurveSource)
+    spike: float | None = 1.5
+    patience: int = 40
+    on_divergence: Literal["notify", "stop", "rollback"] = "notify"
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(**{**fields, "source": CurveSource(**fields["source"])})
 
 
 @dataclass(frozen=True)
@@ -72,12 +99,14 @@ class Spec:
     training: Training | None = None
     node_local: bool = False
     nodes: Nodes = field(default_factory=Nodes)
+    guarding: Guarding | None = None
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
         training = fields["training"] and Training(**fields["training"])
         limits, nodes = Limits(**fields["limits"]), Nodes(**fields.get("nodes", {}))
-        return cls(**{**fields, "limits": limits, "training": training, "nodes": nodes})
+        guarding = fields.get("guarding") and Guarding.from_json(fields["guarding"])
+        return cls(**{**fields, "limits": limits, "training": training, "nodes": nodes, "guarding": guarding})
 
 
 def warning_seconds(grace: float, time_limit: float | None) -> float:

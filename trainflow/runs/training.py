@@ -15,7 +15,7 @@ from trainflow.jobs.attempts import NEEDS_A_PERSON, Attempt, Outcome, fruitless_
 from trainflow.jobs.bad_nodes import bad_nodes
 from trainflow.jobs.placement import Where, placement
 from trainflow.jobs.slurm_request import least_gpus, resource_flags, site_defaults
-from trainflow.jobs.spec import Limits, Nodes, Spec, Training
+from trainflow.jobs.spec import CurveSource, Guarding, Limits, Nodes, Spec, Training
 from trainflow.jobs.watch import Phase, Status
 from trainflow.jobs.work import Work, command_and_files, executor_of, plain_and_secret_variables
 from trainflow.runs.run import Run
@@ -45,7 +45,7 @@ def training_work(run: Run, code: Path, attempts: Sequence[Attempt] = (), counts
     )
     resources, recovery = experiment.resources, experiment.recovery
     limits, nodes = _limits(recovery, counts_from), _nodes(resources, recovery)
-    spec = Spec(command, str(code), env, values, limits, training, experiment.code.node_local, nodes)
+    spec = Spec(command, str(code), env, values, limits, training, experiment.code.node_local, nodes, guarding(run))
     evidence = bad_nodes(attempts, nodes)
     chosen = placement(list(evidence), nodes, resources.tasks, _where(resources))
     for node, why in evidence.items():
@@ -67,6 +67,12 @@ def training_work(run: Run, code: Path, attempts: Sequence[Attempt] = (), counts
         spares=chosen.spares,
         files_are_private=holds_a_secret(trainer.params),
     )
+
+
+def guarding(run: Run) -> Guarding:
+    metrics = run.experiment.metrics
+    source = CurveSource(metrics.pattern, metrics.tensorboard, metrics.jsonl, metrics.loss, metrics.step)
+    return Guarding(source, metrics.spike or None, metrics.patience, run.experiment.recovery.on_divergence)
 
 
 def require_training_secrets(run: Run) -> None:
@@ -152,6 +158,7 @@ def _limits(recovery: Recovery, counts_from: int) -> Limits:
         least_hang_timeout=LEAST_HANG_TIMEOUT if recovery.hang_timeout is None else None,
         fall_back=recovery.fall_back,
         counts_from=counts_from,
+        max_rollbacks=recovery.max_rollbacks if recovery.on_divergence == "rollback" else 0,
         max_failures=recovery.max_failures,
         max_requeues=recovery.max_requeues,
         signal=recovery.signal,
