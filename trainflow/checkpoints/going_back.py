@@ -21,6 +21,8 @@ def set_aside(scanner: Scanner, checkpoint: Checkpoint, reason: str, attempt: in
             _move(checkpoint, scanner.aside.place_of(checkpoint.name))
         if remaining:
             scanner.make_newest(remaining[-1])
+        else:
+            scanner.remove_pointer(checkpoint)
         if not is_written_over:
             _move(checkpoint, scanner.aside.place_of(checkpoint.name))
     if checkpoint.is_kept_version and not any(one.trainers_path == checkpoint.trainers_path for one in remaining):

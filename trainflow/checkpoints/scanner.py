@@ -159,6 +159,12 @@ class Scanner:
         elif found := next((one for one in self._candidates(place) if one.examined()), None):
             self._point_at(found, checkpoint)
 
+    def remove_pointer(self, checkpoint: Checkpoint) -> None:
+        """Before the last one is taken away, so that its trainer starts from nothing."""
+        for layout in self._layouts:
+            if layout.name == checkpoint.layout and layout.pointer:
+                (self.directory / layout.pointer.file).unlink(missing_ok=True)
+
     def _point_at(self, candidate: Candidate, checkpoint: Checkpoint) -> None:
         if candidate.layout.among_others:
             self.aside.write_complete_up_to(checkpoint.step)

@@ -56,6 +56,7 @@ class Pair:
         checkpoint_id, evaluation, recovery = self.checkpoint_id, self.evaluation, self.run.experiment.recovery
         values = self.run.values | {"checkpoint": str(checkpoint), "model": str(model), "output_dir": str(output)}
         values |= {"step": str(checkpoint_id.step), "origin": checkpoint_id.origin, "most_metrics": str(MOST_METRICS)}
+        values |= {"run_id": self.run.id}
         command, files = command_and_files(evaluation, values)
         limits = Limits(max_requeues=recovery.max_requeues, timeout=evaluation.timeout)
         code = self.run.folder / "code" / (read_if_there(self.folder.path.parent / DEFINITION) or {})["code"]

@@ -112,6 +112,7 @@ def reason_to_give_up(attempts: Sequence[Attempt], limits: Limits) -> str | None
     """Why no attempt may follow these, which are those of one series."""
     return (
         _reason_not_to_retry(attempts, limits)
+        or _too_many_rollbacks(attempts, limits)
         or _too_many_failures(attempts, limits)
         or _too_many_interruptions(attempts, limits)
     )
@@ -137,6 +138,21 @@ def _reason_not_to_retry(attempts: Sequence[Attempt], limits: Limits) -> str | N
     if last and last.outcome is Outcome.CRASHED and last.culprit and last.culprit.status in limits.final_statuses:
         return f"exit status {last.culprit.status} is among recovery.final_exit_statuses; {last}"
     return None
+
+
+def _too_many_rollbacks(attempts: Sequence[Attempt], limits: Limits) -> str | None:
+    if not attempts or not (last := attempts[-1].divergence):
+        return None
+    if not limits.max_rollbacks:
+        return f"it diverged, and recovery.on_divergence is stop: {last.what}"
+    rollbacks, furthest = 0, -1
+    for divergence in filter(None, (attempt.divergence for attempt in attempts)):
+        rollbacks = 0 if divergence.last_good >= furthest else rollbacks + 1
+        furthest = max(furthest, divergence.found_at)
+    if rollbacks < limits.max_rollbacks:
+        return None
+    tries = "1 rollback has" if rollbacks == 1 else f"{rollbacks} rollbacks in a row have"
+    return f"{tries} not got it past step {furthest}: {last.what}"
 
 
 def _too_many_failures(attempts: Sequence[Attempt], limits: Limits) -> str | None:

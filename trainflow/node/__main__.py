@@ -21,6 +21,10 @@ def main(role: str, path: str, number: str = "0", *launcher: str) -> int:
         from trainflow.node.deputy import stand_by
 
         return stand_by(JobFolder(Path(path)), int(number))
+    if role == "record":
+        from trainflow.node.recording import record
+
+        return record(JobFolder(Path(path)))
     if role == "job":
         from trainflow.node.job import run_job
 

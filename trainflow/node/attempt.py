@@ -17,19 +17,22 @@ from trainflow.jobs.attempts import FULL_DISK, Attempt, Outcome, reason_to_give_
 from trainflow.jobs.bad_nodes import blamed_twice, choose_nodes
 from trainflow.jobs.closing import closed
 from trainflow.jobs.culprit import name_ranks
+from trainflow.jobs.divergence import Divergence
 from trainflow.jobs.folder import JobFolder, Submission, Wish
 from trainflow.jobs.spec import warning_seconds
 from trainflow.node import family
 from trainflow.node.hang import Hang, HangDetector, hang_limit
 from trainflow.node.hosts import Host
 from trainflow.node.insisting import insist
-from trainflow.node.judging import judged
+from trainflow.node.judging import all_done, judged
 from trainflow.node.placeholders import start_of
+from trainflow.node.recording import Recording
 from trainflow.node.reports import SHORT_GRACE, Ending, Reports, stamp
+from trainflow.node.rollback import roll_back, still_to_undo
 from trainflow.node.saves import SaveWatcher
 from trainflow.node.signals import Signals
 from trainflow.node.silence import Silence
-from trainflow.node.starting import CannotStart, checkpoints_to_start_from
+from trainflow.node.starting import CannotStart, checkpoints_to_start_from, last_trainer
 from trainflow.node.step import Step
 from trainflow.node.stopwatch import Stopwatch
 from trainflow.node.wanted import is_superseded
@@ -68,6 +71,8 @@ class AttemptRunner:
         self._hang: HangDetector | None = None
         self._fell_silent: list[int] = []
         self._saves: SaveWatcher | None = None
+        self._recording: Recording | None = None
+        self._values: dict[str, str] = {}
         self._is_on_record = True
 
     def run(self) -> Attempt:
@@ -93,12 +98,18 @@ class AttemptRunner:
             if self.spec.training:
                 self._saves = SaveWatcher(self.folder, self.spec.training, self._checkpoints, self._is_trainer_running)
                 self._saves.start()
+            if self.spec.guarding:
+                self._recording = self._insist(
+                    lambda: Recording(self.folder, self.submission, [*self._earlier, self.attempt], self._values)
+                )
             self._run_tasks("task")
         if not family.kill_all(family.mark(self.folder.path, self.attempt.number)):
             here = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
             self._add_bad_nodes({here: family.UNKILLABLE})
         if self._saves:
             self._take_last_save(self._saves)
+        if self._recording:
+            self._take_last_steps(self._recording)
         self._insist(self._close)
         self.folder.unmark_full_disk(self.submission.token)
         log.info("Attempt %s: %s", self.attempt.number, self.attempt)
@@ -158,6 +169,22 @@ class AttemptRunner:
         if self.signals.terminated and self.attempt.outcome is Outcome.INTERRUPTED:  # It came during a long copy.
             self._insist(self._look)
 
+    def _take_last_steps(self, recording: Recording) -> None:
+        exits = self._insist(self.reports.exits)
+        by_itself = not self.attempt.outcome or all_done(exits, self.submission)
+        divergence = recording.finish(exits if by_itself else [], self._must_end)
+        if not divergence or self.attempt.outcome is Outcome.STARTED_OVER:
+            return
+        self._update(divergence=divergence)
+        if self.attempt.outcome is not Outcome.CANCELLED:
+            self._update(outcome=Outcome.DIVERGED, detail=divergence.what)
+        if not self._insist(lambda: self.folder.has_attempt(self.attempt.number + 1)):
+            self._insist(lambda: self._roll_back(divergence))
+
+    def _roll_back(self, divergence: Divergence) -> None:
+        assert self.spec.training
+        roll_back(self.folder, self.spec.training, divergence, [*self._earlier, self.attempt])
+
     def _insist(self, work: Callable[[], R]) -> R:
         return insist(work, self.folder, self.submission.token, self._must_end)
 
@@ -172,6 +199,8 @@ class AttemptRunner:
             family.kill_all(family.mark(self.folder.path, earlier.number))
             if earlier.number == number - 1 or not earlier.first_output:
                 self._silence.await_end(Reports(self.folder, earlier.number))
+        if training and (last := last_trainer(self.folder, number)) and (undone := still_to_undo(last.attempt)):
+            self._roll_back(undone)
         self._checkpoints = checkpoints_to_start_from(self.folder, training, number, self._must_end) if training else []
         for newest in self._checkpoints[-1:]:
             self._update(resume_from=str(newest.trainers_path), resume_step=newest.step)
@@ -182,7 +211,9 @@ class AttemptRunner:
         log.info("Attempt %s, in job %s, starts from %s", number, self.host.job_id, start)
 
     def _write_start(self) -> None:
-        self.reports.write_start(start_of(self.attempt, self.submission, self.host))
+        start = start_of(self.attempt, self.submission, self.host, self._earlier)
+        self.reports.write_start(start)
+        self._values = start.values
 
     def _hang_detector(self) -> HangDetector | None:
         longest_silence = max((attempt.longest_silence for attempt in self._earlier), default=0)
@@ -250,6 +281,9 @@ class AttemptRunner:
             self._end(Outcome.STOPPED, "", Ending(self.limits.grace))
         elif self._saves and self._saves.lower:  # With no time to save, which would write over more.
             self._end(Outcome.STARTED_OVER, self._saves.explain(), Ending(0))
+        elif self._recording and not self.attempt.outcome and (divergence := self._recording.divergence()):
+            self.attempt = replace(self.attempt, divergence=divergence)
+            self._end(Outcome.DIVERGED, divergence.what, Ending(0))  # What it would save is of no use.
         elif is_superseded(self.folder, self.submission):
             self._end(Outcome.STOPPED, "a later job took over", Ending(self.limits.grace))
         elif self.limits.timeout and seconds > self.limits.timeout:

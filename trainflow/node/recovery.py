@@ -11,6 +11,7 @@ _EARLY_WARNING = 30
 _LEAST_TRAINING = 60
 _LONGEST_STARTUP = 1800
 """Where rank 0 logs to a file, its first output is its crash."""
+_RESTARTED = {Outcome.CRASHED, Outcome.HUNG, Outcome.LOST, Outcome.UNHEALTHY, Outcome.INTERRUPTED, Outcome.DIVERGED}
 
 
 class Move(Enum):
@@ -38,8 +39,8 @@ def next_move(last: Attempt, limits: Limits, has_saved: bool, allocation: Alloca
     if last.outcome is Outcome.INTERRUPTED and not (is_full_disk and limits.in_place):
         return elsewhere
     if not limits.in_place:
-        return elsewhere if last.outcome in {Outcome.HUNG, Outcome.LOST} else Move.EXIT
-    if last.outcome not in {Outcome.CRASHED, Outcome.HUNG, Outcome.LOST, Outcome.UNHEALTHY, Outcome.INTERRUPTED}:
+        return elsewhere if last.outcome in {Outcome.HUNG, Outcome.LOST, Outcome.DIVERGED} else Move.EXIT
+    if last.outcome not in _RESTARTED:
         return Move.EXIT
     if has_saved and last.last_step is None:
         return Move.EXIT  # Only a flow can fetch a checkpoint from the store.

@@ -10,6 +10,7 @@ code/N/        a frozen copy of the code; code/N.json and code/N.diff say where 
 checkpoints/  exports/  evaluations/  reports/  logs/  jobs/  results/
 """
 
+import hashlib
 import re
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -167,6 +168,11 @@ class Run:
             "config_dir": str(self.experiment.config_dir),
             "plan": str(self.plan_file) if self.steps else "",
         }
+
+    @property
+    def id(self) -> str:
+        """The same in every attempt and at every site, and another for a run that is made anew."""
+        return hashlib.sha256(f"{self.name} {self.identity.created}".encode()).hexdigest()[:16]
 
     def scanner(self) -> Scanner:
         return Scanner(self.experiment.checkpoint_dir, self.experiment.checkpoints.layout_spec)

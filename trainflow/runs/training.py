@@ -33,7 +33,7 @@ def training_work(run: Run, code: Path, attempts: Sequence[Attempt] = (), counts
     require_training_secrets(run)
     experiment, trainer = run.experiment, run.experiment.trainer
     env, secrets = plain_and_secret_variables(trainer)
-    values = run.values | {"init_from": init.path if (init := read_init(run)) else ""}
+    values = run.values | {"init_from": init.path if (init := read_init(run)) else "", "run_id": run.id}
     command, files = command_and_files(trainer, values)
     training = Training(
         checkpoint_dir=str(experiment.checkpoint_dir),

@@ -17,9 +17,15 @@ from trainflow.store.backend import Credentials
 from trainflow.store.manifest import Manifest
 from trainflow.store.owner import Owner
 from trainflow.store.run_store import OWNER, SYNCED, RunStore
+from trainflow.curves.traces import SAVES, STEPS
+from contextlib import suppress
+from trainflow.store.errors import NotFound
+from trainflow.stored.files import fetch
 from trainflow.stored.first_release import forgotten_owner, pieced_summary, pieced_together
 from trainflow.stored.records import Records, read_records
 from trainflow.stored.summary import StoredSummary, read_summary
+
+_OF_THE_CURVE = re.compile(rf"logs/attempt-\d+/({STEPS}|{SAVES})")
 
 
 class StoredRun:
@@ -127,6 +133,13 @@ class StoredRun:
         disk.make_folder(JobFolder(folder).records)
         for pair in disk.glob(folder, "evaluations/*/*/*/"):
             disk.make_folder(JobFolder(pair).records)
+
+    def lay_out_curve(self, folder: Path) -> None:
+        """Fetch each attempt's steps and saves, which came with its logs."""
+        for entry in self.store.backend.entries("logs"):
+            if _OF_THE_CURVE.fullmatch(entry.key):
+                with suppress(NotFound):
+                    fetch(self.store, entry.key, folder / entry.key)
 
     def set_aside_in(self, scanner: Scanner) -> None:
         for record in self.require_records().set_aside:

@@ -216,6 +216,7 @@ def _stage(take_over: TakeOver, owner: Owner, staged: Path) -> RunMove:
     disk.make_folder(staged / "code")
     with suppress(NotFound):
         fetch(stored.store, "logs/job.log", jobs.job_log)  # The next job adds to it.
+    stored.lay_out_curve(staged)
     _update(staged / records.accepted_in, settings=dump_document(comparison.accepted.resolved()))
     identity = {"owner": owner.owner, "name": stored.name, "base": str(take_over.base)}
     _update(staged / RECORD, **identity)
@@ -284,9 +285,10 @@ def _install(take_over: TakeOver, staged: Path, run: Run) -> None:
         _make_way(folder / name, before)
     if disk.exists(before):
         log.warning("%s: what was left of its earlier time here is now in %s", stored.name, before)
-    if disk.exists(log_file := JobFolder(staged).job_log) and not disk.exists(run.jobs.job_log):
-        disk.make_folder(run.jobs.job_log.parent)
-        shutil.move(log_file, run.jobs.job_log)  # `logs` is often a link to another disk.
+    for log_file in filter(disk.is_file, disk.glob(staged, "logs/**/*")):
+        if not disk.exists(dest := folder / log_file.relative_to(staged)):
+            disk.make_folder(dest.parent)
+            shutil.move(log_file, dest)  # `logs` is often a link to another disk.
     for name in {entry.name for entry in disk.entries(staged)} - {RECORD, "logs"}:
         (staged / name).rename(folder / name)
     stored.set_aside_in(run.scanner())

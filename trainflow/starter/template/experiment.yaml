@@ -42,6 +42,7 @@ evaluations:
 recovery:
   save_signal: SIGUSR1 # what `trainflow save` sends
   hang_timeout: 10m # without it, the limit is learned from the run
+  on_divergence: rollback # train.py then skips the batches that it diverged on
 
 # Without this, uploads go to the folder `store` beside this file.
 # store: {url: s3://bucket/runs}

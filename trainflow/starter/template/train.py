@@ -53,26 +53,41 @@ def train(params: dict, plan: dict, checkpoint_dir: Path, resume_from: Path | No
     # DDP regroups the gradients after its first backward pass, which changes how their sums are rounded.
     # Get that over with, or the first step after a resume would differ from an undisturbed one.
     next_byte_loss(ddp, torch.zeros(1, 2, dtype=torch.long, device=device)).backward()
+    skipped = diverged_steps()
 
     for step, batch in batches(plan, dist.get_rank(), dist.get_world_size(), after_step=first_step):
         optimizer.param_groups[0]["lr"] = params["lr"] * schedule(step, params["warmup_steps"], last_step)
-        optimizer.zero_grad()
-        loss = next_byte_loss(ddp, batch.to(device))
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, error_if_nonfinite=True)
-        optimizer.step()
+        loss = 0.0 if step in skipped else update(ddp, optimizer, batch.to(device))
 
         # A signal may reach only some ranks. After this sum, all of them act on it at the same step.
-        totals = torch.tensor([loss.item(), STOP in received, SAVE in received], device=device)
+        totals = torch.tensor([loss, STOP in received, SAVE in received], device=device)
         dist.all_reduce(totals)
         total_loss, stop, save = totals.tolist()
-        if step == 1 or step % params["log_every"] == 0:
+        if step in skipped:
+            log(f"skipped the batch of step {step}")
+        elif step == 1 or step % params["log_every"] == 0:
             log(f"step {step}/{last_step}  loss {total_loss / dist.get_world_size():.4f}")
         if stop or save or step in segment_ends:
             received.discard(SAVE)
             log(f"saved {checkpoint.save(checkpoint_dir, step, model, optimizer)}")
         if stop:
             break
+
+
+def update(model: DistributedDataParallel, optimizer: torch.optim.Optimizer, batch: torch.Tensor) -> float:
+    """Returns the loss."""
+    optimizer.zero_grad()
+    loss = next_byte_loss(model, batch)
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, error_if_nonfinite=True)
+    optimizer.step()
+    return loss.item()
+
+
+def diverged_steps() -> set[int]:
+    """After a rollback, trainflow names the steps in which the loss went wrong, as in `65-72,130-136`."""
+    spans = [span.split("-") for span in os.environ.get("TRAINFLOW_DIVERGED_STEPS", "").split(",") if span]
+    return {step for first, last in spans for step in range(int(first), int(last) + 1)}
 
 
 def join_ranks() -> torch.device:

@@ -1,0 +1,234 @@
+"""Following one attempt's curve: it is written down, and judged together with what survives of the earlier ones."""
+
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from trainflow import disk
+from trainflow.checkpoints import Scanner
+from trainflow.curves import traces
+from trainflow.curves.guard import Alarm, Guard
+from trainflow.curves.outline import CurveOutline
+from trainflow.curves.placing import good_checkpoints
+from trainflow.curves.points import Point
+from trainflow.curves.reading import open_reader
+from trainflow.curves.saves import SeenSaves
+from trainflow.curves.speed import SpeedWatch
+from trainflow.curves.standing import read_standing, write_standing
+from trainflow.errors import TransientError
+from trainflow.jobs.divergence import Divergence
+from trainflow.jobs.folder import JobFolder
+from trainflow.jobs.spec import Guarding, Training
+
+_RECALLED = 200
+"""Finite losses of earlier attempts, beyond the longest that a spike may last."""
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_WRITE_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What a recorder is told."""
+
+    attempt: int
+    began: float
+    resume_step: int | None
+    tasks: int
+    training: Training
+    guarding: Guarding
+    skip: int = 0
+    """As for `open_reader`."""
+    last_rollback: Divergence | None = None
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        last = fields["last_rollback"] and Divergence.from_json(fields["last_rollback"])
+        parts = {"training": Training(**fields["training"]), "guarding": Guarding.from_json(fields["guarding"])}
+        return cls(**{**fields, **parts, "last_rollback": last})
+
+
+class Recorder:
+    """It writes nothing for a trainer whose steps it cannot read, and goes on judging while the disk is full."""
+
+    def __init__(self, folder: JobFolder, assignment: Assignment) -> None:
+        self._folder, self._assignment = folder, assignment
+        number, guarding, training = assignment.attempt, assignment.guarding, assignment.training
+        logs = [folder.rank_log(number, rank) for rank in range(assignment.tasks)]
+        self._reader = open_reader(
+            guarding.source, logs, began=assignment.began, resume_step=assignment.resume_step, skip=assignment.skip
+        )
+        self._standing = self._written = standing = read_standing(folder)
+        self._guard, self._outline = Guard(guarding.spike, guarding.patience), CurveOutline(standing.outline)
+        self._speed = SpeedWatch(number, standing.usual_pace if standing.tasks == assignment.tasks else None)
+        self._saves = SeenSaves(Scanner(training.checkpoint_dir, training.layout), traces.read_saves(folder))
+        self._steps_file, self._saves_file = (
+            _Appender(traces.path_of(folder, number, name)) for name in (traces.STEPS, traces.SAVES)
+        )
+        self._recent = deque[Point](maxlen=4096)
+        self._has_begun = False
+        self._seen_at, self._gap, self._next_write = time.monotonic(), 0.0, 0.0
+        self.divergence: Divergence | None = None
+        """The one that is to end the attempt."""
+
+    @property
+    def is_behind(self) -> bool:
+        return self._reader.is_behind
+
+    def pause(self) -> float:
+        """A small part of the time between two logged steps, which their times are then known to."""
+        gap = max(self._gap, time.monotonic() - self._seen_at)
+        return 0 if self.is_behind else min(max(_SHORTEST_PAUSE, gap / 20), _LONGEST_PAUSE)
+
+    def look(self, is_last: bool = False) -> None:
+        if points := self._reader.read(is_last):
+            self._take(points)
+        if self._has_begun:
+            self._scan()
+        if time.monotonic() >= self._next_write:
+            self._write()
+
+    def finish(self, *, by_itself: bool = False, gave_up: bool = False) -> None:
+        """The trainer has ended: `by_itself`, and maybe with an error that says it `gave_up` on a NaN."""
+        if gave_up and not self.divergence:
+            self._add_unlogged_nan()
+        if by_itself and self._has_begun and (alarm := self._guard.at_the_end(gave_up)):
+            self._on_alarm(alarm)
+        if self._has_begun:
+            self._scan(at_once=True, ended=True)
+        self._write(is_last=True)
+
+    def _take(self, points: Sequence[Point]) -> None:
+        if self._has_begun:
+            self._gap = (time.monotonic() - self._seen_at) / len(points)
+        else:
+            self._begin(points[0].step)
+        self._seen_at = time.monotonic()
+        self._steps_file.add(traces.points_line(points))
+        self._recent.extend(points)
+        for step, when, loss, _ in points:
+            self._outline.add(step, loss)
+            if alarm := self._guard.add(step, loss):
+                self._on_alarm(alarm)
+            if slowdown := self._speed.add(step, when):
+                self._standing = replace(self._standing, slowdowns=[*self._standing.slowdowns, slowdown])
+
+    def _begin(self, first: int) -> None:
+        """Take up the curve where this attempt's first step joins it."""
+        after = min(self._resumed_at(first), first - 1)
+        history = _history(self._folder, self._assignment, after)
+        self._recent.extend(history)
+        for step, _, loss, _ in history:
+            self._guard.add(step, loss)
+        self._guard.is_nan_for_good = False  # If it still is, this attempt has its own alarm.
+        self._outline.go_back(after)
+        self._steps_file.add(traces.header_line(after))
+        self._has_begun = True
+
+    def _resumed_at(self, first: int) -> int:
+        given, last_rollback = self._assignment.resume_step, self._assignment.last_rollback
+        if given is not None:
+            known = (save.logged_step for save in self._saves.in_use(()) if save.step == given)
+            # Where checkpoints count something else, and this one has no known place, no step is given up for it.
+            return max(known, default=given if given >= first // 2 else first - 1)
+        earlier = self._standing.outline
+        # One that is given no checkpoint may have its own, out of our sight.
+        return first - 1 if earlier and first > earlier[0][0] and not last_rollback else 0
+
+    def _add_unlogged_nan(self) -> None:
+        """It came before the next step that would have been logged."""
+        given = self._assignment.resume_step
+        if not self._has_begun and self._standing.step is not None:
+            places = (save.logged_step for save in self._saves.in_use(()) if save.step == given)
+            self._begin(max(places, default=given or 0) + 1)
+        last = list(self._recent)[-2:]
+        if last and math.isfinite(last[-1].loss):
+            gap = max(1, last[-1].step - last[0].step)
+            self._take([Point(last[-1].step + gap, max(time.time(), last[-1].time), math.nan, {})])
+
+    def _on_alarm(self, alarm: Alarm) -> None:
+        if self.divergence:
+            return
+        self._scan(at_once=True)
+        checkpoint, proven = good_checkpoints(self._saves.in_use(self._recent), alarm.last_good)
+        if (last := self._assignment.last_rollback) and last.checkpoint == checkpoint:
+            checkpoint = proven  # If no good loss has come of it a second time, the fault is in it.
+        earlier = proven if proven != checkpoint else None
+        found = Divergence(self._assignment.attempt, **asdict(alarm), checkpoint=checkpoint, earlier=earlier)
+        known = self._standing.divergences
+        if self._assignment.guarding.on_divergence != "notify":
+            self.divergence = found
+        elif any(one.first_bad == found.first_bad for one in known[-1:]):
+            return  # An attempt has resumed within it.
+        self._standing, self._next_write = replace(self._standing, divergences=[*known, found]), 0
+
+    def _scan(self, *, at_once: bool = False, ended: bool = False) -> None:
+        with suppress(OSError, TransientError):  # The next one sees them.
+            self._saves.scan(at_once=at_once, ended=ended)
+
+    def _write(self, is_last: bool = False) -> None:
+        self._next_write = time.monotonic() + _WRITE_SECONDS
+        if self._recent:
+            for save in self._saves.settle(self._recent, is_last=is_last):
+                self._saves_file.add(traces.save_line(save))
+            self._update_standing()
+        self._standing = replace(self._standing, problem=self._reader.problem)
+        with suppress(OSError):  # All of it is tried again.
+            self._steps_file.flush()
+            self._saves_file.flush()
+            if self._standing != self._written and not self._folder.has_attempt(self._assignment.attempt + 1):
+                write_standing(self._folder, self._standing)
+                self._written = self._standing
+
+    def _update_standing(self) -> None:
+        last, last_good = self._recent[-1], self._guard.last_good
+        proven = None if last_good is None else good_checkpoints(self._saves.in_use(self._recent), last_good)[1]
+        self._standing = replace(
+            self._standing,
+            attempt=self._assignment.attempt,
+            source=self._reader.name or self._standing.source,
+            step=last.step,
+            loss=last.loss if math.isfinite(last.loss) else str(last.loss),
+            time=None if math.isnan(last.time) else last.time,
+            steps_per_second=self._speed.steps_per_second or self._standing.steps_per_second,
+            final_step=self._reader.final_step,
+            usual_pace=self._speed.usual,
+            tasks=self._assignment.tasks,
+            proven=proven.step if proven else None,
+            is_nan_for_good=self._guard.is_nan_for_good,
+            outline=self._outline.to_json(),
+        )
+
+
+class _Appender:
+    """A write that fails halfway is repeated over itself, so no line is there twice."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._size, self._unwritten = path, 0, bytearray()
+
+    def add(self, line: str) -> None:
+        self._unwritten += line.encode()
+
+    def flush(self) -> None:
+        if self._unwritten:
+            with os.fdopen(disk.patiently(os.open, self._path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+                file.seek(self._size)
+                file.write(self._unwritten)
+            self._size += len(self._unwritten)
+            self._unwritten.clear()
+
+
+def _history(folder: JobFolder, assignment: Assignment, until: int) -> list[Point]:
+    """The end of the curve that an attempt goes on from."""
+    newest_first, lacking = list[Point](), _RECALLED + 10 * assignment.guarding.patience
+    for trace in traces.traces_before(folder, assignment.attempt, until):
+        for index in reversed(range(trace.surviving)):
+            newest_first.append(Point(trace.steps[index], trace.times[index], trace.losses[index], {}))
+            if not (lacking := lacking - math.isfinite(trace.losses[index])):
+                return newest_first[::-1]
+    return newest_first[::-1]

@@ -1,0 +1,53 @@
+"""The checkpoints of a run, as its recorder sees them come."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from trainflow import disk
+from trainflow.checkpoints import Scanner
+from trainflow.curves.placing import SLACK, logged_step
+from trainflow.curves.points import Point, Save
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.2, 5.0
+
+
+class SeenSaves:
+    """A rollback has to know those too that have been deleted since, for the store may have them."""
+
+    def __init__(self, scanner: Scanner, recorded: Sequence[Save]) -> None:
+        self._scanner = scanner
+        self._placed = {save.name: save for save in recorded}
+        self._new: dict[str, Save] = {}
+        """Too little has been logged after these to be sure of their place."""
+        self._next_scan, self._last_found = 0.0, time.monotonic()
+
+    def scan(self, *, at_once: bool = False, ended: bool = False) -> None:
+        began, scanner = time.monotonic(), self._scanner
+        if began < self._next_scan and not at_once:
+            return
+        for checkpoint in scanner.complete(ended):
+            is_known = checkpoint.name in self._placed or checkpoint.name in self._new
+            if not is_known and (saved := checkpoint.saved_at()):
+                when = saved - disk.lead(scanner.directory)
+                self._new[checkpoint.name] = Save(checkpoint.name, checkpoint.step, when, checkpoint.step)
+                self._last_found = began
+        pause = min(max(_SHORTEST_PAUSE, (began - self._last_found) / 10), _LONGEST_PAUSE)
+        self._next_scan = time.monotonic() + max(pause, 50 * (time.monotonic() - began))
+
+    def in_use(self, points: Sequence[Point]) -> list[Save]:
+        """Those that are not set aside."""
+        saves = [*self._placed.values(), *(_placed(save, points) for save in self._new.values())]
+        return [save for save in saves if save.name not in self._scanner.set_aside]
+
+    def settle(self, points: Sequence[Point], *, is_last: bool) -> list[Save]:
+        """Those whose place has become certain."""
+        found = [_placed(one, points) for one in self._new.values() if is_last or points[-1].time >= one.time + SLACK]
+        for save in found:
+            self._placed[save.name] = save
+            del self._new[save.name]
+        return found
+
+
+def _placed(save: Save, points: Sequence[Point]) -> Save:
+    return replace(save, logged_step=logged_step(save.step, save.time, points))
