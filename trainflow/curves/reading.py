@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainflow.curves.logs import LogReader
 from trainflow.curves.points import PointReader
 from trainflow.jobs.spec import CurveSource
 
@@ -19,4 +20,4 @@ def open_reader(
 
     What was written before the attempt `began`, and the first `skip` bytes of a JSONL file, are an earlier attempt's.
     """
-    raise NotImplementedError
+    return LogReader(logs, source.pattern, began, resume_step)
