@@ -28,8 +28,8 @@ FORMATS = (
     LogFormat(
         "torchtitan",
         rf"step: (?<!validate step: ) *{_STEP}  loss: +{_LOSS}  (?:grad_norm: +(?P<grad_norm>\S+)  )?"
-        r"memory: +(?P<memory_gib>[\d.]+)GiB\S*(?:  [tw]ps: (?P<tps>[\d,]+))?"
-        r"(?:  tflops: (?P<tflops>[\d,.]+))?(?:  mfu: (?P<mfu>[\d.]+))?",
+        r"memory: +(?P<memory_gib>[\d.]+)GiB\S*(?:  [tw]ps: (?P<tps>\d+))?"
+        r"(?:  tflops: (?P<tflops>[\d.]+))?(?:  mfu: (?P<mfu>[\d.]+))?",
         TorchtitanParser,
     ),
     LogFormat("nanoGPT", rf"iter {_STEP}: loss {_LOSS}(?:, time (?P<step_ms>[\d.]+)ms)?(?:, mfu (?P<mfu>[\d.]+))?"),

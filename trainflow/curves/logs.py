@@ -59,6 +59,11 @@ class LogReader:
                     return problem
         return ""
 
+    @property
+    def has_stalled(self) -> bool:
+        """Whether the user's pattern has run out of time, if only once."""
+        return bool(self._pattern and self._pattern.stalls)
+
     def read(self, is_last: bool = False) -> list[Point]:
         ranks = self._candidates(is_last) if self._chosen is None else [self._chosen]
         for rank in ranks:

@@ -3,8 +3,9 @@
 import math
 import re
 from collections.abc import Iterable
-from itertools import islice
+from functools import lru_cache
 
+from trainflow.curves.keys import few_of
 from trainflow.curves.points import MOST_VALUES
 from trainflow.curves.values import Row, as_number, as_step, short_name, unfiltered
 
@@ -45,8 +46,9 @@ class TorchtitanParser(LineParser):
     def parse(self, text: str, unfinished: str) -> list[Row]:
         if self.final_step is None and (total := self._TOTAL.search(text)):
             self.final_step = as_step(total[1])
+        rows = super().parse(text.replace(",", ""), unfinished)  # They part its thousands.
         # A rank that is not of the last pipeline stage has no loss, and prints a negative one.
-        return [row for row in super().parse(text, unfinished) if not -math.inf < row[1] < 0]
+        return [row for row in rows if not -math.inf < row[1] < 0]
 
 
 class MegatronParser(LineParser):
@@ -55,17 +57,22 @@ class MegatronParser(LineParser):
     _loss_name = ""
 
     def parse(self, text: str, unfinished: str) -> list[Row]:
-        rows, last = [], None
-        for step, last, fields in self.line.findall(text):  # noqa: B007
+        rows, found = [], self.line.findall(text)
+        for step, _, fields in found:
             others = self._values(fields)
             if (loss := self._take_loss(others)) is not None:
-                rows.append((int(step), loss, _first_few(others)))
-        self.final_step = as_step(last) or self.final_step
+                rows.append((int(step), loss, few_of(others)))
+        if found:
+            self.final_step = as_step(found[-1][1])
         return rows
 
     def _values(self, fields: str) -> dict[str, float]:
-        pairs = (field.rpartition(":") for field in fields.split("|"))
-        return _numbers((short_name(name), value) for name, _, value in pairs)
+        parts = fields.replace(": ", "|").split("|")
+        try:  # Twice as fast, where each field is a name and a number.
+            return dict(zip(_short_names(*parts[:-1:2]), map(float, parts[1::2]), strict=True))
+        except ValueError:
+            pairs = (field.partition(":") for field in fields.split("|"))
+            return _numbers((short_name(name), value) for name, _, value in pairs)
 
     def _take_loss(self, values: dict[str, float]) -> float | None:
         if "lm_loss" in values:
@@ -76,7 +83,7 @@ class MegatronParser(LineParser):
             return loss
         if values.get("nan_steps"):
             return math.nan
-        if values.get("skipped"):  # Newer versions print a loss of 0 for it.
+        if values.get("skipped", 1):  # Newer versions print a loss of 0 for it. A line without the count was cut short.
             return None
         if loss is None and (self._loss_name or math.isnan(values.get("grad_norm", 0))):
             return math.nan
@@ -107,7 +114,7 @@ class HuggingFaceParser(LineParser):
                 self._waiting = whole[match.start() :]
             elif bar and self._is_training(bar):
                 others = _numbers((short_name(name), value) for name, value in self._FIELD.findall(match["others"]))
-                rows.append((int(bar[1]), unfiltered(float(match["loss"]), others), _first_few(others)))
+                rows.append((int(bar[1]), unfiltered(float(match["loss"]), others), few_of(others)))
                 self.final_step, self._lost = as_step(bar[2]), 0
             else:
                 self._lost += 1
@@ -162,5 +169,6 @@ def _numbers(pairs: Iterable[tuple[str, str | None]]) -> dict[str, float]:
     return {name: number for name, text in pairs if (number := as_number(text)) is not None}
 
 
-def _first_few(values: dict[str, float]) -> dict[str, float]:
-    return values if len(values) <= MOST_VALUES else dict(islice(values.items(), MOST_VALUES))
+@lru_cache(maxsize=64)
+def _short_names(*names: str) -> list[str]:
+    return [short_name(name) for name in names]

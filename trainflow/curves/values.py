@@ -7,7 +7,7 @@ from functools import lru_cache
 Row = tuple[int, float, dict[str, float]]
 """A step, its loss and its other values, as they were written. It is a point once it has a time."""
 
-NOT_FINITE = r"[-+]?(?i:nan|inf(?:inity)?)\b"
+NOT_FINITE = r"[-+]?\b(?i:nan|inf(?:inity)?)\b"
 NUMBER = rf"[-+]?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?|{NOT_FINITE}"
 STEPS_END = 2**63
 
@@ -22,7 +22,6 @@ _SHORT_NAMES = {
     "number_of_skipped_iterations": "skipped",
     "number_of_nan_iterations": "nan_steps",
 }
-_USUAL_NAMES = "grad_norm", "lr", "epoch", "loss_scale", "tps", "tflops", "mfu"
 
 
 def as_number(value: object) -> float | None:
@@ -61,19 +60,8 @@ def short_name(name: str) -> str:
     return _SHORT_NAMES.get(plain, plain)[:60]
 
 
-def is_usual(name: str) -> bool:
-    """Whether this short name goes first, where a trainer writes more values than a point keeps."""
-    return name in _USUAL_NAMES
-
-
 def unfiltered(loss: float, others: dict[str, float]) -> float:
     """Hugging Face's `logging_nan_inf_filter` logs a NaN loss as 0, and leaves the gradient's norm as it is."""
     if loss == 0 and not math.isfinite(others.get("grad_norm", 0)):
         return math.nan
     return loss
-
-
-def listed(names: list[str], most: int = 20) -> str:
-    """For a message."""
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(repr(name[:60]) for name in names[:most]) + more
