@@ -1,0 +1,44 @@
+import pytest
+
+from trainflow.config import load_experiment
+from trainflow.errors import InputError
+from trainflow.runs.run import Run
+
+PATTERN = r"(?P<step>\d{1,9}) \$(?P<loss>\S+)$"
+
+
+@pytest.mark.parametrize(
+    ("metrics", "words"),
+    [
+        ({"pattern": r"(?<step>\d+) (?<loss>\S+)"}, "Python writes a named group as (?P<name>...)"),
+        ({"pattern": r"[(?P<step>\d+)"}, "no regular expression"),
+        ({"pattern": "a{99999999999999999999}"}, "no regular expression"),
+        ({"pattern": r"(?P<step>\d+) (\S+)"}, "no group (?P<loss>...)"),
+        ({"pattern": ""}, "no group (?P<step>...) and no (?P<loss>...)"),
+        ({"pattern": "\b" + PATTERN}, "single quotes"),
+        ({"pattern": "a\n" + PATTERN}, "one line at a time"),
+        ({"pattern": PATTERN, "jsonl": "a"}, "pattern and jsonl are set"),
+        ({"pattern": PATTERN, "loss": "nll"}, "loss names a tag"),
+        ({"tensorboard": "tb", "step": "n"}, "step names a key of jsonl"),
+        ({"tensorboard": "~/tb"}, "~ needs a shell"),
+        ({"jsonl": "${SCRATCH}/a"}, "${SCRATCH} needs a shell"),
+        ({"jsonl": "logs/*.jsonl"}, "* needs a shell"),
+        ({"tensorboard": "s3://bucket/tb"}, "this is a URL"),
+        ({"jsonl": " "}, "this is empty"),
+    ],
+)
+def test_bad_metrics_are_explained(project, metrics, words):
+    project.configure(metrics=metrics)
+    with pytest.raises(InputError) as error:
+        load_experiment(project.config)
+    assert words in str(error.value) and "metrics" in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "metrics",
+    [{"pattern": PATTERN}, {"tensorboard": "{run_dir}/tb/{attempt}", "loss": "a b"}, {"jsonl": "a.jsonl", "step": "n"}],
+)
+def test_metrics_stay_as_written_in_the_runs_own_copy(project, metrics):
+    project.configure(metrics=metrics)
+    project.submit()
+    assert Run.open(project.run_dir).experiment.metrics.model_dump(exclude_defaults=True) == metrics
