@@ -13,7 +13,7 @@ from rich.text import Text
 
 from flows.cli.output import JsonFlag, SetFlag, emit, err, out
 from trainflow.drill.verdicts import CheckResult, Grade, failed, passed, skipped
-from trainflow.errors import TrainflowError
+from trainflow.errors import InputError, TrainflowError
 
 if TYPE_CHECKING:
     from trainflow.runs.run import Run
@@ -56,6 +56,7 @@ def doctor(
     *,
     overrides: SetFlag = (),
     drill: bool = False,
+    sample: Path | None = None,
     json: JsonFlag = False,
 ) -> int:
     """Check this machine and a config, before hours in the queue. Only --drill submits a job. A failure exits with 1.
@@ -66,12 +67,17 @@ def doctor(
         An experiment file. Of a sweep, the first run is checked in full.
     drill
         Then take a tiny job through a save, a requeue, a crash, a resume and an upload, and remove it.
+    sample
+        Only show the curve that the config's `metrics` takes from this log, JSONL file or TensorBoard folder.
     """
+    from flows.cli.doctor_metrics import check_last_attempt, check_sample
     from trainflow.config import load_experiments
     from trainflow.runs.lineage import current
     from trainflow.runs.run import Identity, Run, read_identity
 
     experiments = list(map(current, load_experiments([config], overrides))) if config else []
+    if sample and drill:
+        raise InputError("--sample only reads a file, and --drill submits a job. Give one at a time.")
     if drill and not config:
         from trainflow.drill.throw_away import default_experiment
 
@@ -79,8 +85,13 @@ def doctor(
     runs = [Run(one, read_identity(one.run_dir) or Identity.of(one)) for one in experiments]
     report, extras = _Report(out if not json else err if drill else None), {}
     with ExitStack() as connection:
-        for name, check in _checks(runs, connection, has_trainer=bool(config)):
-            report.add(name, _result_of(check))
+        if sample:
+            report.add("metrics", check_sample(experiments[0] if experiments else None, sample))
+        else:
+            for name, check in _checks(runs, connection, has_trainer=bool(config)):
+                report.add(name, _result_of(check))
+            if config and (result := check_last_attempt(runs[0])):
+                report.add("metrics", result)
         if drill:
             extras["logs"] = _drill(runs[0], report)
     if json:
