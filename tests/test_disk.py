@@ -11,7 +11,7 @@ from trainflow import disk, records
 from trainflow.jobs.folder import JobFolder
 
 ROOT = Path(__file__).parents[1]
-SHARED = "checkpoints", "convert", "evaluations", "jobs", "lifecycle", "node", "runs", "store"
+SHARED = "checkpoints", "convert", "curves", "evaluations", "jobs", "lifecycle", "node", "runs", "store"
 # These read the installed package, /proc, or what only a warning is made of.
 EXEMPT = {"jobs/batch.py", "node/family.py", "checkpoints/unknown.py", "store/filesystem.py"}
 
