@@ -15,6 +15,7 @@ from trainflow import disk
 from trainflow.errors import TrainflowError
 from trainflow.evaluations.reports import write_scores
 from trainflow.jobs.folder import tail
+from trainflow.lifecycle.curve_files import write_curve, write_sweep_plot
 from trainflow.lifecycle.overview import overview
 from trainflow.store.errors import Overtaken, SourceChanged
 from trainflow.store.owner import TakenOver
@@ -32,11 +33,12 @@ _BETWEEN_RUNS = 0.1
 
 @contextmanager
 def upkeep(watch: Watch) -> Iterator[None]:
-    """Keep the artifacts, the reports of scores and the store's logs fresh while the block runs.
+    """Keep the artifacts, the reports of scores and curves, and the store's logs fresh while the block runs.
 
     If it is interrupted, the logs are synced once more.
     """
     began, drawing = time.monotonic(), threading.Lock()
+    drawing_sweep, swept = threading.Lock(), list[object]()
     first_in_store: dict[tuple[str | None, str | None], Destination] = {}
     files = []
     for folder in watch.folders.values():
@@ -59,6 +61,23 @@ def upkeep(watch: Watch) -> Iterator[None]:
             one.write_scores()
         return pace(started)
 
+    def write_the_next_curve() -> float:
+        started = time.monotonic()
+        stalest = min((one for one in open_files() if one.has_new_steps), key=lambda one: one.drawn_at, default=None)
+        if stalest and (image := stalest.write_curve()) and len(files) == 1:
+            watch.artifacts.curve(image)
+        return pace(started)
+
+    def draw_sweep() -> float:
+        with drawing_sweep:
+            started = time.monotonic()
+            if len(files) > 1 and (steps := [one.last_step for one in files]) != swept:
+                watch.artifacts.curve(
+                    write_sweep_plot([job.run for job in watch.jobs.of.values()] if watch.jobs else [])
+                )
+                swept[:] = steps
+        return pace(started)
+
     def sync_the_next() -> float:
         next_due = min(open_files(), key=lambda one: one.due_at(), default=None)
         if next_due and next_due.due_at() <= time.monotonic():
@@ -71,17 +90,25 @@ def upkeep(watch: Watch) -> Iterator[None]:
         return [one for one in files if not one.watched.is_closing]
 
     try:
-        with repeating(draw), repeating(write_all_scores), repeating(sync_the_next):
+        with (
+            repeating(draw),
+            repeating(write_all_scores),
+            repeating(write_the_next_curve),
+            repeating(draw_sweep),
+            repeating(sync_the_next),
+        ):
             yield
     except BaseException:
         _sync_in_haste(files)
         raise
     with suppress(Exception):  # A server that is down must not turn a finished run into a failed flow.
         draw()
+    with suppress(Exception):
+        draw_sweep()
 
 
 class _Files:
-    """One folder's scores, logs and records."""
+    """One folder's scores, curve, logs and records."""
 
     def __init__(self, watched: WatchedFolder, first: Destination) -> None:
         self._destination = watched.destination.through(first)
@@ -92,6 +119,23 @@ class _Files:
         self._told: object = None
         self._is_end_synced, self._is_end_tried = not watched.job, False
         self._failures, self._scores = 0, watched.inventory.scores.copy()
+        self._drawn: object = None
+        self.drawn_at = 0.0
+
+    @property
+    def last_step(self) -> object:
+        """Of its curve, or None."""
+        job = self.watched.job
+        return (job.standing.attempt, job.standing.step) if job and job.standing.step is not None else None
+
+    @property
+    def has_new_steps(self) -> bool:
+        return self.last_step != self._drawn
+
+    def write_curve(self) -> bytes | None:
+        self._drawn, self.drawn_at = self.last_step, time.monotonic()
+        with self.watched.refreshing() as may:
+            return write_curve(run) if may and (run := self.folder.run) and run.is_still_here() else None
 
     def write_scores(self) -> None:
         if self.folder.run and (scores := self.watched.inventory.scores.copy()) != self._scores:
@@ -169,7 +213,9 @@ def _sync_in_haste(files: list[_Files]) -> None:
 
 def _draw(watch: Watch) -> None:
     folders, artifacts = list(watch.folders.values()), watch.artifacts
-    artifacts.scores([score for folder in folders for score in folder.inventory.all_scores()])
+    inventories = [folder.inventory for folder in folders]
+    set_aside = {(one.folder.name, name) for one in inventories for name in one.scanner.set_aside}
+    artifacts.scores([score for one in inventories for score in one.all_scores()], set_aside)
     if not watch.jobs:
         return
     activity = {need: "failed" for need, failure in watch.failures.items() if failure.problem}

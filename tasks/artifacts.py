@@ -3,7 +3,8 @@
 import base64
 import json
 import re
-from collections.abc import Sequence
+import threading
+from collections.abc import Collection, Sequence
 from typing import Any
 from uuid import UUID
 
@@ -27,6 +28,7 @@ class Artifacts:
         self._subject, self._flow_run = re.sub("[^a-z0-9]+", "-", subject.lower()), flow_run.id and UUID(flow_run.id)
         self._shown: dict[str, tuple[UUID, Any]] = {}
         self._plotted: Sequence[Score] = ()
+        self._showing_curve = threading.Lock()
 
     def runs(self, runs: Sequence[tables.Overview], fraction_done: float | None) -> None:
         """Show how the runs stand, with their checkpoints and attempts."""
@@ -39,12 +41,21 @@ class Artifacts:
         if culprits := [masked_text(f"{run['name']}. {text}") for run in runs if (text := tables.last_culprit(run))]:
             shown = "\n\n".join(map(_fenced, culprits[:_MOST_CULPRITS]))
             self._show("culprit", "markdown", shown, "The rank that made the last failed attempt fail.")
+        if warnings := [f"{run['name']}: {text}" for run in runs for text in tables.training_warnings(run)]:
+            shown = "\n\n".join(_fenced(masked_text(text)) for text in warnings[:_MOST_CULPRITS])
+            self._show("training", "markdown", shown, "The last divergence and slowdown.")
         self._table("history", tables.history_table(runs), "What it came from, and each change of its settings.")
 
     def output(self, text: str) -> None:
         """Show the end of the trainer's output."""
         if text:
             self._show("output", "markdown", _fenced(masked_text(text)[-(2**14) :]), "The end of rank 0's log.")
+
+    def curve(self, image: bytes | None) -> None:
+        """Show the training loss, of one run or of all the members of a sweep."""
+        with self._showing_curve:  # The last report's waits for one that is under way, and so comes after it.
+            if image:
+                self._picture("loss", image, "The training loss against steps.")
 
     def timeline(self, goodput: Goodput, image: bytes) -> None:
         """Show where a run's time went."""
@@ -53,10 +64,10 @@ class Artifacts:
         self._picture("timeline", image, "Each attempt, and the evaluation curves.", "\n\n".join(findings(goodput)))
         self._table("goodput", goodput_table(goodput), "Where the wall time went.")
 
-    def scores(self, scores: Sequence[Score]) -> None:
-        """Show the scores, and their curves."""
+    def scores(self, scores: Sequence[Score], set_aside: Collection[tuple[str, str]] = ()) -> None:
+        """Show the scores, and their curves. Those leave out what is `set_aside`, by its run and its name."""
         self._table("scores", tables.scores_table(scores), "What each checkpoint scored.")
-        done = [score for score in scores if score.state == "done"]
+        done = [one for one in scores if one.state == "done" and (one.run, one.checkpoint.name) not in set_aside]
         if len(done) != len(self._plotted) or any(a is not b for a, b in zip(done, self._plotted, strict=True)):
             from trainflow.evaluations.plot import plot_scores  # matplotlib takes a second to import.
 

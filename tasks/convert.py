@@ -88,6 +88,7 @@ def convert(
     try:
         with checkpoint_slot("convert", *subjects, step=checkpoint.step, wait=wait, is_a_job=bool(settings.resources)):
             fingerprint = checkpoint.fingerprint()
+            checkpoint.require_in_use()
             # The flow that had the slot may have done it.
             if not force and (export := standing_export(results.recall, name, fingerprint, settings)):
                 return converted(export, settings)

@@ -142,6 +142,8 @@ def _send(
     subjects = store.url, store.url_of(name)
     try:
         with checkpoint_slot(f"upload-{kind}", *subjects, step=files.step, wait=wait, is_a_job=bool(resources)):
+            if kind == "checkpoint":
+                files.require_in_use()
             store.claim(destination.owner)
             started = time.monotonic()
             if resources:

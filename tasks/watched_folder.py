@@ -42,6 +42,7 @@ LAGGING_SECONDS = 90.0
 """How long the last checkpoint may take to show here, or to lie still, once its job is over."""
 _MOST_EDGES = 20
 """Into one task run of `prune` or `write_report`. Any earlier ones say nothing new."""
+_WARNED_OF = {"uploads-behind", "disk-full", "unknown-weights", "diverged", "slowed", "loss-unread"}
 _SENDING = {TaskName.LIST_PUBLISHED, TaskName.UPLOAD, TaskName.CONVERT, TaskName.UPLOAD_EXPORT, TaskName.SYNC_LOGS}
 
 
@@ -66,7 +67,8 @@ class WatchedFolder:
         self._found_again: set[Need] = set()
         self._only_stored: set[str] = set()
         """The checkpoints that a listing or `prune` has found in the store, and that are no longer here."""
-        self._pruned_at, self._unreadable_since = -1, 0.0
+        self._pruned_at: object = None
+        self._unreadable_since = 0.0
         self._look_until: float | None = None
         self._has_seen_it_live = bool(job and not job.is_over)
         self._succeeded: dict[str, dict[TaskName, Future]] = {}
@@ -130,7 +132,7 @@ class WatchedFolder:
         own, inventory, follows = by_name.pop("", []), self.inventory, list[Future]()
         tasks = {need.task for need in own}
         if TaskName.PRUNE in tasks:
-            self._pruned_at = inventory.changes
+            self._pruned_at = self._prunable()
         if tasks & {TaskName.PRUNE, TaskName.WRITE_REPORT, TaskName.SYNC_LOGS}:
             follows, self._just_ended = list(self._just_ended), {}
         checkpoints = []
@@ -216,9 +218,15 @@ class WatchedFolder:
             goal = replace(goal, scoring=self._scoring(job))
         yield from checkpoint_needs(inventory, goal, is_last_try=self.is_closed)
         prune = self._need(TaskName.PRUNE)
-        has_news = inventory.changes != self._pruned_at or prune in self.failures
+        has_news = self._prunable() != self._pruned_at or prune in self.failures
         if goal.prunes and run and inventory.knows_store and has_news and beyond_policy(run, inventory):
             yield prune
+
+    def _prunable(self) -> object:
+        """Changes with whatever may let another checkpoint be pruned."""
+        if not (job := self.job) or job.standing.step is None:
+            return self.inventory.changes
+        return self.inventory.changes, job.standing.proven, job.standing.is_nan_for_good, job.is_over
 
     def _scoring(self, job: TrainingJob) -> Scoring:
         if job.is_cancelled:
@@ -230,14 +238,15 @@ class WatchedFolder:
         if not disk.exists(self.path):
             return
         has_timeline = self.goal.draws_timeline and self.job and self.job.status.attempts
-        if has_timeline or (self.goal.scoring is not Scoring.NONE and self.inventory.scores):
+        has_curve = self.job and self.job.standing.step is not None
+        if has_timeline or has_curve or (self.goal.scoring is not Scoring.NONE and self.inventory.scores):
             yield self._need(TaskName.WRITE_REPORT)
         yield self._need(TaskName.SYNC_LOGS)
 
     def _add_notices(self, notices: Sequence[Notice]) -> None:
         assert self.job and self.inventory.recall
         for notice in notices:
-            if notice.kind in {"uploads-behind", "disk-full", "unknown-weights"}:
+            if notice.kind in _WARNED_OF:
                 log.warning("%s", notice.text)
             for block in None, *self.job.run.experiment.notify:
                 if not self.inventory.recall(key := keys.notify_key(notice.kind, notice.occasion, block)):

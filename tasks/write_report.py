@@ -1,4 +1,4 @@
-"""Write a run's scores, and account for its time, in its folder and in the Prefect UI."""
+"""Write a run's scores and its curve, and account for its time, in its folder and in the Prefect UI."""
 
 import logging
 
@@ -11,6 +11,7 @@ from tasks.policy.retries import with_backoff
 from trainflow.errors import TrainflowError
 from trainflow.evaluations.reports import write_scores
 from trainflow.jobs.watch import observe
+from trainflow.lifecycle.curve_files import write_curve
 from trainflow.runs.goodput import measure
 from trainflow.runs.run import Run
 
@@ -27,11 +28,13 @@ log = logging.getLogger("trainflow")
 def write_report(run: Run, timeline_to: Artifacts | None = None) -> None:
     """A timeline takes seconds, so a sweep's runs get none until `trainflow report` is asked for one."""
     scores = write_scores(run)
+    curve = write_curve(run)
     if not timeline_to:
         return
     from trainflow.lifecycle.report import write_timeline  # matplotlib takes a second to import.
 
     try:
+        timeline_to.curve(curve)
         goodput = measure(run, observe([run.jobs])[0])
         timeline_to.timeline(goodput, write_timeline(run, goodput, scores))
     except (TrainflowError, httpx.HTTPError) as error:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from trainflow import disk
 from trainflow.config.experiment import Experiment
-from trainflow.config.metrics import Metrics
 from trainflow.config.paths import existing_path, naming
 from trainflow.curves.formats import FORMATS
 from trainflow.curves.jsonl import JsonlReader
@@ -20,6 +19,7 @@ from trainflow.errors import InputError, TrainflowError
 from trainflow.jobs.spec import CurveSource
 from trainflow.placeholders import fill
 from trainflow.runs.run import Run
+from trainflow.runs.training import curve_source
 
 _SHOWN_AT_EACH_END = 3
 
@@ -50,7 +50,7 @@ class _Taken:
 
 def check_sample(experiment: Experiment | None, sample: Path) -> CheckResult:
     """Without an experiment, the usual lines are read."""
-    source = _source_of(experiment.metrics) if experiment else CurveSource()
+    source = curve_source(experiment.metrics) if experiment else CurveSource()
     with naming("--sample"):
         sample = existing_path(sample)
     _require_sample(source, sample)
@@ -73,10 +73,6 @@ def check_last_attempt(run: Run) -> CheckResult | None:
     if taken.is_too_slow:
         return failed(str(taken))
     return CheckResult(Grade.WARNING if taken.problem else Grade.OK, str(taken))
-
-
-def _source_of(metrics: Metrics) -> CurveSource:
-    return CurveSource(metrics.pattern, metrics.tensorboard, metrics.jsonl, metrics.loss, metrics.step)
 
 
 def _require_sample(source: CurveSource, sample: Path) -> None:
@@ -103,7 +99,7 @@ def _from_sample(source: CurveSource, sample: Path) -> _Taken:
 
 def _from_last_attempt(run: Run) -> _Taken | None:
     """None if there is nothing to read yet, or if only the job knows where it is."""
-    attempt, source = run.jobs.last("attempt"), _source_of(run.experiment.metrics)
+    attempt, source = run.jobs.last("attempt"), curve_source(run.experiment.metrics)
     folder = run.jobs.rank_log(attempt, 0).parent
     if not (count := len(disk.glob(folder, "rank-[0-9]*.log"))):
         return None

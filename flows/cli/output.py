@@ -34,9 +34,9 @@ RunOrUrl = Annotated[
     str, Parameter(name="RUN", help="A config file, a run's folder, a name, a signature, a job id, or URL/NAME.")
 ]
 
-_STYLES = dict.fromkeys(["failed", "crashed", "hung", "changed", "damaged", "stopped early"], "red") | {
-    "finished": "green"
-}
+_STYLES = dict.fromkeys(
+    ["failed", "crashed", "hung", "changed", "damaged", "stopped early", "diverged", "NaN"], "red"
+) | {"finished": "green"}
 
 
 def emit(document: Any) -> None:

@@ -1,7 +1,9 @@
 """Printing how runs stand, for `status` and at the end of `pretrain`."""
 
+import time
 from collections.abc import Sequence
 
+from flows.cli.chart import chart
 from flows.cli.output import out, print_table
 from trainflow.export_check import Check
 from trainflow.lifecycle import tables
@@ -19,6 +21,7 @@ def print_runs(runs: Sequence[tables.Overview]) -> None:
     state = run["state"] + ", detached" * run["detached"] + job + (f": {run['detail']}" if run["detail"] else "")
     state += f", as of {tables.clock(run['as_of'])}" if run.get("as_of") else ""
     out.print(f"{run['name']}: {state}", style="bold", soft_wrap=True)
+    _print_training(run)
     for table in tables.history_table(runs), tables.attempts_table(runs), tables.checkpoints_table(runs):
         if table:
             out.print()
@@ -38,6 +41,22 @@ def print_runs(runs: Sequence[tables.Overview]) -> None:
         places["packages"] = f"{known} ({len(packages)} in all, which --json gives)"
     out.print("".join(f"\n{name:<12} {place}" for name, place in places.items()), soft_wrap=True)
     return None
+
+
+def _print_training(run: tables.Overview) -> None:
+    if (training := run.get("training")) and training["step"] is not None:
+        cells = tables.training_cells(run)
+        steps = "/".join(str(step) for step in (training["step"], training["final_step"]) if step is not None)
+        facts = [f"step {steps}", f"loss {cells['loss']}"]
+        facts += [f"{cells['steps a second']} steps a second"] * bool(cells["steps a second"])
+        facts += [f"{cells['time left']} left"] * bool(cells["time left"])
+        if run["state"] == "running" and training["logged"]:
+            facts.append(f"logged {tables.span(max(0, time.time() - training['logged']))} ago")
+        out.print("\n" + ", ".join(facts), soft_wrap=True)
+        for line in chart(training["curve"], min(out.width, 80), plain=out.options.ascii_only):
+            out.print(line, soft_wrap=True)
+    for warning in tables.training_warnings(run):
+        out.print(f"\n{warning}", style="yellow", soft_wrap=True)
 
 
 def _code(code: tables.Overview) -> str:

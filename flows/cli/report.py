@@ -28,6 +28,7 @@ def report(
     from trainflow.config.fields import parse_duration
     from trainflow.evaluations.scores import read_scores
     from trainflow.jobs.watch import observe
+    from trainflow.lifecycle.curve_files import PICTURE, write_curve
     from trainflow.lifecycle.report import findings, goodput_table, write_timeline
     from trainflow.runs.goodput import measure
     from trainflow.runs.registry import find_run
@@ -43,11 +44,14 @@ def report(
     found = find_run(run)
     goodput, scores = measure(found, observe([found.jobs])[0], seconds), read_scores([found])[found.folder]
     image, picture = write_timeline(found, goodput, scores), found.reports / "timeline.png"
+    curve = write_curve(found)
     if json:
-        emit({"name": found.name, **goodput.to_json(), "picture": picture})
+        emit({"name": found.name, **goodput.to_json(), "picture": picture, "curve": curve and found.reports / PICTURE})
     else:
         print_table(goodput_table(goodput))
         out.print("\n".join(["", *findings(goodput), f"The timeline is in {picture}"]), soft_wrap=True)
+        if curve:
+            out.print(f"The loss curve is in {found.reports / PICTURE}, and its numbers in metrics.csv", soft_wrap=True)
 
     import httpx
     from prefect.settings import get_current_settings
@@ -58,7 +62,8 @@ def report(
     if get_current_settings().api.url or server.find():  # A report is no reason to start a server.
         try:
             with connected():
-                Artifacts(found.name).timeline(goodput, image)
+                (artifacts := Artifacts(found.name)).timeline(goodput, image)
+                artifacts.curve(curve)
         except httpx.HTTPError as error:
             err.print(f"warning: the Prefect server did not take the artifact: {error}", style="yellow")
 

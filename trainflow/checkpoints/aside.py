@@ -53,6 +53,9 @@ class Aside:
         self._read = {path: self._read.get(path) or _read(path) for path in paths}
         return {record.name: record for record in self._read.values()}
 
+    def has(self, name: str) -> bool:
+        return disk.exists(self._record(name))
+
     def add(self, record: SetAside) -> None:
         write_record(self._record(record.name), asdict(record))
 

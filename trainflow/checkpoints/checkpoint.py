@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from trainflow import disk
-from trainflow.checkpoints.aside import split_repeat
+from trainflow.checkpoints.aside import Aside, split_repeat
 from trainflow.errors import TrainflowError
 
 # A checkpoint's name is one folder's in the store and in the run, wherever the trainer put it.
@@ -104,6 +104,11 @@ class Checkpoint:
     def require_present(self) -> None:
         """Raise CheckpointGone if the trainer has deleted or overwritten it, or has begun to."""
         self.files()
+
+    def require_in_use(self) -> None:
+        """Raise CheckpointGone if it has been set aside since a scan found it. Its path may hold another by now."""
+        if Aside(self.directory).has(self.name):
+            raise CheckpointGone(f"{self.name} was set aside.")
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "path": str(self.path), "companions": list(self.companions)}

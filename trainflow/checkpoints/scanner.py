@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trainflow import disk
-from trainflow.checkpoints.aside import SetAside, free_name, split_repeat
+from trainflow.checkpoints.aside import Aside, SetAside, free_name, split_repeat
 from trainflow.checkpoints.candidate import NOT_THERE, Candidate, candidates_for
 from trainflow.checkpoints.checkpoint import SLASH, Checkpoint, age, naturally
 from trainflow.checkpoints.completion import Unsettled
@@ -276,7 +276,7 @@ def identify(path: str | os.PathLike[str]) -> Checkpoint:
     siblings = [sibling.name for sibling in path.parent.iterdir()] if disk.is_file(path) else []
     candidates = candidates_for(path.parent, path.name, layouts, siblings)
     if checkpoint := next(filter(None, map(Candidate.examined, candidates)), None):
-        return checkpoint
+        return replace(checkpoint, name=free_name(checkpoint.name, Aside(path.parent).set_aside()))
     # A file copied away from its companions is as good as ever, and its reader checks it.
     if disk.is_file(path) or not (candidates := [one for one in candidates if _is_sure_of(one)]):
         return Checkpoint(path.name, 0, path, "unknown")

@@ -128,7 +128,7 @@ class Recorder:
         self._guard.is_nan_for_good = False  # If it still is, this attempt has its own alarm.
         self._outline.go_back(after)
         self._steps_file.add(traces.header_line(after))
-        self._has_begun = True
+        self._has_begun, self._next_write = True, 0
 
     def _resumed_at(self, first: int) -> int:
         given, last_rollback = self._assignment.resume_step, self._assignment.last_rollback
@@ -159,9 +159,10 @@ class Recorder:
         if (last := self._assignment.last_rollback) and last.checkpoint == checkpoint:
             checkpoint = proven  # If no good loss has come of it a second time, the fault is in it.
         earlier = proven if proven != checkpoint else None
-        found = Divergence(self._assignment.attempt, **asdict(alarm), checkpoint=checkpoint, earlier=earlier)
+        attempt, action = self._assignment.attempt, self._assignment.guarding.on_divergence
+        found = Divergence(attempt, **asdict(alarm), action=action, checkpoint=checkpoint, earlier=earlier)
         known = self._standing.divergences
-        if self._assignment.guarding.on_divergence != "notify":
+        if action != "notify":
             self.divergence = found
         elif any(one.first_bad == found.first_bad for one in known[-1:]):
             return  # An attempt has resumed within it.

@@ -19,6 +19,7 @@ from typing import Any
 from trainflow import disk
 from trainflow.curves.points import MOST_VALUES, Point, Save
 from trainflow.errors import TrainflowError
+from trainflow.jobs.divergence import Divergence
 from trainflow.jobs.folder import JobFolder
 from trainflow.records import FORMAT
 
@@ -55,6 +56,21 @@ class Trace:
             self.steps.append(step)
             self.times.append(when)
             self.losses.append(loss)
+
+
+@dataclass(frozen=True)
+class Curve:
+    """All that is recorded of a run's training."""
+
+    traces: list[Trace]
+    saves: list[Save]
+    """Those that are not set aside."""
+    divergences: list[Divergence]
+
+    @property
+    def others(self) -> list[str]:
+        """The names of the values beside the loss."""
+        return sorted({name for trace in self.traces for name in trace.others})
 
 
 def path_of(folder: JobFolder, attempt: int, name: str) -> Path:

@@ -14,7 +14,8 @@ def write_scores(run: Run) -> list[Score]:
     from trainflow.evaluations.plot import plot_scores  # matplotlib takes a second to import.
 
     write_atomically(run.reports / "evaluations.csv", as_csv(scores).encode(errors="replace"))
-    if picture := plot_scores(scores):
+    set_aside = run.scanner().aside.set_aside()
+    if picture := plot_scores([score for score in scores if score.checkpoint.name not in set_aside]):
         write_atomically(run.reports / "evaluations.png", picture)
     write_record(record, document)  # Last, since it stands for all three.
     return scores

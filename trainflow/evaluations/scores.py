@@ -141,11 +141,12 @@ def in_order(scores: Iterable[Score]) -> list[Score]:
     return sorted(scores, key=lambda one: (one.run, one.checkpoint.step, one.checkpoint.name, one.evaluation))
 
 
-def best_of(scores: Sequence[Score], best: Best | None) -> CheckpointId | None:
-    """Of equal ones, the earliest. NaN never wins."""
+def best_of(scores: Sequence[Score], best: Best | None, set_aside: Collection[str] = ()) -> CheckpointId | None:
+    """Of equal ones, the earliest. NaN never wins, nor does one that is set aside."""
     if not best:
         return None
-    values = [(one.metric(best.metric), one.checkpoint) for one in scores if not one.checkpoint.origin]
+    own = (one for one in scores if not one.checkpoint.origin and one.checkpoint.name not in set_aside)
+    values = [(one.metric(best.metric), one.checkpoint) for one in own]
     sign = 1 if best.mode == "min" else -1
     ranked = [(sign * value, checkpoint) for value, checkpoint in values if value is not None and not math.isnan(value)]
     return min(ranked, key=lambda row: (row[0], row[1].step))[1] if ranked else None
@@ -157,13 +158,13 @@ def as_csv(scores: Sequence[Score]) -> str:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["run", "checkpoint", "step", "evaluation", "metric", "value"])
     for score in scores:
-        checkpoint = _as_text(score.checkpoint.origin or score.checkpoint.name)
-        place = _as_text(score.run), checkpoint, score.checkpoint.step, _as_text(score.evaluation)
-        writer.writerows([*place, _as_text(name), value] for name, value in strict(score.metrics).items())
+        checkpoint = as_text(score.checkpoint.origin or score.checkpoint.name)
+        place = as_text(score.run), checkpoint, score.checkpoint.step, as_text(score.evaluation)
+        writer.writerows([*place, as_text(name), value] for name, value in strict(score.metrics).items())
     return text.getvalue()
 
 
-def _as_text(cell: str) -> str:
+def as_text(cell: str) -> str:
     """After an apostrophe, a spreadsheet runs nothing."""
     return _FORMULA.sub("'", cell.replace("\r", "\n"))  # The writer would not quote a carriage return.
 

@@ -22,6 +22,8 @@ class Divergence:
     last_good: int
     first_bad: int
     found_at: int
+    action: str = "notify"
+    """What `recovery.on_divergence` was."""
     checkpoint: GoodCheckpoint | None = None
     """The last from before it. None where there is none, or none is known."""
     earlier: GoodCheckpoint | None = None

@@ -15,6 +15,7 @@ from trainflow.jobs.watch import Phase
 from trainflow.lifecycle.due import Failure, Need, TaskName
 from trainflow.lifecycle.inventory import InStore, Inventory
 from trainflow.lifecycle.training_jobs import TrainingJob
+from trainflow.lifecycle.training_view import tell_divergence, tell_slowdown
 from trainflow.lifecycle.unseen import unseen_saves
 from trainflow.runs.training import remedy
 from trainflow.store.manifest import escape, export_name
@@ -24,6 +25,8 @@ _BEHIND = 3
 _RECENT_SECONDS = 3600
 """Of the restarts that came longer before a flow began, it tells only of the run's last."""
 _FIRST_SEARCH_SECONDS, _SEARCH_SECONDS = 5, 120
+_MOST_OF_THE_CURVE = 5
+"""Of the divergences, and of the slowdowns, that a flow finds when it attaches."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,7 @@ class Notices:
         """Those that have come up since the last call. `waiting` says why Slurm has no room for its other jobs."""
         found = [
             *self._of_job(),
+            *self._of_curve(),
             *self._of_delays(waiting),
             *self._of_uploads(failures),
             *self._of_damage(failures),
@@ -105,7 +109,8 @@ class Notices:
         # In one allocation, several attempts may come and go between two looks.
         for before, attempt in pairwise(attempts[self._first_attempt :]):
             is_a_start = attempt.ended != attempt.started  # A cancel between two is recorded as an attempt of no time.
-            if before.series == attempt.series and is_a_start:
+            is_told = before.divergence in job.standing.divergences
+            if before.series == attempt.series and is_a_start and not is_told:
                 start = f"attempt {attempt.number}"
                 text = f"{run.name} restarted, as {start}. The one before: {before}.{_culprit_of(before)}"
                 yield Notice("restarted", start, text)
@@ -119,6 +124,18 @@ class Notices:
             yield Notice(
                 "gave-up", self._series(), f"{run.name} cannot go on: {job.problem or status}{culprit}\n{advice}"
             )
+
+    def _of_curve(self) -> Iterator[Notice]:
+        run, standing, attempts = self._job.run, self._job.standing, self._job.status.attempts
+        for one in standing.divergences[-_MOST_OF_THE_CURVE:]:
+            yield Notice(
+                "diverged", f"{one.attempt} {one.first_bad}", f"{run.name} diverged. {tell_divergence(run, one)}"
+            )
+        for fall in standing.slowdowns[-_MOST_OF_THE_CURVE:]:
+            if (kind := "slowed", occasion := f"{fall.attempt} {fall.step}") not in self._given:
+                yield Notice(kind, occasion, f"{run.name} has slowed down. {tell_slowdown(fall, attempts)}")
+        if standing.problem:
+            yield Notice("loss-unread", self._series(), f"The loss of {run.name} is not watched: {standing.problem}")
 
     def _of_delays(self, waiting: Sequence[str]) -> Iterator[Notice]:
         job = self._job

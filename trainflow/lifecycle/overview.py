@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from trainflow import disk
+from trainflow.curves.standing import read_standing
 from trainflow.evaluations.metrics import strict
 from trainflow.evaluations.scores import Score, best_of
 from trainflow.jobs.attempts import Attempt
@@ -14,6 +15,7 @@ from trainflow.jobs.packages import package_changes
 from trainflow.jobs.watch import Status
 from trainflow.lifecycle.due import Need, TaskName
 from trainflow.lifecycle.inventory import CheckpointState, InStore, Inventory
+from trainflow.lifecycle.training_view import training_of
 from trainflow.runs.moves import read_moves
 from trainflow.runs.run import Run
 from trainflow.runs.stages import ancestors
@@ -33,12 +35,15 @@ def overview(
         row["metrics"] = _metrics(scored[row["name"]])
     in_use = [row for row in rows if "set_aside" not in row]
     uploaded = [row for row in in_use if row["uploaded"] == "yes"]
-    latest = {one.evaluation: one for one in scores if one.state == "done" and not one.checkpoint.origin}
-    best = best_of(scores, run.experiment.checkpoints.best)
+    set_aside = inventory.scanner.set_aside
+    done = [one for one in scores if one.state == "done" and one.checkpoint.name not in set_aside]
+    latest = {one.evaluation: one for one in done if not one.checkpoint.origin}
+    best = best_of(done, run.experiment.checkpoints.best)
     changes = [{"time": one.time, "step": one.step, "differences": one.differences} for one in run.changes]
     history: dict[str, Any] = {"lineage": list(ancestors(run)), "changes": changes}
     history["moves"] = [asdict(move) | {"text": str(move)} for move in read_moves(run.folder)]
     history["package_changes"] = [asdict(one) | {"text": str(one)} for one in package_changes(run.jobs)]
+    history["training"] = status.attempts and training_of(run, status, read_standing(run.jobs))
     return {
         "name": run.name,
         "folder": str(run.folder),

@@ -2,7 +2,9 @@
 
 from collections.abc import Collection
 
+from trainflow.curves.standing import read_standing
 from trainflow.evaluations.scores import Score, best_of, read_scores
+from trainflow.jobs.attempts import Outcome
 from trainflow.jobs.watch import Phase, observe
 from trainflow.lifecycle.due import Need, TaskName
 from trainflow.lifecycle.inventory import InStore, Inventory
@@ -16,6 +18,8 @@ from trainflow.store.manifest import escape
 from trainflow.store.run_store import RunStore
 
 _READING = "an evaluation is reading it"
+_MOST_IN_DOUBT = 10
+"""A curve that is no longer read must not fill the disk."""
 
 
 def read_inventory(run: Run, store: RunStore, recall: Recall | None) -> Inventory:
@@ -50,7 +54,7 @@ def prune_run(
         store,
         keep_last=settings.keep_last,
         keep_every=settings.keep_every,
-        needed=_needed(run, inventory, candidates) | _damaged(inventory),
+        needed=_needed(run, inventory, candidates) | _damaged(inventory) | _to_go_back_to(run, inventory),
         among=candidates,
         listed=inventory.tags,
         exports=run.folder / "exports",
@@ -59,6 +63,20 @@ def prune_run(
     for name in (escape(decision.damaged) for decision in decisions if decision.damaged):
         inventory.add_damage(name, tags.get(name), store)
     return decisions
+
+
+def _to_go_back_to(run: Run, inventory: Inventory) -> dict[str, str]:
+    """The last checkpoint from before each divergence, and from before one that may have begun unnoticed."""
+    standing, attempts, reasons = read_standing(run.jobs), run.jobs.last("attempt"), {}
+    is_finished = bool(attempts) and run.jobs.attempt(attempts).outcome is Outcome.FINISHED
+    if standing.step is not None and not standing.is_nan_for_good and not is_finished:
+        later = [state.name for state in inventory.local() if state.id.step >= (standing.proven or 0)]
+        reasons = dict.fromkeys(later[:_MOST_IN_DOUBT], "the loss has yet to show that a later one is good")
+    for divergence in standing.divergences:
+        in_case = divergence.earlier if divergence is standing.divergences[-1] else None
+        for checkpoint in filter(None, [divergence.checkpoint, in_case]):
+            reasons[checkpoint.name] = f"it is from before the divergence at step {divergence.first_bad}"
+    return reasons
 
 
 def _damaged(inventory: Inventory) -> dict[str, str]:
@@ -83,7 +101,7 @@ def _needed(run: Run, inventory: Inventory, candidates: set[str]) -> dict[str, s
     scores = inventory.scores.copy()
     reasons = {need.checkpoint: _reason(need, scores.get((need.name, need.checkpoint))) for need in needs}
 
-    best = best_of(list(scores.values()), run.experiment.checkpoints.best)
+    best = best_of(list(scores.values()), run.experiment.checkpoints.best, inventory.scanner.set_aside)
     free = candidates - reasons.keys()
     names = {evaluation.name for evaluation in run.experiment.evaluations}
     for score in read_scores([run], only=free | ({best.name} if best else set()))[run.folder]:
@@ -118,7 +136,7 @@ def _failed(score: Score) -> str:
 def _maybe_best(run: Run, inventory: Inventory, scores: Collection[Score]) -> dict[str, str]:
     if not (wanted := run.experiment.checkpoints.best):
         return {}
-    if best := best_of(list(scores), wanted):
+    if best := best_of(list(scores), wanted, inventory.scanner.set_aside):
         return {best.name: "the best so far"}
     # A misspelt metric must not cost the best checkpoint.
     metric = wanted.metric

@@ -90,7 +90,7 @@ def summarize_evaluations(inventories: Sequence[Inventory], failures: Mapping[Ne
                     problems.append(f"{evaluation.name} of {name}/{state.name} failed. {reason}")
         problems += problems_of(inventory, closing)
         scores += [score.to_json() for score in own]
-        if found := best_of(own, run.experiment.checkpoints.best):
+        if found := best_of(own, run.experiment.checkpoints.best, inventory.scanner.set_aside):
             best[name] = found.name
     summary = {"scores": scores, "best": best, "problems": problems}
     if problems:

@@ -29,13 +29,34 @@ def runs_table(runs: Sequence[Overview]) -> Table:
             "run": run["name" if namesakes[run["name"]] == 1 else "folder"],
             "state": run["state"] + " (detached)" * run["detached"],
             "job": run["job_id"] or "",
-            "step": "/".join(str(step) for step in (run["step"] or 0, run["final_step"]) if step is not None),
+            **training_cells(run),
             "uploaded": run["last_upload"]["checkpoint"] if run["last_upload"] else "unknown" * ("store_error" in run),
             **_cells(run["metrics"], names),
-            "why": run["detail"],
+            "why": run["detail"] or _left_diverged(run),
         }
         for run in runs
     ]
+
+
+def training_cells(run: Overview) -> dict[str, str]:
+    """The step is the last that was logged while the trainer runs, and else that of the newest checkpoint."""
+    training = run.get("training") or {}
+    is_live = run["state"] == "running" and training.get("step") is not None
+    steps = (training["step"], training["final_step"]) if is_live else (run["step"] or 0, run["final_step"])
+    loss, speed, left = (training.get(key) for key in ("loss", "steps_per_second", "seconds_left"))
+    return {
+        "step": "/".join(str(step) for step in steps if step is not None),
+        "loss": "" if loss is None else show(float(loss)),
+        "steps a second": f"{speed:.3g}" if speed else "",
+        "time left": "" if left is None else span(left),
+    }
+
+
+def training_warnings(run: Overview) -> list[str]:
+    """Its last divergence and slowdown, and what keeps its loss from being read."""
+    training = run.get("training") or {}
+    last = [one["text"] for key in ("divergences", "slowdowns") for one in training.get(key, [])[-1:]]
+    return [*last, f"The loss is not watched: {training['problem']}"] if training.get("problem") else last
 
 
 def checkpoints_table(runs: Sequence[Overview]) -> Table:
@@ -186,6 +207,11 @@ def span(seconds: float) -> str:
     if hours >= 24:
         return f"{hours // 24} d {hours % 24} h"
     return f"{hours} h {minutes % 60} min" if hours else f"{minutes} min {int(seconds % 60)} s".removeprefix("0 min ")
+
+
+def _left_diverged(run: Overview) -> str:
+    last = (run.get("training") or {}).get("divergences", [])[-1:]
+    return next((f"diverged: at step {one['first_bad']}" for one in last if one["action"] == "notify"), "")
 
 
 def _run_column(run: Overview, runs: Sequence[Overview]) -> dict[str, str]:

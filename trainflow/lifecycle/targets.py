@@ -95,9 +95,9 @@ def _own(run: Run, open_store: Callable[[], RunStore], step: int | None) -> list
     local = {one.name: one for one in _local(run)}
     targets = [Target(CheckpointId(one.name, one.step), one) for one in local.values()]
     if all(one.step != step for one in local.values()):
-        store = open_store()
+        store, set_aside = open_store(), run.scanner().aside.set_aside()
         published = store.published()
-        manifests = store.manifests(exports=False, among=published.keys() - set(map(escape, local)))
+        manifests = store.manifests(exports=False, among=published.keys() - set(map(escape, {*local, *set_aside})))
         targets += [_stored(store, manifest, published) for manifest in manifests]
     return sorted(targets, key=lambda target: (target.id.step, target.id.name), reverse=True)
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainflow import disk
+from trainflow.curves.standing import Standing, read_standing
 from trainflow.errors import InputError, TrainflowError
 from trainflow.jobs.attempts import FAILURES, backoff, fruitless_failures
 from trainflow.jobs.control import enforce_wishes
@@ -31,7 +32,7 @@ SILENT_SECONDS = 600
 _LAUNCH_FAILED = "launch failed requeued held"
 _RELEASE_SECONDS = 60
 _MOST_LINES = 20
-_STAGE_SECONDS = 2
+_STAGE_SECONDS = _CURVE_SECONDS = 2
 
 
 class TrainingJob:
@@ -47,6 +48,10 @@ class TrainingJob:
         """It is waiting, and Slurm now has room for it, or what it begins with is there."""
         self.delay = ""
         """What someone is to be told of the flow's runs that Slurm holds up. One run tells of them all."""
+        self.standing = Standing()
+        """Of its curve, a moment ago."""
+        self._next_look_at_curve = 0.0
+        self._look_at_curve()
         self._stuck_since: float | None = None
         self._said = ""
         self._compared = 0
@@ -94,8 +99,16 @@ class TrainingJob:
         is_stuck = status.phase is Phase.UNKNOWN or _failed_to_launch(status)
         self._stuck_since = (self._stuck_since or time.monotonic()) if is_stuck else None
         self.full_disk = status.detail if disk.is_full(status.error) else self.full_disk
+        has_changed = (status.phase, status.attempts[-1:]) != (self.status.phase, self.status.attempts[-1:])
         # Records that cannot be read just now say nothing against what they said before.
         self.status = status if status.attempts or not status.error else replace(status, attempts=self.status.attempts)
+        if has_changed or (status.phase is Phase.RUNNING and time.monotonic() >= self._next_look_at_curve):
+            self._look_at_curve()
+
+    def _look_at_curve(self) -> None:
+        self._next_look_at_curve = time.monotonic() + _CURVE_SECONDS
+        with suppress(OSError, TrainflowError):
+            self.standing = read_standing(self.run.jobs) if self.status.attempts else self.standing
 
     def release_failed_launch(self) -> None:
         """Once for each attempt. If it is the job that fails each node's prolog, more would drain the cluster."""

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from trainflow.checkpoints.going_back import take_back
 from trainflow.config.markers import require_filled
+from trainflow.config.metrics import Metrics
 from trainflow.config.recovery import Recovery
 from trainflow.config.resources import Resources
 from trainflow.jobs.attempts import NEEDS_A_PERSON, Attempt, Outcome, fruitless_failures
@@ -70,9 +71,12 @@ def training_work(run: Run, code: Path, attempts: Sequence[Attempt] = (), counts
 
 
 def guarding(run: Run) -> Guarding:
-    metrics = run.experiment.metrics
-    source = CurveSource(metrics.pattern, metrics.tensorboard, metrics.jsonl, metrics.loss, metrics.step)
-    return Guarding(source, metrics.spike or None, metrics.patience, run.experiment.recovery.on_divergence)
+    metrics, on_divergence = run.experiment.metrics, run.experiment.recovery.on_divergence
+    return Guarding(curve_source(metrics), metrics.spike or None, metrics.patience, on_divergence)
+
+
+def curve_source(metrics: Metrics) -> CurveSource:
+    return CurveSource(metrics.pattern, metrics.tensorboard, metrics.jsonl, metrics.loss, metrics.step)
 
 
 def require_training_secrets(run: Run) -> None:
@@ -87,6 +91,12 @@ def remedy(run: Run, status: Status, steps: Sequence[int]) -> str:
         return f"Resume it with: {launch}"
     if status.attempts and status.attempts[-1].outcome in NEEDS_A_PERSON:
         return "Once its experiment file is put right, launch that again with --retry, or with --accept-changes."
+    if status.attempts and (divergence := status.attempts[-1].divergence):
+        good = f"{divergence.checkpoint.name}, from before it" if divergence.checkpoint else "what is left"
+        return (
+            f"The later checkpoints are set aside. To go on from {good}: {launch} --retry\n"
+            "To change its settings too, launch its experiment file with --accept-changes."
+        )
     failures = fruitless_failures(status.series) if status.phase is Phase.FAILED else []
     resumed = {one.resume_step if one.outcome is Outcome.CRASHED else None for one in failures}
     if len(resumed) == 1 and (step := resumed.pop()) is not None and (earlier := [one for one in steps if one < step]):

@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -10,16 +11,15 @@ from typing import Self
 from trainflow import disk
 from trainflow.checkpoints import Scanner
 from trainflow.config.experiment import Experiment
+from trainflow.curves.traces import SAVES, STEPS
 from trainflow.errors import InputError
 from trainflow.jobs.folder import JobFolder
 from trainflow.runs.run import RECORD, SUCCESSOR, Identity, stored_experiment
 from trainflow.store.backend import Credentials
+from trainflow.store.errors import NotFound
 from trainflow.store.manifest import Manifest
 from trainflow.store.owner import Owner
 from trainflow.store.run_store import OWNER, SYNCED, RunStore
-from trainflow.curves.traces import SAVES, STEPS
-from contextlib import suppress
-from trainflow.store.errors import NotFound
 from trainflow.stored.files import fetch
 from trainflow.stored.first_release import forgotten_owner, pieced_summary, pieced_together
 from trainflow.stored.records import Records, read_records

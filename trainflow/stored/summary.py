@@ -76,7 +76,7 @@ class StoredSummary:
         for score in own:
             values = {name: value for name in names if (value := score.metric(name)) is not None}
             metrics.setdefault(score.checkpoint.name, {}).update(strict(values))
-        found = best_of([score for score in own if score.checkpoint.name not in self.set_aside], best)
+        found = best_of(own, best, self.set_aside)
         return replace(self, metrics=metrics, best=found.name if found else None)
 
 
