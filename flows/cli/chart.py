@@ -25,10 +25,10 @@ def chart(curve: Sequence[Sequence[Any]], width: int, plain: bool = False) -> li
     columns = max(10, width - margin - 3)
 
     def x_of(step: int) -> int:
-        return round((step - first) / (last - first) * (2 * columns - 1))
+        return int(0.5 + (step - first) / (last - first) * (2 * columns - 1))
 
     def y_of(loss: float) -> int:
-        return round((high - min(loss, high)) / ((high - low) or 1) * (4 * _ROWS - 1))
+        return int(0.5 + (high - min(loss, high)) / ((high - low) or 1) * (4 * _ROWS - 1))
 
     cells = [[0] * columns for _ in range(_ROWS)]
     dots = [None if loss is None else (x_of(step), y_of(loss)) for step, loss in curve]

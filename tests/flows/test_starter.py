@@ -68,6 +68,44 @@ def test_on_two_nodes_into_minio_a_preemption_and_a_time_limit_change_no_weight(
     assert weights == expected
 
 
+POISON = """
+import math, os, torch, train
+
+clip, batches = torch.nn.utils.clip_grad_norm_, train.batches
+torch.nn.utils.clip_grad_norm_ = lambda parameters, most, **_: clip(parameters, most)  # It trains on, as most do.
+losses, step = train.next_byte_loss, 0
+
+def counted(*arguments, **options):
+    global step
+    for step, batch in batches(*arguments, **options):
+        yield step, batch
+
+train.batches, train.next_byte_loss = counted, lambda *given: losses(*given) * (math.nan if step == 100 else 1)
+train.main()
+os._exit(0)
+"""
+
+
+def test_batch_that_gives_nan_is_rolled_back_and_skipped_with_no_flow_alive(project, trainflow_cli):
+    project.config = starter.create(project.folder / "starter")
+    (project.config.parent / "poisoned.py").write_text(POISON)
+    project.jobs = JobFolder(project.config.parent / "runs" / "starter")
+    changes = [f"--set={change}" for change in [*SMALL, 'trainer.command=["{python}", poisoned.py]']]
+    flow = project.start(*changes)
+    wait_for(lambda: project.jobs.last("attempt"), "the job", 400)
+    flow.kill()
+    wait_for(lambda: project.status().phase.is_over, "its end", 400)
+    assert project.outcomes() == ["diverged", "finished"] and project.jobs.attempt(2).resume_step == 64
+    assert "skipped the batch of step 100" in project.jobs.rank_log(2, 0).read_text()
+
+    done = trainflow_cli("pretrain", project.config, *changes)
+    assert done.returncode == 0 and "step 192/192, loss" in done.stdout and "rolled back to step-64" in done.stdout
+    [run] = json.loads(trainflow_cli("status", project.jobs.path, "--json").stdout)["runs"]
+    published = [row for row in run["checkpoints"] if row["uploaded"] == "yes"]
+    assert [row["step"] for row in published] == [64, 128, 192] and published[1]["name"] == "step-128~2"
+    assert all(row["metrics"]["perplexity/perplexity"] < 256 for row in published)
+
+
 def test_wheel_runs_the_demo_and_holds_its_deployments_away_from_the_checkout(tmp_path):
     """It borrows this environment's other packages, so it needs no index."""
     subprocess.run(

@@ -50,7 +50,8 @@ def tell_divergence(run: Run, divergence: Divergence) -> str:
     if not good:
         return f"{seen} It was not stopped, and no checkpoint from before that is known."
     go_back = f"trainflow pretrain {shlex.quote(str(run.folder))} --from {good.step}"
-    return f"{seen} It was not stopped. {good.name} is from before that, and is kept. To go back, stop it and run: {go_back}"
+    kept = f"{good.name} is from before that, and is kept"
+    return f"{seen} It was not stopped. {kept}. To go back there, once it has no job: {go_back}"
 
 
 def tell_slowdown(slowdown: Slowdown, attempts: Sequence[Attempt]) -> str:

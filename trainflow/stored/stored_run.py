@@ -25,8 +25,6 @@ from trainflow.stored.first_release import forgotten_owner, pieced_summary, piec
 from trainflow.stored.records import Records, read_records
 from trainflow.stored.summary import StoredSummary, read_summary
 
-_OF_THE_CURVE = re.compile(rf"logs/attempt-\d+/({STEPS}|{SAVES})")
-
 
 class StoredRun:
     """Each part is read when it is first asked for."""
@@ -136,10 +134,9 @@ class StoredRun:
 
     def lay_out_curve(self, folder: Path) -> None:
         """Fetch each attempt's steps and saves, which came with its logs."""
-        for entry in self.store.backend.entries("logs"):
-            if _OF_THE_CURVE.fullmatch(entry.key):
-                with suppress(NotFound):
-                    fetch(self.store, entry.key, folder / entry.key)
+        for key in (f"logs/attempt-{number}/{name}" for number in self.logged_attempts for name in (STEPS, SAVES)):
+            with suppress(NotFound):
+                fetch(self.store, key, folder / key)
 
     def set_aside_in(self, scanner: Scanner) -> None:
         for record in self.require_records().set_aside:
