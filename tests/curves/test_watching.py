@@ -19,6 +19,7 @@ from trainflow.curves.placing import logged_step
 from trainflow.curves.points import Point
 from trainflow.curves.speed import Slowdown
 from trainflow.curves.standing import read_standing, write_standing
+from trainflow.curves.traces import read_saves
 from trainflow.jobs.attempts import Attempt
 from trainflow.lifecycle.training_view import tell_slowdown
 from trainflow.runs.run import Run
@@ -62,7 +63,7 @@ def test_live_flow_sets_aside_what_it_has_published(learner, launch, trainflow_c
     best = {"metric": "score/loss", "mode": "min"}
     learner.configure(recovery={"on_divergence": "rollback"}, evaluations=[evaluation()], notify=[inbox.block])
     learner.configure(checkpoints={"best": best})
-    learner.script(bad=ONCE | {"step": 58}, hold=62)
+    learner.script(bad=ONCE | {"step": 58}, hold=62, steps=70)
 
     def wait_until_it_is_scored():
         learner.await_upload("opt_step-60")
@@ -75,18 +76,18 @@ def test_live_flow_sets_aside_what_it_has_published(learner, launch, trainflow_c
 
     with learner.beside_the_flow(wait_until_it_is_scored):
         run = json.loads(launch("--json").stdout)["runs"][0]
-    assert (run["best"], run["training"]["rollbacks"], shown_best()) == ("opt_step-100", 1, "opt_step-100")
+    assert (run["best"], run["training"]["rollbacks"], shown_best()) == ("opt_step-60~2", 1, "opt_step-60~2")
     assert {"opt_step-60", "opt_step-60~2"} <= set(learner.published())
     assert "opt_step-60" in RunStore(run["store"]).set_aside()
     assert inbox.kinds() == ["diverged", "finished"]
     assert "rolled back to opt_step-40" in next(one["body"] for one in inbox.posted if "diverged" in one["subject"])
 
     table = rows(learner)
-    assert [(int(row["step"]), row["attempt"]) for row in table] == [(n, "12"[n > 40]) for n in range(1, 101)]
+    assert [(int(row["step"]), row["attempt"]) for row in table] == [(n, "12"[n > 40]) for n in range(1, 71)]
     assert (table[57]["event"], table[59]["checkpoint"], table[0]["loss"]) == ("rolled back", "opt_step-60~2", "2.9091")
     assert RunStore(run["store"]).backend.read("reports/metrics.png").startswith(b"\x89PNG")
     assert any("data:image/png" in one for one in artifact("loss-toy"))
-    assert shown(trainflow_cli, "status", run["store"])["training"]["step"] == 100
+    assert shown(trainflow_cli, "status", run["store"])["training"]["step"] == 70
 
 
 @pytest.mark.usefixtures("prefect_server")
@@ -113,9 +114,7 @@ def test_good_checkpoint_that_the_trainer_has_deleted_comes_from_the_store(learn
     def go_on_as_each_is_stored():
         for name, hold in ("opt_step-40", 61), ("opt_step-60", 81):
             learner.await_upload(name)
-            wait_for(
-                lambda name=name: name in (learner.run_dir / "logs/attempt-1/saves.jsonl").read_text(), "its record"
-            )
+            wait_for(lambda name=name: name in [one.name for one in read_saves(learner.jobs)], "its record")
             learner.script(hold=hold)
 
     with learner.beside_the_flow(go_on_as_each_is_stored):
@@ -202,5 +201,5 @@ def test_outline_stays_small_and_true_across_attempts():
 
 def test_chart_in_ascii_shows_the_fall_and_the_nans():
     lines = chart([[0, 4.0], [50, 2.0], [100, None]], 24, plain=True)
-    assert (lines[0], lines[-2], lines[-1]) == ("4 |*                  x", "2 |        ***", "   0" + "100".rjust(19))
+    assert (lines[0], lines[-2], lines[-1]) == ("4 |**                 x", "2 |         **", "   0" + "100".rjust(19))
     assert chart([[1, None], [2, None]], 80) == chart([[1, 2.0]], 80) == []

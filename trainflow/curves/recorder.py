@@ -101,7 +101,7 @@ class Recorder:
             self._on_alarm(alarm)
         if self._has_begun:
             self._scan(at_once=True, ended=True)
-        self._write(is_last=True)
+        self._write()
 
     def _take(self, points: Sequence[Point]) -> None:
         if self._has_begun:
@@ -172,10 +172,10 @@ class Recorder:
         with suppress(OSError, TransientError):  # The next one sees them.
             self._saves.scan(at_once=at_once, ended=ended)
 
-    def _write(self, is_last: bool = False) -> None:
+    def _write(self) -> None:
         self._next_write = time.monotonic() + _WRITE_SECONDS
         if self._recent:
-            for save in self._saves.settle(self._recent, is_last=is_last):
+            for save in self._saves.news(self._recent):
                 self._saves_file.add(traces.save_line(save))
             self._update_standing()
         self._standing = replace(self._standing, problem=self._reader.problem)

@@ -37,15 +37,18 @@ class SeenSaves:
 
     def in_use(self, points: Sequence[Point]) -> list[Save]:
         """Those that are not set aside."""
-        saves = [*self._placed.values(), *(_placed(save, points) for save in self._new.values())]
-        return [save for save in saves if save.name not in self._scanner.set_aside]
+        saves = self._placed | {name: _placed(save, points) for name, save in self._new.items()}
+        return [save for save in saves.values() if save.name not in self._scanner.set_aside]
 
-    def settle(self, points: Sequence[Point], *, is_last: bool) -> list[Save]:
-        """Those whose place has become certain."""
-        found = [_placed(one, points) for one in self._new.values() if is_last or points[-1].time >= one.time + SLACK]
-        for save in found:
-            self._placed[save.name] = save
-            del self._new[save.name]
+    def news(self, points: Sequence[Point]) -> list[Save]:
+        """Those to be recorded: each at first sight, and once more if its place then turns out to be another."""
+        found = []
+        for save in [_placed(one, points) for one in self._new.values()]:
+            if save != self._placed.get(save.name):
+                found.append(save)
+                self._placed[save.name] = save
+            if points[-1].time >= save.time + SLACK:
+                del self._new[save.name]
         return found
 
 

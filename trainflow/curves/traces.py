@@ -1,7 +1,7 @@
 """Each attempt's part of the curve, as its job has recorded it.
 
 logs/attempt-N/steps.jsonl   a header, and then a list of points on each line, as `[step, time, loss, others]`
-logs/attempt-N/saves.jsonl   a line for each checkpoint that no earlier attempt has recorded
+logs/attempt-N/saves.jsonl   a line for each checkpoint that no earlier attempt has recorded; of two, the last counts
 
 Both are only appended to, so a kill costs at most their last line.
 """
