@@ -22,7 +22,7 @@ def report(
     Parameters
     ----------
     save_time
-        How long a save holds training up, such as 90s. The default is estimated from the newest checkpoint's files.
+        How long a save holds training up, such as 90s. The default is measured, or estimated from file times.
     """
     from flows import server
     from trainflow.config.fields import parse_duration

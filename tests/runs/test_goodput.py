@@ -28,6 +28,7 @@ def goodput(attempts, phase=Phase.FINISHED, now=5000):
 def test_every_second_has_one_use():
     found = goodput(ATTEMPTS)
     assert {str(use): found.seconds(use) for use in Use} == {
+        **dict.fromkeys(["saving", "slow", "rolled back", "ending"], 0),
         "queued": 100 + 90 + 100 + 100,
         "starting": 60 + 50 + 40 + 50,
         "productive": 740 + 350 + 450,

@@ -12,7 +12,7 @@ from trainflow.jobs.watch import Phase, Status, as_recorded
 from trainflow.lifecycle.folder import CheckpointFolder
 from trainflow.lifecycle.inventory import Inventory
 from trainflow.lifecycle.overview import overview
-from trainflow.runs.goodput import Goodput, split
+from trainflow.runs.goodput import Goodput, account_for
 from trainflow.runs.run import Run
 from trainflow.store.manifest import export_name
 from trainflow.stored.closing import fill_gaps, saves_of
@@ -54,13 +54,13 @@ def stored_overview(stored: StoredRun) -> tuple[dict[str, Any], list[Score]]:
 
 def stored_goodput(stored: StoredRun, save_seconds: float | None) -> Goodput:
     """Until its owner last wrote."""
-    with _laid_out(stored) as (run, status):
-        submissions = {number: run.jobs.submission(number) for number in range(1, status.submissions + 1)}
-    attempts = [replace(one, saved=saves_of(one, stored)) if one.ended is None else one for one in status.attempts]
-    if not save_seconds and stored.checkpoints:
+    by_files = None
+    if stored.checkpoints:
         times = [file.mtime_ns / 1e9 for file in stored.checkpoints[-1].files.values()]
-        save_seconds = (max(times) - min(times)) or None
-    return Goodput(list(split(attempts, submissions, status, stored.summary.time or 0)), attempts, save_seconds)
+        by_files = (max(times) - min(times)) or None
+    with _laid_out(stored) as (run, status):
+        attempts = [replace(one, saved=saves_of(one, stored)) if one.ended is None else one for one in status.attempts]
+        return account_for(run, status, attempts, stored.summary.time or 0, save_seconds, by_files)
 
 
 @contextmanager
