@@ -14,7 +14,7 @@ from trainflow.jobs.attempts import FAILURES, Attempt, Outcome
 from trainflow.runs.goodput.totals import Goodput, Remedy
 from trainflow.runs.goodput.uses import Use
 
-_SHOWN = 3
+_SHOWN, _LEAST_SHARE = 3, 0.001
 _LEAST_PATIENCE = 10
 _WORTH_CHANGING = 1.25
 """A figure is advised only if it is at least this factor from the one in use."""
@@ -51,11 +51,10 @@ class _End(Enum):
 
 
 def largest_losses(goodput: Goodput, in_use: InUse) -> list[Remedy]:
-    """Largest first."""
-    remedies = []
-    for use in sorted(filter(goodput.seconds, _ADVISERS), key=goodput.seconds, reverse=True)[:_SHOWN]:
-        remedies.append(Remedy(use, goodput.seconds(use), *_ADVISERS[use](goodput, in_use)))
-    return remedies
+    """Largest first. One that would show as no share of the wall time is left out."""
+    uses = [use for use in _ADVISERS if goodput.seconds(use) > _LEAST_SHARE * goodput.wall]
+    largest = sorted(uses, key=goodput.seconds, reverse=True)[:_SHOWN]
+    return [Remedy(use, goodput.seconds(use), *_ADVISERS[use](goodput, in_use)) for use in largest]
 
 
 def _queued(goodput: Goodput, in_use: InUse) -> _Advice:
