@@ -1,9 +1,11 @@
 """Llama 3's faults against the starter on Slurm, MinIO and a worker: `python -m benchmarks.drill [FAULTS] [SEED]`.
 
 Ctrl-C stops it, and the same command goes on from there. DRILL_DIR says where its files are kept until it has passed.
+DRILL_UNTIMED=1 is for a machine that stalls: the report's times are then shown beside the drill's, and not judged.
 """
 
 import json
+import math
 import os
 import random
 import shutil
@@ -20,6 +22,7 @@ from pathlib import Path
 from benchmarks import productive
 from benchmarks.drill_plan import LLAMA_3, ON_A_NODE, PLANNED, STEPS_A_SAVE, plan
 from benchmarks.drill_site import CAUSES, PATIENCE, Site, live_flow
+from benchmarks.drill_times import PARTS, print_comparison, recorded_times
 from flows import cli
 from tests.support import services
 from tests.support.waiting import wait_for
@@ -123,9 +126,10 @@ class Drill:
             site.settle("slurmctld", "node")
         if event.beside:
             site.deal(event.beside)
+        if not event.in_save:  # So that a step ends the wait, and the next is under way.
+            self.order(event, step=ranks[0]["step"] + 2)
+            self.await_ranks(lambda rank: rank["step"] > ranks[0]["step"], f"the step after {event.step}")
         site.recovered, began = threading.Event(), time.time()
-        if not event.in_save:
-            self.order(event, step=event.step + 1)  # So that a step is under way.
         for fault, rank in zip(event.faults, ranks, strict=False):
             site.deal(fault, rank)
         if event.in_save:
@@ -189,6 +193,20 @@ class Drill:
         assert not (wrong := [found for found in self.dealt() if found["named"] is False]), wrong
         return len(checkpoints)
 
+    def check_report(self):
+        """Returns the parts of the report that differ too much from the trainer's own record."""
+        assert cli.main(["report", str(self.run_dir)]) == 0
+        report, attempts = json.loads((self.run_dir / "reports/goodput.json").read_text()), self.jobs.attempts()
+        parts, wall = report["parts"], attempts[-1].ended - self.jobs.submission(1).created
+        assert math.isclose(sum(part["seconds"] for part in parts.values()), wall, abs_tol=1e-3), (parts, wall)
+        assert parts["productive"]["steps"] == Run.open(self.run_dir).final_step, parts
+        assert not any(part["seconds"] for name, part in parts.items() if name not in {*PARTS, "queued", "no job"})
+        missed = print_comparison(recorded_times(self.control, attempts, HANG_TIMEOUT), report)
+        print(
+            f"With the time in the queue and without a job, the report's parts add up to the {wall:.2f} s of wall time."
+        )
+        return missed
+
 
 def print_times(events, dealt):
     """Returns the mean seconds to the next start, for each kind of fault that came alone and cost no requeue."""
@@ -220,7 +238,7 @@ def main(count=55, seed=0):
         drill = Drill(folder, events, stack)
         drill.run()
         checkpoints = drill.check()
-        cli.main(["report", str(drill.run_dir)])
+        missed = drill.check_report()
         measured = print_times(events, dealt := drill.dealt())
         if missing := [kind for kind in LLAMA_3 if kind not in measured]:
             print(f"\nThe productive share needs a recovery in place from each fault. None of: {', '.join(missing)}.")
@@ -235,6 +253,8 @@ def main(count=55, seed=0):
         print(f"{drill.jobs.last('attempt')} attempts, {drill.jobs.last('submission')} submissions.", end=" ")
         print(f"The culprit was named each of {sum(bool(one['named']) for one in dealt)} times that there was one.")
         print(f"Equal weights, never two trainers. All {checkpoints} checkpoints and their exports pass a deep verify.")
+    if missed and not os.environ.get("DRILL_UNTIMED"):
+        sys.exit(f"The report differs too much from the drill's own record in: {', '.join(missed)}.")
     if not os.environ.get("KEEP_DRILL"):
         shutil.rmtree(folder)
 

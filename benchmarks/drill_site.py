@@ -125,6 +125,7 @@ class Site:
     def frozen_rank(self, rank):
         with suppress(ProcessLookupError):  # The other fault of a pair was quicker.
             os.kill(rank["pid"], signal.SIGSTOP)
+            (self.control / f"frozen-{rank['attempt']}").write_text(str(time.time()))
 
     def node_down(self, rank):
         def maintain(recovered):
