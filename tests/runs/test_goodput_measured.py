@@ -3,6 +3,7 @@ import math
 import random
 import time
 from array import array
+from dataclasses import replace
 
 import pytest
 
@@ -64,6 +65,12 @@ def test_step_that_is_logged_after_its_save():
     run = MadeUpRun().start().train(20).save()
     run.traces[-1].times[-1] = run.clock
     assert parts(run.train(20).end()) == {"starting": 30, "productive": 40, "saving": 5}
+
+
+def test_saves_that_count_epochs_are_placed_at_the_next_logged_step():
+    run = MadeUpRun(log_every=20).start().train(230, save_every=115).end()
+    run.saves = [replace(save, logged_step=step) for save, step in zip(run.saves, (120, 221), strict=True)]
+    assert parts(run) == {"starting": 30, "productive": 230, "saving": 10}
 
 
 def test_rollback_into_an_earlier_attempts_work():

@@ -70,6 +70,29 @@ def test_commands_say_of_the_url_what_they_said_of_the_folder(sites, minio, tmp_
     assert "(best)" in names and "prefect" not in names
 
 
+def test_report_of_the_url_is_measured_from_the_stored_curve(sites):
+    (sites.a.folder / "logging_trainer.py").write_text(
+        "import sys, time, toy_trainer as toy\n"
+        "for step in range(int(toy.env['resume_from'].rpartition('-')[2] or 0) + 1, 21):\n"
+        "    time.sleep(0.1)\n"
+        "    print(f'step {step}/20  loss 2.5', flush=True)\n"
+        "    if step % 10 == 0:\n"
+        "        toy.save(step, seconds=0.2)\n"
+        "    if (step, toy.attempt) == (13, 1):\n"
+        "        sys.exit(3)\n"
+    )
+    sites.configure(trainer={"command": ["{python}", "-S", "logging_trainer.py"]})
+    sites.run("pretrain", sites.a.config)
+    here = json.loads(sites.run("report", sites.a.config, "--json").stdout)
+    shutil.rmtree(sites.a.folder)
+
+    there = json.loads(sites.run("report", sites.url, "--json").stdout)
+
+    assert [here["parts"][part]["steps"] for part in ("productive", "lost")] == [20, 3]
+    assert here["measured_attempts"] == [1, 2] and len(here["largest_losses"]) == 3
+    assert there | {"picture": None} == here | {"picture": None}
+
+
 def test_what_is_not_there_is_said(sites, tmp_path):
     sites.run("pretrain", sites.a.config)
     assert "checkpoints.best" in sites.run("restore", sites.url / "best", tmp_path / "x", status=2).stderr

@@ -59,6 +59,7 @@ def stored_goodput(stored: StoredRun, save_seconds: float | None) -> Goodput:
         times = [file.mtime_ns / 1e9 for file in stored.checkpoints[-1].files.values()]
         by_files = (max(times) - min(times)) or None
     with _laid_out(stored) as (run, status):
+        stored.lay_out_curve(run.folder)
         attempts = [replace(one, saved=saves_of(one, stored)) if one.ended is None else one for one in status.attempts]
         return account_for(run, status, attempts, stored.summary.time or 0, save_seconds, by_files)
 

@@ -59,8 +59,8 @@ def _until_complete(intervals: Intervals, paces: Floats) -> Floats:
     places = intervals.save_places[is_inside]
     steps = np.array([save.logged_step for save in intervals.saves], np.int64)[is_inside]
     times = np.array([save.time for save in intervals.saves], np.float64)[is_inside]
-    # Some trainers save under a step's number before they train it.
-    trained = (steps - intervals.steps[places]).clip(0, intervals.counts[places] - 1)
+    # One that does not count steps is placed at the next logged one, and may have begun anywhere before it.
+    trained = np.where(steps < intervals.steps[places + 1], np.maximum(steps - intervals.steps[places], 0), 0)
     longest = np.zeros(len(intervals))
     np.maximum.at(longest, places, times - intervals.times[places] - trained * paces[places])
     return longest

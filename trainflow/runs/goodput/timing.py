@@ -84,7 +84,9 @@ def _after_last_point(
     if saves := [save for save in intervals.saves if save.time > clock]:
         saved_to, complete = max(step, *(save.logged_step for save in saves)), min(saves[-1].time, end)
         held = max(complete - clock - (saved_to - step) * usual.step_seconds, 0)
-        if attempt.outcome in _WAITS_FOR_ITS_SAVE and len(saves) <= _LAST_SAVES:
+        # One that does not count steps is placed just after the last logged one, whatever was trained since.
+        is_placed = saves[-1].step == saved_to or saved_to != step + 1 or usual.logged_every == 1
+        if attempt.outcome in _WAITS_FOR_ITS_SAVE and len(saves) <= _LAST_SAVES and is_placed:
             trained_to = saved_to
         else:  # Training may have gone on meanwhile.
             held = min(held, len(saves) * _usual_save(intervals, excess))
