@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -10,22 +11,19 @@ from typing import Self
 from trainflow import disk
 from trainflow.checkpoints import Scanner
 from trainflow.config.experiment import Experiment
+from trainflow.curves.traces import SAVES, STEPS
 from trainflow.errors import InputError
 from trainflow.jobs.folder import JobFolder
 from trainflow.runs.run import RECORD, SUCCESSOR, Identity, stored_experiment
 from trainflow.store.backend import Credentials
+from trainflow.store.errors import NotFound
 from trainflow.store.manifest import Manifest
 from trainflow.store.owner import Owner
 from trainflow.store.run_store import OWNER, SYNCED, RunStore
-from trainflow.curves.traces import SAVES, STEPS
-from contextlib import suppress
-from trainflow.store.errors import NotFound
 from trainflow.stored.files import fetch
 from trainflow.stored.first_release import forgotten_owner, pieced_summary, pieced_together
 from trainflow.stored.records import Records, read_records
 from trainflow.stored.summary import StoredSummary, read_summary
-
-_OF_THE_CURVE = re.compile(rf"logs/attempt-\d+/({STEPS}|{SAVES})")
 
 
 class StoredRun:
@@ -136,10 +134,9 @@ class StoredRun:
 
     def lay_out_curve(self, folder: Path) -> None:
         """Fetch each attempt's steps and saves, which came with its logs."""
-        for entry in self.store.backend.entries("logs"):
-            if _OF_THE_CURVE.fullmatch(entry.key):
-                with suppress(NotFound):
-                    fetch(self.store, entry.key, folder / entry.key)
+        for key in (f"logs/attempt-{number}/{name}" for number in self.logged_attempts for name in (STEPS, SAVES)):
+            with suppress(NotFound):
+                fetch(self.store, key, folder / key)
 
     def set_aside_in(self, scanner: Scanner) -> None:
         for record in self.require_records().set_aside:
