@@ -12,6 +12,7 @@ from trainflow.runs.goodput import Use
 from trainflow.runs.goodput.advice import InUse, largest_losses
 
 BAD_NODE = {"outcome": Outcome.LOST, "bad_nodes": {"a": "down"}}
+FIRST_NODE = BAD_NODE | {"detail": "the job's first node was lost"}
 CRASH, WARNED = {"outcome": Outcome.CRASHED}, {"outcome": Outcome.INTERRUPTED}
 NAN = {"outcome": Outcome.DIVERGED, "divergence": Divergence(1, "NaN", 210, 211, 1000)}
 
@@ -44,6 +45,7 @@ def recovery(**settings):
     [
         (twice(BAD_NODE, queued=900), InUse(), Use.QUEUED, "recovery.spare_nodes", "spare_nodes: 1"),
         (twice(BAD_NODE, queued=900), recovery(spare_nodes=2), Use.QUEUED, "recovery.spare_nodes", "spare_nodes: 4"),
+        (twice(FIRST_NODE, queued=900), recovery(spare_nodes=2), Use.QUEUED, "resources.partition", "less busy"),
         (twice(CRASH, queued=900), recovery(in_place=False), Use.QUEUED, "recovery.in_place", "true"),
         (twice(WARNED, queued=900), InUse(time_limit=1200), Use.QUEUED, "resources.time", "from 20m"),
         (twice(WARNED, queued=900), InUse(time_limit=86400), Use.QUEUED, "resources.qos", "preempted"),

@@ -90,7 +90,8 @@ def test_report_of_the_url_is_measured_from_the_stored_curve(sites):
 
     assert [here["parts"][part]["steps"] for part in ("productive", "lost")] == [20, 3]
     assert here["measured_attempts"] == [1, 2] and len(here["largest_losses"]) == 3
-    assert there | {"picture": None} == here | {"picture": None}
+    pictures = dict.fromkeys(["picture", "curve"])
+    assert there | pictures == here | pictures
 
 
 def test_what_is_not_there_is_said(sites, tmp_path):

@@ -63,7 +63,7 @@ def _queued(goodput: Goodput, in_use: InUse) -> _Advice:
     end, spares = _costliest_end(goodput, in_use, Use.QUEUED, earlier=1), in_use.recovery.spare_nodes
     if end in {_End.BAD_NODE, _End.FAILURE} and not in_use.recovery.in_place:
         return _Advice("recovery.in_place", "Set recovery.in_place: true, so that a failure keeps the nodes.")
-    if end is _End.BAD_NODE:
+    if end is _End.BAD_NODE and not _mostly_follows_a_first_node(goodput):
         text = f"Set recovery.spare_nodes: {2 * spares or 1}, so that a bad node costs no new wait for nodes."
         return _Advice("recovery.spare_nodes", text)
     if end is _End.TIME_LIMIT:
@@ -71,6 +71,13 @@ def _queued(goodput: Goodput, in_use: InUse) -> _Advice:
     if end is _End.PREEMPTION:
         return _Advice("resources.qos", "Choose a resources.qos or resources.partition that is preempted less.")
     return _Advice("resources.partition", "Try a less busy resources.partition, or a resources.qos that comes first.")
+
+
+def _mostly_follows_a_first_node(goodput: Goodput) -> bool:
+    """The loss of a job's first node costs a requeue, however many spares it has."""
+    queued = goodput.seconds_by_attempt(Use.QUEUED)
+    lost = [attempt for attempt in goodput.attempts if "first node" in attempt.detail]
+    return 2 * sum(queued.get(attempt.number + 1, 0) for attempt in lost) > goodput.seconds(Use.QUEUED)
 
 
 def _starting(goodput: Goodput, in_use: InUse) -> _Advice:
