@@ -199,12 +199,14 @@ class Drill:
         report, attempts = json.loads((self.run_dir / "reports/goodput.json").read_text()), self.jobs.attempts()
         parts, wall = report["parts"], attempts[-1].ended - self.jobs.submission(1).created
         assert math.isclose(sum(part["seconds"] for part in parts.values()), wall, abs_tol=1e-3), (parts, wall)
-        assert parts["productive"]["steps"] == Run.open(self.run_dir).final_step, parts
+        assert attempts[-1].number in report["measured_attempts"], report
         assert not any(part["seconds"] for name, part in parts.items() if name not in {*PARTS, "queued", "no job"})
         missed = print_comparison(recorded_times(self.control, attempts, HANG_TIMEOUT), report)
         print(
             f"With the time in the queue and without a job, the report's parts add up to the {wall:.2f} s of wall time."
         )
+        if parts["productive"]["steps"] != Run.open(self.run_dir).final_step:
+            missed.append("the count of productive steps")
         return missed
 
 
