@@ -46,7 +46,8 @@ def report(
     image, picture = write_timeline(found, goodput, scores), found.reports / "timeline.png"
     curve = write_curve(found)
     if json:
-        emit({"name": found.name, **goodput.to_json(), "picture": picture, "curve": curve and found.reports / PICTURE})
+        drawn = {"curve": found.reports / PICTURE} if curve else {}
+        emit({"name": found.name, **goodput.to_json(), "picture": picture, **drawn})
     else:
         print_table(goodput_table(goodput))
         out.print("\n".join(["", *findings(goodput), f"The timeline is in {picture}"]), soft_wrap=True)
