@@ -1,5 +1,6 @@
 """The rule for a lasting fall in speed."""
 
+import math
 from collections import deque
 from dataclasses import dataclass
 from statistics import median
@@ -44,8 +45,10 @@ class SpeedWatch:
 
     def add(self, step: int, time: float) -> Slowdown | None:
         """Each fall is told once. The speed that it has led to then counts as the usual one."""
+        if math.isnan(time):
+            return None
         self._latest = step, time
-        if self._marks and not time - self._marks[-1][1] >= _SHORTEST_LAP:
+        if self._marks and time - self._marks[-1][1] < _SHORTEST_LAP:
             return None
         self._marks.append(self._latest)
         if len(self._marks) == 1:
