@@ -1,6 +1,6 @@
 """How the rule for divergence does on seeded curves: `python -m benchmarks.divergence [--seed N] [LOG...]`.
 
-Each LOG is a healthy run's output, in a form that trainflow knows. The rule was tuned on seeds below 2,000.
+Each LOG is a healthy run's output, in a form that trainflow knows. The rule was tuned on seeds below 14,000.
 """
 
 import argparse
@@ -152,7 +152,7 @@ def measure_limits(seeds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=10_000, help="the first one")
+    parser.add_argument("--seed", type=int, default=20_000, help="the first one")
     parser.add_argument("logs", nargs="*", type=Path, metavar="LOG")
     arguments = parser.parse_args()
     seeds = range(arguments.seed, arguments.seed + HEALTHY)

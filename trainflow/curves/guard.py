@@ -152,10 +152,14 @@ class Guard:
         latest, quarter = list(self._latest), self._patience // 4
         if len(latest) < self._patience:
             return False
-        heights = [median(latest[index * quarter :][:quarter]) - self._level.usual for index in range(-4, 0)]
+        medians = [median(latest[index * quarter :][:quarter]) for index in range(-4, 0)]
+        heights = [one - self._level.usual for one in medians]
+        climbs = [after - before for before, after in pairwise([0, *heights])]
         least = _LEAST_CLIMB * self._level.margin
-        is_steady = all(before + least < after < _STEEPEST_CLIMB * before for before, after in pairwise(heights))
-        return is_steady and heights[0] > least
+        is_clear = medians[0] > self._level.good_limit and all(climb > least for climb in climbs)
+        has_jumped = any(after > _STEEPEST_CLIMB * before for before, after in pairwise(heights))
+        has_levelled_off = 3 * climbs[-1] < max(climbs)
+        return is_clear and not has_jumped and not has_levelled_off
 
     def _is_coming_back(self) -> bool:
         """Its first quarter is left out, since a loss that has blown up also falls a little at first."""
