@@ -205,8 +205,7 @@ class Drill:
         print(
             f"With the time in the queue and without a job, the report's parts add up to the {wall:.2f} s of wall time."
         )
-        if parts["productive"]["steps"] != Run.open(self.run_dir).final_step:
-            missed.append("the count of productive steps")
+        assert parts["productive"]["steps"] == Run.open(self.run_dir).final_step, parts
         return missed
 
 

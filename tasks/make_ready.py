@@ -61,8 +61,9 @@ def make_ready(launch: Launch, to_train: Collection[Path]) -> Work | None:
 def _has_its_start(launch: Launch) -> bool:
     """A run that has had checkpoints never starts from nothing."""
     run, status = launch.run, launch.status
-    if any(move.submissions == status.submissions for move in read_moves(run.folder)):
-        restore_start(run)  # Whatever is here from before may be older than what the store has.
+    has_moved = any(move.submissions == status.submissions for move in read_moves(run.folder))
+    if has_moved or _lacks_what_it_was_rolled_back_to(launch):
+        restore_start(run)  # Whatever is here may be older than what the store has.
     had_any = launch.has_uploads or run.identity.origin or run.jobs.has_saved()
     if not had_any or run.scanner().complete(ended=True) or restore_start(run) or not run.jobs.has_saved():
         return True
@@ -74,6 +75,11 @@ def _has_its_start(launch: Launch) -> bool:
         raise InputError(f"{run.name}: {gone}.")
     refuse(status, gone)
     return False
+
+
+def _lacks_what_it_was_rolled_back_to(launch: Launch) -> bool:
+    good = next((one.divergence.checkpoint for one in reversed(launch.status.attempts) if one.divergence), None)
+    return good is not None and all(one.step < good.step for one in launch.run.scanner().complete(ended=True))
 
 
 def _apply_changes(launch: Launch) -> None:

@@ -112,7 +112,8 @@ def _from_last_attempt(run: Run) -> _Taken | None:
     taken = _take(open_reader(source, logs, resume_step=last.resume_step))
     if not taken.count:
         taken.note = _why_none(source, f"the logs of attempt {attempt}")
-        taken.problem = taken.problem or (taken.note if source.pattern else "")
+        is_needed = source.pattern or run.experiment.recovery.on_divergence != "notify"
+        taken.problem = taken.problem or (taken.note if is_needed else "")
     return taken
 
 

@@ -148,6 +148,11 @@ def test_megatron_tells_a_skipped_iteration_from_nan(taken, line, expected):
     assert losses(taken(megatron(1) + line)[0]) == [(1, 7.25), *expected]
 
 
+def test_megatron_that_skips_every_iteration_has_no_loss_left(taken):
+    text = megatron(1) + "".join(megatron(step, "", skipped=1) for step in range(2, 34))
+    assert losses(taken(text)[0]) == [(1, 7.25), (32, "nan"), (33, "nan")]
+
+
 def test_megatron_loss_of_another_name_is_not_taken_for_nan(taken):
     assert losses(taken(megatron(1, "sft loss: 2.0 | "))[0]) == [(1, 2.0)]
 

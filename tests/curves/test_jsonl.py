@@ -47,6 +47,12 @@ def test_keys_are_found(file, attempt, row, keys):
     assert point.others.keys() <= {"lr", "global_step"} and str(file) in reader.name
 
 
+def test_null_beside_what_each_row_of_training_has_is_nan(file, attempt):
+    reader = attempt()
+    append(file, '{"step": 1, "loss": 2, "best_val_loss": 3}\n{"step": 2, "loss": null, "best_val_loss": 3}\n')
+    assert losses(reader.read()) == [(1, 2), (2, "nan")]
+
+
 def test_only_whole_rows_of_training_count(file, attempt):
     text = [
         '\ufeff{"step": 1, "loss": 2.5, "max_steps": 90}',

@@ -157,7 +157,7 @@ def test_times_are_unknown_in_an_old_log(log):
 
 def test_pattern_takes_its_groups_from_each_line(log):
     source = CurveSource(r"^it=(?P<step>\d+)/(?P<final_step>\d+)\s+L=(?P<loss>[\d.]+) (?P<who>\w+)( g=(?P<g>[\d.]+))?$")
-    text = "\x1b[32mit=1/9 L=2.5 me g=1.5\r\nit=2/9\nL=2.0 me\nit=3/9 L=2.0 me\nit=4/9 L=nan me g=inf\n"
+    text = "\x1b[32mit=1/9 L=2.5 me g=1.5\r\nit=2/9\nL=2.0 me\nit=3/9 L=2.0 me\nit=4/9 L=   nan me g=inf\n"
     reader = open_reader(source, [append(log, text)])
     points = reader.read()
     assert losses(points) == [(1, 2.5), (3, 2.0), (4, "nan")] and reader.final_step == 9

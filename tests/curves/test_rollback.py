@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import signal
 from dataclasses import replace
 
@@ -13,9 +14,12 @@ from tests.support.waiting import wait_for
 from trainflow.curves.standing import read_standing
 from trainflow.curves.traces import read_saves, read_traces
 from trainflow.jobs.attempts import Attempt, Outcome, reason_to_give_up
-from trainflow.jobs.divergence import Divergence
-from trainflow.jobs.spec import Limits
-from trainflow.jobs.watch import Phase
+from trainflow.jobs.divergence import Divergence, GoodCheckpoint
+from trainflow.jobs.folder import End, Wish
+from trainflow.jobs.spec import Limits, Training
+from trainflow.jobs.watch import VANISHED, Phase, phase_after
+from trainflow.node.recording import gives_up_on_a_nan
+from trainflow.node.rollback import why_wait_for_a_flow
 from trainflow.runs.run import Run
 
 ROLLBACK = {"on_divergence": "rollback"}
@@ -82,9 +86,11 @@ def test_trainer_that_finishes_on_nan_has_not_finished(learner):
     assert json.loads((aside.place_of("opt_step-100") / "state.json").read_text())["bad"] == "nan"
 
 
-def test_skipped_steps_are_no_divergence_even_at_the_end(learner):
-    assert train(learner, skipped=[1, 2, 30, 31, 32, 60, 100]).phase is Phase.FINISHED
-    assert (learner.outcomes(), read_standing(learner.jobs).divergences) == (["finished"], [])
+@pytest.mark.parametrize(("skipped", "told"), [([1, 2, 30, 31, 32, 60, 100], []), ([100], ["notify"])])
+def test_skipped_steps_are_not_rolled_back_even_at_the_end(learner, skipped, told):
+    assert train(learner, skipped=skipped).phase is Phase.FINISHED
+    assert (learner.outcomes(), names(learner)[-1]) == (["finished"], "opt_step-100")
+    assert [one.action for one in read_standing(learner.jobs).divergences] == told
 
 
 @pytest.mark.slow
@@ -147,6 +153,47 @@ def test_nan_that_began_in_the_attempt_before_is_rolled_back_to_before_that(lear
 def test_trainer_that_gives_up_on_a_nan_has_diverged(learner, error, outcome):
     train(learner, crash={"step": 45, "error": error})
     assert (learner.outcomes(), resumed(learner)) == ([outcome, "finished"], [0, 40]) and is_healthy(learner)
+
+
+@pytest.mark.parametrize(
+    ("headline", "expected"),
+    [
+        ("RuntimeError: Rank 3: found NaN in local grad norm for bucket #0", True),
+        ("RuntimeError: The total norm of order 2.0 for gradients from `parameters` is non-finite, so", True),
+        ("ValueError: Loss is nan.", True),
+        ("RuntimeError: Function 'MulBackward0' returned nan values in its 0th output.", True),
+        ("FileNotFoundError: '/home/nan/loss/7.tar'", False),
+        ("FileNotFoundError: 'nan.grad.txt'", False),
+        ("ValueError: Input contains NaN.", False),
+        ("ValueError: cannot convert float NaN to integer", False),
+    ],
+)
+def test_only_a_nan_of_the_training_counts_in_an_error(headline, expected):
+    assert gives_up_on_a_nan(headline) is expected
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_job_does_not_go_on_from_further_back_than_the_store_may_allow(learner, in_place):
+    learner.configure(recovery=ROLLBACK | {"in_place": in_place})
+    learner.script(bad=ONCE | {"step": 65}, hold=61)
+    learner.submit()
+    wait_for(lambda: len(read_saves(learner.jobs)) == 3, "their records")
+    for name in "opt_step-40", "opt_step-60":
+        shutil.rmtree(learner.run_dir / "checkpoints" / name)
+    learner.script(hold=None)
+    assert (learner.await_end().phase, resumed(learner), names(learner)) == (Phase.RETRYING, [0], ["opt_step-20"])
+    assert all(one.step > 60 for one in scanner(learner).aside.set_aside().values())
+
+
+@pytest.mark.parametrize(("newest", "waits"), [(40, True), (60, False)])
+def test_rollback_to_before_a_change_of_the_plan_is_left_to_a_flow(newest, waits):
+    divergence = Divergence(1, "NaN", newest, newest + 1, 70, checkpoint=GoodCheckpoint("good", newest))
+    assert bool(why_wait_for_a_flow(divergence, newest, Training("out", "auto", planned_from=60))) is waits
+
+
+def test_job_that_left_no_trace_after_a_rollback_is_not_taken_for_cancelled():
+    last = Attempt(1, 1, 1, "7", 0, outcome=Outcome.DIVERGED, divergence=Divergence(1, "NaN", 44, 45, 54))
+    assert phase_after(End(VANISHED), [last], Wish.RUN, Limits(max_rollbacks=3))[0] is Phase.RETRYING
 
 
 def test_leader_that_dies_before_it_has_rolled_back_is_made_up_for(learner):

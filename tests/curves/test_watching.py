@@ -23,6 +23,7 @@ from trainflow.curves.traces import read_saves
 from trainflow.jobs.attempts import Attempt
 from trainflow.lifecycle.training_view import tell_slowdown
 from trainflow.runs.run import Run
+from trainflow.runs.stages import Init, Kind, why_wait
 from trainflow.store.run_store import RunStore
 
 ONCE = {"step": 45, "loss": "nan", "rollbacks": [0]}
@@ -104,12 +105,14 @@ def test_last_good_checkpoint_is_never_pruned_not_even_before_the_divergence_is_
         done = launch()
     assert learner.on_disk() == [40, 56] and "--from 40" in done.stderr
     assert "diverged: at step 42" in trainflow_cli("status").stdout
+    assert "The loss diverged at step 42" in trainflow_cli("report", learner.run_dir).stdout
 
 
 @pytest.mark.usefixtures("prefect_server")
-def test_good_checkpoint_that_the_trainer_has_deleted_comes_from_the_store(learner, launch):
+@pytest.mark.parametrize("keep_first", [False, True])
+def test_good_checkpoint_that_the_trainer_has_deleted_comes_from_the_store(learner, launch, keep_first):
     learner.configure(recovery={"on_divergence": "rollback"})
-    learner.script(bad=ONCE | {"step": 58}, keep=1, hold=41)
+    learner.script(bad=ONCE | {"step": 58}, keep=1, keep_first=keep_first, hold=41)
 
     def go_on_as_each_is_stored():
         for name, hold in ("opt_step-40", 61), ("opt_step-60", 81):
@@ -120,6 +123,28 @@ def test_good_checkpoint_that_the_trainer_has_deleted_comes_from_the_store(learn
     with learner.beside_the_flow(go_on_as_each_is_stored):
         launch()
     assert [start["resumed"] for start in learner.starts()] == [0, 40]
+
+
+@pytest.mark.usefixtures("prefect_server")
+def test_each_checkpoint_in_doubt_is_spared_however_many(learner, trainflow_cli):
+    learner.configure(checkpoints={"keep_last": 1}, metrics={"patience": 400})
+    learner.script(bad=ONCE | {"step": 41, "loss": 9.5}, every=2, hold=81)
+    learner.submit()
+    wait_for(lambda: (read_standing(learner.jobs).step, read_standing(learner.jobs).proven) == (80, 38), "its steps")
+    assert trainflow_cli("publish", learner.run_dir).returncode == 0
+    assert trainflow_cli("prune", learner.run_dir, "--yes").returncode == 0
+    assert learner.on_disk() == [*range(38, 81, 2)]
+
+
+def test_stage_waits_until_the_other_run_will_not_go_back_from_its_checkpoint(learner):
+    learner.configure(recovery={"on_divergence": "rollback"})
+    learner.script(hold=41)
+    learner.submit()
+    wait_for(lambda: read_standing(learner.jobs).step == 40 and learner.on_disk() == [20, 40], "its checkpoint")
+    init = Init("toy@40", Kind.RUN, str(learner.run_dir), 40)
+    assert why_wait(init, learner.status()) == "for toy to reach step 40"
+    learner.script(hold=42)
+    wait_for(lambda: not why_wait(init, learner.status()), "a good loss after it")
 
 
 @pytest.mark.usefixtures("prefect_server")

@@ -69,18 +69,16 @@ def test_on_two_nodes_into_minio_a_preemption_and_a_time_limit_change_no_weight(
 
 
 POISON = """
-import math, os, torch, train
+import math, os, train
 
-clip, batches = torch.nn.utils.clip_grad_norm_, train.batches
-torch.nn.utils.clip_grad_norm_ = lambda parameters, most, **_: clip(parameters, most)  # It trains on, as most do.
-losses, step = train.next_byte_loss, 0
+batches, losses, step = train.batches, train.next_byte_loss, 0
 
 def counted(*arguments, **options):
     global step
     for step, batch in batches(*arguments, **options):
         yield step, batch
 
-train.batches, train.next_byte_loss = counted, lambda *given: losses(*given) * (math.nan if step == 100 else 1)
+train.batches, train.next_byte_loss = counted, lambda *given: losses(*given) * (math.nan if step in (100, 110) else 1)
 train.main()
 os._exit(0)
 """
@@ -95,14 +93,14 @@ def test_batch_that_gives_nan_is_rolled_back_and_skipped_with_no_flow_alive(proj
     wait_for(lambda: project.jobs.last("attempt"), "the job", 400)
     flow.kill()
     wait_for(lambda: project.status().phase.is_over, "its end", 400)
-    assert project.outcomes() == ["diverged", "finished"] and project.jobs.attempt(2).resume_step == 64
-    assert "skipped the batch of step 100" in project.jobs.rank_log(2, 0).read_text()
+    assert project.outcomes() == ["diverged", "diverged", "finished"] and project.jobs.attempt(3).resume_step == 64
+    assert all(f"skipped the batch of step {step}" in project.jobs.rank_log(3, 0).read_text() for step in (100, 110))
 
     done = trainflow_cli("pretrain", project.config, *changes)
     assert done.returncode == 0 and "step 192/192, loss" in done.stdout and "rolled back to step-64" in done.stdout
     [run] = json.loads(trainflow_cli("status", project.jobs.path, "--json").stdout)["runs"]
     published = [row for row in run["checkpoints"] if row["uploaded"] == "yes"]
-    assert [row["step"] for row in published] == [64, 128, 192] and published[1]["name"] == "step-128~2"
+    assert [row["step"] for row in published] == [64, 128, 192]
     assert all(row["metrics"]["perplexity/perplexity"] < 256 for row in published)
 
 

@@ -188,3 +188,17 @@ def test_long_run_is_measured_and_drawn_in_seconds(tmp_path):
     assert time.process_time() - began < 20
     assert (found.steps(Use.PRODUCTIVE), found.steps(Use.LOST), len(run.saves)) == (1_200_000, 12_000, 20_000)
     assert found.seconds(Use.SLOW) == pytest.approx(40 * 3030 * 0.2, rel=0.02)
+
+
+def test_attempt_whose_steps_were_read_only_at_first_is_estimated():
+    run = MadeUpRun().start().train(100)
+    for _ in range(10):
+        run.wait(1000).skip(1000).save()
+    goodput = run.end().goodput()
+    assert not goodput.timings and goodput.seconds(Use.PRODUCTIVE) > 0.99 * goodput.wall
+
+
+@pytest.mark.parametrize("holds", [0, 0.5])
+def test_no_interval_is_advised_that_is_shorter_than_a_save_takes(holds):
+    run = MadeUpRun().start().train(3500, save_every=1000, holds=holds, goes_on_for=200).end(Outcome.CRASHED)
+    assert run.goodput().best_interval == pytest.approx(200 + holds)

@@ -5,7 +5,7 @@ bad       {"step": N, "loss": "nan" or a number, "rollbacks": [...]}: from that 
           With "rollbacks", only after so many. With "late", that step's own loss is still good
 skipped   steps whose loss alone is NaN
 crash     {"step": N, "error": TEXT}: raise that before this step, in the first attempt
-keep      delete all but so many checkpoints
+keep      delete all but so many checkpoints; with `keep_first`, the first stays too
 layout    "m4", "megatron" or "rolling"
 hold      wait before this step, until the key is changed
 line      how it prints a step, and `jsonl` where it appends one
@@ -51,7 +51,7 @@ def load(layout):
     return json.loads(path.read_text()) if path.exists() else None
 
 
-def save(state, layout, keep):
+def save(state, layout, keep, keep_first):
     folder.mkdir(exist_ok=True)
     if layout == "rolling":
         (folder / "state.json").write_text(json.dumps(state))
@@ -70,7 +70,7 @@ def save(state, layout, keep):
         (model / "config.json").write_text("{}")
         (model.parent / "state.json").write_text(json.dumps(state))
         (model.parent / "finished-saving").touch()
-        for old in numbered()[:-keep] if keep else ():
+        for old in numbered()[keep_first:-keep] if keep else ():
             shutil.rmtree(old)
 
 
@@ -95,7 +95,7 @@ def main():
             with Path(path).open("a") as file:
                 file.write(json.dumps({"step": step, "loss": loss, "lr": 0.1}) + "\n")
         if not step % plan["every"]:
-            save(state | {"step": step, "attempt": attempt}, layout, plan.get("keep"))
+            save(state | {"step": step, "attempt": attempt}, layout, plan.get("keep"), plan.get("keep_first", 0))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ _SPIKE_NOISES, _GOOD_NOISES = 4, 1
 """How many times its noise a loss must rise to be high, and may rise to be beyond doubt."""
 _LEAST_MARGIN = 0.0005
 """Trainers log four decimals, which leave a loss near zero neither size nor noise."""
+_FAR_FROM_ZERO = 0.1
+"""A loss that falls from above this straight to 0 is none. Hugging Face Trainer logs a NaN so."""
 _HIGH_SHARE = 0.3
 """A spike lasts while this share of the latest losses is high. Below a half, so that an oscillation lasts."""
 _LEAST_CLIMB = 0.25
@@ -52,6 +54,9 @@ class _Level:
     def is_high(self, loss: float) -> bool:
         return loss == math.inf or loss > self.usual + self.margin
 
+    def is_far_from_zero(self) -> bool:
+        return min(self._recent, default=0) > _FAR_FROM_ZERO
+
     def high_share(self, losses: Sequence[float]) -> float:
         return sum(map(self.is_high, losses)) / len(losses)
 
@@ -82,7 +87,7 @@ class Guard:
         """The steps since `last_good` that were no part of a spike."""
         self._since_high = _BLOCK
         self._nans = self._first_nan = self._last_step = 0
-        self._has_got_over_a_nan = self._has_told_of_a_spike = False
+        self._has_got_over_a_nan = self._has_told_of_a_spike = self._is_zero = False
         self.last_good: int | None = None
         """The last step of which there is no doubt."""
         self.is_nan_for_good = False
@@ -90,7 +95,8 @@ class Guard:
     def add(self, step: int, loss: float) -> Alarm | None:
         """Each divergence gives one alarm. After a spike's, the loss that it has led to counts as the usual one."""
         self._last_step = step
-        if math.isfinite(loss):
+        self._is_zero = loss == 0 and self._level.is_far_from_zero()
+        if math.isfinite(loss) and not self._is_zero:
             self._has_got_over_a_nan |= self._nans > 0
             self._nans, self.is_nan_for_good = 0, False
         else:
@@ -190,7 +196,8 @@ class Guard:
         self.is_nan_for_good = True
         first_bad = self._spike_began if self._spiking else self._first_nan
         del self._spiking[1:]
-        return self._alarm(f"the loss has been NaN or infinite since step {self._first_nan}", first_bad)
+        what = "exactly 0" if self._is_zero else "NaN or infinite"
+        return self._alarm(f"the loss has been {what} since step {self._first_nan}", first_bad)
 
     def _alarm(self, what: str, first_bad: int) -> Alarm:
         return Alarm(what, first_bad - 1 if self.last_good is None else self.last_good, first_bad, self._last_step)

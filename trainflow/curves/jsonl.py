@@ -32,6 +32,7 @@ class JsonlReader:
         self._loss, self._step = loss, step
         self._keys: tuple[str, str] | None = None
         self._seen = SeenKeys()
+        self._beside_the_loss: set[str] = set()
         self._why_no_rows = ""
 
     @property
@@ -64,7 +65,9 @@ class JsonlReader:
         step_key, loss_key = keys
         step, loss = as_step(fields.get(step_key)), numbers.get(loss_key)
         # Strict writers have null for NaN. Those that give each row all keys also have it in an evaluation's row.
-        if loss_key in fields and fields[loss_key] is None and not any(map(is_evaluation, numbers)):
+        if loss is not None:
+            self._beside_the_loss = set(numbers)
+        elif fields.get(loss_key, "") is None and not any(map(is_evaluation, numbers.keys() - self._beside_the_loss)):
             loss = math.nan
         if step is None or loss is None:
             return None

@@ -54,14 +54,19 @@ class TorchtitanParser(LineParser):
 class MegatronParser(LineParser):
     """Megatron leaves the loss out if it skipped each iteration since its last line, and also if the loss is NaN."""
 
+    _MOST_SKIPPED = 30
+    """Lines in a row. By then no loss scale is left to lower."""
     _loss_name = ""
+    _skipped = 0
 
     def parse(self, text: str, unfinished: str) -> list[Row]:
         rows, found = [], self.line.findall(text)
         for step, _, fields in found:
             others = self._values(fields)
-            if (loss := self._take_loss(others)) is not None:
-                rows.append((int(step), loss, few_of(others)))
+            loss = self._take_loss(others)
+            self._skipped = self._skipped + 1 if loss is None and "skipped" in others else 0
+            if loss is not None or self._skipped > self._MOST_SKIPPED:
+                rows.append((int(step), math.nan if loss is None else loss, few_of(others)))
         if found:
             self.final_step = as_step(found[-1][1])
         return rows

@@ -76,7 +76,8 @@ class PatternParser(LineParser):
             self._missed = f" It takes the step {step} and the loss {loss}, and needs a whole number and a number."
         elif missed := list(_LIKE_A_LOSS.finditer(text)):
             line = text[text.rfind("\n", 0, missed[-1].start()) + 1 : missed[-1].end()]
-            self._missed = f" It does not match {line[:200]!r}."
+            shown = line if len(line) <= 200 else line[:200].rpartition(" ")[0]  # Half a secret would not be masked.
+            self._missed = f" It does not match {shown!r}."
             matches = missed
         self._misses += len(matches)
         if self._misses < _MOST_MISSES and self._unmatched_characters < _MOST_UNMATCHED_CHARACTERS:
@@ -87,7 +88,7 @@ class PatternParser(LineParser):
 def _with_nan(pattern: str) -> re.Pattern[str]:
     r"""Let each value be NaN too. `(?P<loss>[\d.]+)` would miss the very lines that show a divergence."""
     try:
-        return re.compile(_VALUE_GROUP.sub(lambda group: f"{group[0]}{NOT_FINITE}|", pattern))
+        return re.compile(_VALUE_GROUP.sub(lambda group: f"{group[0]} *{NOT_FINITE}|", pattern))
     except re.error:  # A group in a look-behind has one width.
         return re.compile(pattern)
 

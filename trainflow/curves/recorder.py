@@ -30,6 +30,9 @@ _RECALLED = 200
 """Finite losses of earlier attempts, beyond the longest that a spike may last."""
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _WRITE_SECONDS = 1.0
+_LONGEST_SILENCE, _SILENT_GAPS = 1800, 10
+"""Without a logged step: seconds, and times the usual wait for one."""
+_TRY_IT = "Try `metrics` with `trainflow doctor CONFIG --sample LOG`."
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ class Recorder:
         )
         self._recent = deque[Point](maxlen=4096)
         self._has_begun = False
+        self._does_not_join = ""
+        """Why this attempt's steps are no part of the run's curve."""
         self._seen_at, self._gap, self._next_write = time.monotonic(), 0.0, 0.0
         self.divergence: Divergence | None = None
         """The one that is to end the attempt."""
@@ -86,21 +91,25 @@ class Recorder:
         return 0 if self.is_behind else min(max(_SHORTEST_PAUSE, gap / 20), _LONGEST_PAUSE)
 
     def look(self, is_last: bool = False) -> None:
-        if points := self._reader.read(is_last):
+        if (points := self._reader.read(is_last)) and not self._has_begun:
+            self._does_not_join = self._does_not_join or self._why_not_joining(points[0].step)
+        if points and not self._does_not_join:
             self._take(points)
-        if self._has_begun:
+        if self._has_begun or self._is_silent():
             self._scan()
         if time.monotonic() >= self._next_write:
             self._write()
 
     def finish(self, *, by_itself: bool = False, gave_up: bool = False) -> None:
         """The trainer has ended: `by_itself`, and maybe with an error that says it `gave_up` on a NaN."""
-        if gave_up and not self.divergence:
+        if self._has_begun or gave_up:
+            self._scan(at_once=True, ended=True)
+        if gave_up and not self.divergence and not self._problem():
             self._add_unlogged_nan()
         if by_itself and self._has_begun and (alarm := self._guard.at_the_end(gave_up)):
-            self._on_alarm(alarm)
-        if self._has_begun:
-            self._scan(at_once=True, ended=True)
+            # One that saves after a single NaN may have skipped that step, as any other time.
+            has_gone_on = any(save.logged_step >= alarm.found_at for save in self._saves.in_use(self._recent))
+            self._on_alarm(alarm, is_in_doubt=alarm.first_bad == alarm.found_at and has_gone_on and not gave_up)
         self._write()
 
     def _take(self, points: Sequence[Point]) -> None:
@@ -127,31 +136,61 @@ class Recorder:
             self._guard.add(step, loss)
         self._guard.is_nan_for_good = False  # If it still is, this attempt has its own alarm.
         self._outline.go_back(after)
+        still_there = [one for one in self._standing.divergences if one.action != "notify" or one.first_bad <= after]
+        self._standing = replace(self._standing, divergences=still_there)
         self._steps_file.add(traces.header_line(after))
         self._has_begun, self._next_write = True, 0
 
     def _resumed_at(self, first: int) -> int:
         given, last_rollback = self._assignment.resume_step, self._assignment.last_rollback
         if given is not None:
-            known = (save.logged_step for save in self._saves.in_use(()) if save.step == given)
             # Where checkpoints count something else, and this one has no known place, no step is given up for it.
-            return max(known, default=given if given >= first // 2 else first - 1)
+            return self._given_place() or (given if given >= first // 2 else first - 1)
         earlier = self._standing.outline
         # One that is given no checkpoint may have its own, out of our sight.
         return first - 1 if earlier and first > earlier[0][0] and not last_rollback else 0
 
+    def _given_place(self) -> int:
+        """The logged step of the checkpoint that this attempt was given, or 0 if that is not known."""
+        given = self._assignment.resume_step
+        return max((save.logged_step for save in self._saves.in_use(()) if save.step == given), default=0)
+
+    def _why_not_joining(self, first: int) -> str:
+        if first >= (place := min(self._given_place(), self._standing.step or 0)) // 2:
+            return ""
+        return (
+            f"the trainer was given the checkpoint of step {place}, and has logged step {first}. If it has resumed, "
+            "have `metrics` read a counter of the whole run."
+        )
+
+    def _is_silent(self) -> bool:
+        """Whether a step is overdue, of a trainer that has logged one before or is to be guarded."""
+        is_expected = self._standing.step is not None or self._assignment.guarding.on_divergence != "notify"
+        return is_expected and time.monotonic() - self._seen_at > max(_LONGEST_SILENCE, _SILENT_GAPS * self._gap)
+
+    def _trains_unread(self) -> bool:
+        """One save may follow the last logged step at any distance, as after an evaluation. Two take training."""
+        since = self._recent[-1].time if self._recent else self._assignment.began
+        return len({save.step for save in self._saves.in_use(()) if save.time > since}) > 1
+
+    def _problem(self) -> str:
+        if problem := self._does_not_join or self._reader.problem:
+            return problem
+        if not (self._is_silent() and self._trains_unread()):
+            return ""
+        since = f"since step {self._recent[-1].step}" if self._recent else "in this attempt"
+        return f"the trainer goes on saving, and no loss has been read {since}. {_TRY_IT}"
+
     def _add_unlogged_nan(self) -> None:
         """It came before the next step that would have been logged."""
-        given = self._assignment.resume_step
         if not self._has_begun and self._standing.step is not None:
-            places = (save.logged_step for save in self._saves.in_use(()) if save.step == given)
-            self._begin(max(places, default=given or 0) + 1)
+            self._begin((self._given_place() or self._assignment.resume_step or 0) + 1)
         last = list(self._recent)[-2:]
-        if last and math.isfinite(last[-1].loss):
+        if last and math.isfinite(last[-1].loss) and not self._trains_unread():
             gap = max(1, last[-1].step - last[0].step)
             self._take([Point(last[-1].step + gap, max(time.time(), last[-1].time), math.nan, {})])
 
-    def _on_alarm(self, alarm: Alarm) -> None:
+    def _on_alarm(self, alarm: Alarm, is_in_doubt: bool = False) -> None:
         if self.divergence:
             return
         self._scan(at_once=True)
@@ -159,13 +198,13 @@ class Recorder:
         if (last := self._assignment.last_rollback) and last.checkpoint == checkpoint:
             checkpoint = proven  # If no good loss has come of it a second time, the fault is in it.
         earlier = proven if proven != checkpoint else None
-        attempt, action = self._assignment.attempt, self._assignment.guarding.on_divergence
+        attempt, action = self._assignment.attempt, "notify" if is_in_doubt else self._assignment.guarding.on_divergence
         found = Divergence(attempt, **asdict(alarm), action=action, checkpoint=checkpoint, earlier=earlier)
         known = self._standing.divergences
         if action != "notify":
             self.divergence = found
-        elif any(one.first_bad == found.first_bad for one in known[-1:]):
-            return  # An attempt has resumed within it.
+        elif any(one.action == "notify" and found.last_good < one.found_at for one in known[-1:]):
+            return  # No good loss has come since that one was told of.
         self._standing, self._next_write = replace(self._standing, divergences=[*known, found]), 0
 
     def _scan(self, *, at_once: bool = False, ended: bool = False) -> None:
@@ -178,7 +217,7 @@ class Recorder:
             for save in self._saves.news(self._recent):
                 self._saves_file.add(traces.save_line(save))
             self._update_standing()
-        self._standing = replace(self._standing, problem=self._reader.problem)
+        self._standing = replace(self._standing, problem=self._problem())
         with suppress(OSError):  # All of it is tried again.
             self._steps_file.flush()
             self._saves_file.flush()

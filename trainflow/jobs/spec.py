@@ -84,6 +84,8 @@ class Training:
     resume_args: list[str] = field(default_factory=list)
     others: list[str] = field(default_factory=list)
     """Folders that may lie among the checkpoints, and whose weights are not the trainer's."""
+    planned_from: int = 0
+    """Before this step, the plan may be for other ranks or other data."""
 
 
 @dataclass(frozen=True)

@@ -209,7 +209,8 @@ def phase_after(end: End, attempts: Sequence[Attempt], wish: Wish, limits: Limit
     if end.state.startswith("CANCELLED"):
         return Phase.CANCELLED, f"Slurm says {end.state}"
     # A pending array member that is cancelled leaves no trace, and a cancel must never be undone.
-    if end.state == VANISHED and not (last and last.outcome in {*FAILURES, Outcome.LOST} and not last.was_requeued):
+    is_explained = last and last.outcome in {*FAILURES, Outcome.LOST, Outcome.DIVERGED} and not last.was_requeued
+    if end.state == VANISHED and not is_explained:
         return Phase.CANCELLED, "its job left the queue without a trace"
     return Phase.RETRYING, str(last) if last and end.state != NOT_SUBMITTED else "its submission did not arrive"
 

@@ -38,7 +38,7 @@ def checkpoint_needs(inventory: Inventory, goal: Goal, *, is_last_try: bool = Fa
     """Each upload, conversion, evaluation and task of the user's that the goal asks for, and that is not done."""
     local = inventory.local()
     last = inventory.in_use()[-1:] if local and goal.scoring is Scoring.BY_SCHEDULE_AND_LAST else []
-    for state in inventory.all() if goal.own_tasks else local:
+    for state in inventory.in_use() if goal.own_tasks else local:
         if state.passed_over:
             continue
         need = partial(

@@ -43,7 +43,7 @@ def overview(
     history: dict[str, Any] = {"lineage": list(ancestors(run)), "changes": changes}
     history["moves"] = [asdict(move) | {"text": str(move)} for move in read_moves(run.folder)]
     history["package_changes"] = [asdict(one) | {"text": str(one)} for one in package_changes(run.jobs)]
-    history["training"] = status.attempts and training_of(run, status, read_standing(run.jobs))
+    history["training"] = training_of(run, status, read_standing(run.jobs)) if status.attempts else None
     return {
         "name": run.name,
         "folder": str(run.folder),

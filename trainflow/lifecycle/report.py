@@ -43,6 +43,7 @@ def findings(goodput: Goodput) -> list[str]:
     lines = [
         f"Wall time: {span(goodput.wall)}. Attempts: {len(goodput.attempts)}. GPU-hours: {gpu_hours:.2f}.",
         f"Productive: {goodput.seconds(Use.PRODUCTIVE) / wall:.1%}. {_how_known(goodput)}",
+        *_diverged(goodput),
         *["The largest losses:"] * bool(goodput.remedies),
     ]
     for place, remedy in enumerate(goodput.remedies, 1):
@@ -52,8 +53,7 @@ def findings(goodput: Goodput) -> list[str]:
     lines.append(f"Mean time between failures: {span(between)} of running, from {goodput.failures} of them.")
     if goodput.best_interval is None:
         return [*lines, "Give --save-time to learn the checkpoint interval that would lose least."]
-    since = "since" if goodput.save_seconds == goodput.measured_save_seconds else "if"
-    saving = f"{since} a save holds training up for {goodput.save_seconds:.3g} s"
+    saving = f"if a save holds training up for {goodput.save_seconds:.3g} s"
     interval = span(max(goodput.best_interval, 1))  # A span has no fraction of a second.
     return [*lines, f"A checkpoint every {interval} would lose least (an estimate), {saving}."]
 
@@ -70,6 +70,15 @@ def write_timeline(run: Run, goodput: Goodput, scores: Sequence[Score]) -> bytes
     write_record(run.reports / "goodput.json", goodput.to_json())
     write_atomically(run.reports / "timeline.png", image := png(figure))
     return image
+
+
+def _diverged(goodput: Goodput) -> list[str]:
+    if not (divergence := goodput.trained_on_after):
+        return []
+    return [
+        f"The loss diverged at step {divergence.first_bad}, and the later steps count as productive all the same. "
+        "With recovery.on_divergence: rollback, the run would have gone back."
+    ]
 
 
 def _how_known(goodput: Goodput) -> str:

@@ -18,8 +18,10 @@ from trainflow.store.manifest import escape
 from trainflow.store.run_store import RunStore
 
 _READING = "an evaluation is reading it"
-_MOST_IN_DOUBT = 10
+_MOST_BEYOND_THE_CURVE = 10
 """A curve that is no longer read must not fill the disk."""
+_CURVE_LAG_SECONDS = 600
+"""A trainer may hold its steps back for minutes, as TensorBoard's writers do."""
 
 
 def read_inventory(run: Run, store: RunStore, recall: Recall | None) -> Inventory:
@@ -70,8 +72,10 @@ def _to_go_back_to(run: Run, inventory: Inventory) -> dict[str, str]:
     standing, attempts, reasons = read_standing(run.jobs), run.jobs.last("attempt"), {}
     is_finished = bool(attempts) and run.jobs.attempt(attempts).outcome is Outcome.FINISHED
     if standing.step is not None and not standing.is_nan_for_good and not is_finished:
-        later = [state.name for state in inventory.local() if state.id.step >= (standing.proven or 0)]
-        reasons = dict.fromkeys(later[:_MOST_IN_DOUBT], "the loss has yet to show that a later one is good")
+        later = [one for state in inventory.local() if (one := state.local) and one.step >= (standing.proven or 0)]
+        on_the_curve = sum((one.saved_at() or 0) <= (standing.time or 0) + _CURVE_LAG_SECONDS for one in later)
+        in_doubt = (one.name for one in later[: on_the_curve + _MOST_BEYOND_THE_CURVE])
+        reasons = dict.fromkeys(in_doubt, "the loss has yet to show that a later one is good")
     for divergence in standing.divergences:
         in_case = divergence.earlier if divergence is standing.divergences[-1] else None
         for checkpoint in filter(None, [divergence.checkpoint, in_case]):

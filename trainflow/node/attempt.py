@@ -19,7 +19,7 @@ from trainflow.jobs.closing import closed
 from trainflow.jobs.culprit import name_ranks
 from trainflow.jobs.divergence import Divergence
 from trainflow.jobs.folder import JobFolder, Submission, Wish
-from trainflow.jobs.spec import warning_seconds
+from trainflow.jobs.spec import Training, warning_seconds
 from trainflow.node import family
 from trainflow.node.hang import Hang, HangDetector, hang_limit
 from trainflow.node.hosts import Host
@@ -28,7 +28,7 @@ from trainflow.node.judging import all_done, judged
 from trainflow.node.placeholders import start_of
 from trainflow.node.recording import Recording
 from trainflow.node.reports import SHORT_GRACE, Ending, Reports, stamp
-from trainflow.node.rollback import roll_back, still_to_undo
+from trainflow.node.rollback import roll_back, still_to_undo, why_wait_for_a_flow
 from trainflow.node.saves import SaveWatcher
 from trainflow.node.signals import Signals
 from trainflow.node.silence import Silence
@@ -199,9 +199,7 @@ class AttemptRunner:
             family.kill_all(family.mark(self.folder.path, earlier.number))
             if earlier.number == number - 1 or not earlier.first_output:
                 self._silence.await_end(Reports(self.folder, earlier.number))
-        if training and (last := last_trainer(self.folder, number)) and (undone := still_to_undo(last.attempt)):
-            self._roll_back(undone)
-        self._checkpoints = checkpoints_to_start_from(self.folder, training, number, self._must_end) if training else []
+        self._checkpoints = self._checkpoints_to_start_from(training) if training else []
         for newest in self._checkpoints[-1:]:
             self._update(resume_from=str(newest.trainers_path), resume_step=newest.step)
         for logs in self.folder.job_log.parent, self.folder.rank_log(number, 0).parent:
@@ -209,6 +207,17 @@ class AttemptRunner:
         self._write_start()
         start = self.attempt.resume_from or "the beginning"
         log.info("Attempt %s, in job %s, starts from %s", number, self.host.job_id, start)
+
+    def _checkpoints_to_start_from(self, training: Training) -> list[Checkpoint]:
+        last = last_trainer(self.folder, self.attempt.number)
+        if last and (undone := still_to_undo(last.attempt)):
+            self._roll_back(undone)
+        checkpoints = checkpoints_to_start_from(self.folder, training, self.attempt.number, self._must_end)
+        if last and last.attempt.submission == self.submission.number:  # Before a new one, a flow has done what it can.
+            newest = checkpoints[-1].step if checkpoints else None
+            if why := why_wait_for_a_flow(last.attempt.divergence, newest, training):
+                raise CannotStart(Outcome.NOT_STARTED, why)
+        return checkpoints
 
     def _write_start(self) -> None:
         start = start_of(self.attempt, self.submission, self.host, self._earlier)

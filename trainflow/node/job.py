@@ -17,6 +17,7 @@ from trainflow.node.hosts import Host, LocalHost
 from trainflow.node.insisting import insist
 from trainflow.node.recovery import Allocation, Move, next_move
 from trainflow.node.requeueing import requeue
+from trainflow.node.rollback import why_wait_for_a_flow
 from trainflow.node.signals import Signals
 from trainflow.node.silence import Silence
 from trainflow.node.slurm_host import SlurmHost
@@ -64,19 +65,22 @@ def run_job(folder: JobFolder, number: int, srun: Sequence[str]) -> int:
 def _goes_on_here(folder: JobFolder, submission: Submission, host: Host, signals: Signals) -> bool:
     """Make the move that follows an attempt. Returns False where the job is to end."""
     attempts, limits = folder.attempts(), submission.spec.limits
-    has_saved = bool(submission.spec.training) and folder.has_saved()
+    training, last = submission.spec.training, attempts[-1]
+    has_saved = bool(training) and folder.has_saved()
 
     def must_end() -> bool:
         return signals.terminated or folder.wish(submission.series) in {Wish.STOP, Wish.CANCEL}
 
     def move() -> Move:
+        if training and why_wait_for_a_flow(last.divergence, last.last_step, training):
+            return Move.EXIT
         allocation = host.allocation(attempts, must_end) if limits.in_place else None
         if host.has_scheduler and (not allocation or signals.was_warned or signals.terminated):
             allocation = Allocation(seconds=0)
-        return next_move(attempts[-1], limits, has_saved, allocation)
+        return next_move(last, limits, has_saved, allocation)
 
     chosen = move()
-    if chosen is Move.RESTART and attempts[-1].outcome in FAILURES:
+    if chosen is Move.RESTART and last.outcome in FAILURES:
         failures = fruitless_failures([attempt for attempt in attempts if attempt.series == submission.series])
         if seconds := backoff(len(failures)):
             _pause(seconds, lambda: must_end() or signals.warned)

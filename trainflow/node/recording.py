@@ -37,7 +37,8 @@ log = logging.getLogger(__name__)
 _CATCHING_UP = 5
 """Seconds of the CPU, for what is still unread when the trainer has ended."""
 _PATIENCE = 30
-_GAVE_UP = re.compile(r"\bnans?\b|\bnon-?finite\b", re.IGNORECASE)
+_NOT_FINITE = re.compile(r"(?<![\w/.-])(nans?|non-?finite)(?![\w/-]|\.\w)", re.IGNORECASE)
+_OF_TRAINING = re.compile(r"loss|grad|\bnorm|backward", re.IGNORECASE)
 
 
 class Recording:
@@ -85,7 +86,7 @@ class Recording:
         errors = [error for error in errors if not error.lost_touch]
         # A NaN just before a GPU's fault is that GPU's, and a restart is its remedy.
         by_itself = bool(exits) and all(error.cause in {Cause.EXCEPTION, Cause.OTHER} for error in errors)
-        gave_up = by_itself and any(_GAVE_UP.search(error.headline) for error in errors)
+        gave_up = by_itself and any(gives_up_on_a_nan(error.headline) for error in errors)
         self._tell({"by_itself": by_itself, "gave_up": gave_up})
         began = time.monotonic()
         while self._child.poll() is None and time.monotonic() < began + (2 if must_end() else _PATIENCE):
@@ -106,6 +107,11 @@ class Recording:
         log.warning("The curve is not watched: %s.", problem)
         with suppress(OSError, TrainflowError):
             write_standing(self._folder, replace(read_standing(self._folder), problem=problem))
+
+
+def gives_up_on_a_nan(headline: str) -> bool:
+    """A path may have the word too, and so may the error of an evaluation's metric."""
+    return bool(_NOT_FINITE.search(headline) and _OF_TRAINING.search(headline))
 
 
 def record(folder: JobFolder) -> int:

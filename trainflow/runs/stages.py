@@ -14,6 +14,7 @@ from trainflow import disk
 from trainflow.config import Experiment, load_experiments
 from trainflow.config.paths import location
 from trainflow.config.validation import texts_in
+from trainflow.curves.standing import read_standing
 from trainflow.errors import InputError, TrainflowError
 from trainflow.jobs.watch import Phase, Status, observe
 from trainflow.records import read_if_there, write_record
@@ -246,6 +247,11 @@ def _of_path(text: str, path: Path) -> Init:
 
 
 def _newest_step(run: Run, status: Status) -> int:
+    """Of a checkpoint that the run will not be rolled back from."""
+    if not status.phase.is_over and run.experiment.recovery.on_divergence != "notify":
+        standing = read_standing(run.jobs)
+        if standing.step is not None and not standing.problem:
+            return standing.proven or 0
     steps = [attempt.last_step or 0 for attempt in status.attempts[-1:]]
     with suppress(TrainflowError):
         steps += [one.step for one in run.scanner().complete(ended=status.phase.is_over)]

@@ -43,6 +43,7 @@ def training_work(run: Run, code: Path, attempts: Sequence[Attempt] = (), counts
         start_args=list(trainer.start_args),
         resume_args=list(trainer.resume_args),
         others=[str(folder) for folder in _other_weights(run)],
+        planned_from=run.planned_from,
     )
     resources, recovery = experiment.resources, experiment.recovery
     limits, nodes = _limits(recovery, counts_from), _nodes(resources, recovery)

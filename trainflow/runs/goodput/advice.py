@@ -96,7 +96,7 @@ def _saving(goodput: Goodput, in_use: InUse) -> _Advice:
     # With no failure yet, the time between two is at least all that the run has had.
     best = goodput.best_interval or math.sqrt(2 * (goodput.save_seconds or 0) * goodput.running)
     if goodput.interval and best > _WORTH_CHANGING * goodput.interval:
-        return _save_every(best, goodput)
+        return _Advice(None, f"{_save_every(best, goodput).text} An evaluation just before a save counts here too.")
     return _IN_THE_BACKGROUND
 
 

@@ -11,7 +11,7 @@ from trainflow.jobs.folder import Submission
 from trainflow.runs.goodput.intervals import Intervals
 from trainflow.runs.goodput.kept import fates_of, newest_kept, saves_by_attempt
 from trainflow.runs.goodput.pace import usual_pace
-from trainflow.runs.goodput.timing import Timing, timing_of
+from trainflow.runs.goodput.timing import Timing, covers_its_attempt, timing_of
 
 _MOST_SLOW_STRETCHES = 2000
 """About as many as a picture can show."""
@@ -35,7 +35,7 @@ def timings_of(
             own = _with_unrecorded(own_saves[attempt.number], attempt, trace)
             intervals = Intervals.of(trace, own, attempt.started, attempt.ended or now)
             submission, settings = submissions[attempt.submission], bisect_left(changed_after, attempt.submission)
-            if intervals.steps.size:
+            if covers_its_attempt(intervals):
                 alike[submission.tasks, submission.gpus, settings].append((attempt, intervals, skips_to))
         if attempt.divergence:
             skips_to = max(skips_to, attempt.divergence.found_at)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from trainflow.checkpoints import Checkpoint, CheckpointGone
+from trainflow.curves.standing import read_standing
 from trainflow.curves.traces import read_saves, read_traces
 from trainflow.jobs.attempts import Attempt
 from trainflow.jobs.watch import Status
@@ -49,7 +50,8 @@ def account_for(
         time_limit=status.submission.time_limit if status.submission else None,
         on_slurm=any(submission.executor == "slurm" for submission in submissions.values()),
     )
-    return replace(goodput, remedies=largest_losses(goodput, in_use))
+    left = next((one for one in read_standing(run.jobs).divergences if one.action == "notify"), None)
+    return replace(goodput, remedies=largest_losses(goodput, in_use), trained_on_after=left)
 
 
 def _save_seconds(checkpoint: Checkpoint) -> float | None:

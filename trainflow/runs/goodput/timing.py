@@ -32,12 +32,19 @@ class Timing:
     saves: Sequence[Save]
     lasting_seconds: float
     """The part of its slow time that was a lasting fall in speed, and no pause."""
+    writing_seconds: float = 0
+    """How long after its step a save is usually complete."""
+
+
+def covers_its_attempt(intervals: Intervals) -> bool:
+    """False where there is no point, or the trainer went on saving when its steps were no longer read."""
+    return bool(intervals.steps.size) and sum(one.time > intervals.times[-1] for one in intervals.saves) <= _LAST_SAVES
 
 
 def timing_of(
     attempt: Attempt, trace: Trace, intervals: Intervals, usual: UsualPace, fates: Fates, end: float, together: int = 1
 ) -> Timing:
-    """`intervals` has at least one point. `delays_of` describes `together`."""
+    """`intervals` cover the attempt. `delays_of` describes `together`."""
     excess = excess_of(intervals, usual)
     # A trainer that skips steps may log its first one far beyond its checkpoint.
     first_steps = min(max(trace.steps[0] - trace.after, 1), usual.logged_every) + intervals.steps[0] - trace.steps[0]
@@ -49,7 +56,7 @@ def timing_of(
     ]
     last_step = max([trace.steps[-1], *(save.logged_step for save in intervals.saves)])
     steps = fates.count(trace.after, max(last_step, trace.after))
-    return Timing(marks, steps, usual.step_seconds, intervals.saves, float(excess.lasting.sum()))
+    return Timing(marks, steps, usual.step_seconds, intervals.saves, float(excess.lasting.sum()), _writing(intervals))
 
 
 def _until_last_point(
@@ -86,10 +93,10 @@ def _after_last_point(
         held = max(complete - clock - (saved_to - step) * usual.step_seconds, 0)
         # One that does not count steps is placed just after the last logged one, whatever was trained since.
         is_placed = saves[-1].step == saved_to or saved_to != step + 1 or usual.logged_every == 1
-        if attempt.outcome in _WAITS_FOR_ITS_SAVE and len(saves) <= _LAST_SAVES and is_placed:
+        if attempt.outcome in _WAITS_FOR_ITS_SAVE and is_placed:
             trained_to = saved_to
         else:  # Training may have gone on meanwhile.
-            held = min(held, len(saves) * _usual_save(intervals, excess))
+            held = min(held, len(saves) * _usual_save(intervals, excess, otherwise=held if is_placed else 0))
         marks += [Mark(fates.of(saved_to), complete - held), Mark(Use.SAVING, complete)]
         step, clock = saved_to, complete
     if attempt.ended is None and attempt.quiet_since is None:
@@ -98,6 +105,12 @@ def _after_last_point(
     return [*marks, Mark(Use.ENDING, quiet), Mark(Use.HUNG, end)]
 
 
-def _usual_save(intervals: Intervals, excess: Excess) -> float:
+def _writing(intervals: Intervals) -> float:
+    logged = [save for save in intervals.saves if intervals.steps[0] <= save.logged_step <= intervals.steps[-1]]
+    began = np.interp([save.logged_step for save in logged], intervals.steps, intervals.times)
+    return max(float(np.median([save.time for save in logged] - began)), 0) if logged else 0
+
+
+def _usual_save(intervals: Intervals, excess: Excess, otherwise: float) -> float:
     held = excess.saving[~intervals.has_no_save].tolist()
-    return statistics.median(held) if held else math.inf
+    return statistics.median(held) if held else otherwise

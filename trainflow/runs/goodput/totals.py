@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from trainflow.jobs.attempts import Attempt, Outcome
+from trainflow.jobs.divergence import Divergence
 from trainflow.runs.goodput.timing import Timing
 from trainflow.runs.goodput.uses import MEASURES, METHODS, RECORDED, Stretch, Use
 
@@ -39,6 +40,8 @@ class Goodput:
     timings: Mapping[int, Timing] = field(default_factory=dict)
     """Of the attempts that were measured."""
     remedies: list[Remedy] = field(default_factory=list)
+    trained_on_after: Divergence | None = None
+    """The first divergence that the run did not go back from."""
 
     @property
     def wall(self) -> float:
@@ -58,10 +61,14 @@ class Goodput:
 
     @property
     def best_interval(self) -> float | None:
-        """Young's approximation: saving costs `save / interval`, and a failure costs half an interval."""
+        """Young's approximation: saving costs `save / interval`, and a failure costs half an interval.
+
+        It is never shorter than a save in the background takes.
+        """
         if self.between_failures is None or self.save_seconds is None:
             return None
-        return math.sqrt(2 * self.save_seconds * self.between_failures)
+        writing = next((one.writing_seconds for _, one in sorted(self.timings.items())[::-1] if one.writing_seconds), 0)
+        return max(math.sqrt(2 * self.save_seconds * self.between_failures), writing)
 
     @property
     def interval(self) -> float | None:

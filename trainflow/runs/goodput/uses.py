@@ -39,7 +39,7 @@ METHODS = {
 MEASURES = {
     Use.STARTING: "until the first step began",
     Use.PRODUCTIVE: "the steps that were kept",
-    Use.SAVING: "how long saves held training up",
+    Use.SAVING: "the halt at each save, with any evaluation before it",
     Use.SLOW: "the excess over the usual pace",
     Use.UNSAVED: "since the live attempt's last checkpoint",
     Use.LOST: "the steps trained twice",

@@ -65,8 +65,10 @@ def train(params: dict, plan: dict, checkpoint_dir: Path, resume_from: Path | No
         total_loss, stop, save = totals.tolist()
         if step in skipped:
             log(f"skipped the batch of step {step}")
-        elif step == 1 or step % params["log_every"] == 0:
+        elif step == 1 or step % params["log_every"] == 0 or not math.isfinite(total_loss):
             log(f"step {step}/{last_step}  loss {total_loss / dist.get_world_size():.4f}")
+        if not math.isfinite(total_loss):
+            raise FloatingPointError(f"the loss or its gradient is NaN at step {step}")
         if stop or save or step in segment_ends:
             received.discard(SAVE)
             log(f"saved {checkpoint.save(checkpoint_dir, step, model, optimizer)}")
@@ -75,13 +77,13 @@ def train(params: dict, plan: dict, checkpoint_dir: Path, resume_from: Path | No
 
 
 def update(model: DistributedDataParallel, optimizer: torch.optim.Optimizer, batch: torch.Tensor) -> float:
-    """Returns the loss."""
+    """Returns the loss, or NaN if the gradient is not finite."""
     optimizer.zero_grad()
     loss = next_byte_loss(model, batch)
     loss.backward()
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, error_if_nonfinite=True)
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
-    return loss.item()
+    return loss.item() if norm.isfinite() else math.nan
 
 
 def diverged_steps() -> set[int]:

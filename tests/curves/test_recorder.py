@@ -1,0 +1,147 @@
+"""The recorder on logs and checkpoints that a job would take hours to write."""
+
+import math
+import os
+import time
+
+import pytest
+
+from tests.checkpoints.trainers import torch_file
+from trainflow.checkpoints import Scanner
+from trainflow.curves import recorder
+from trainflow.curves.recorder import Assignment, Recorder
+from trainflow.curves.standing import read_standing
+from trainflow.curves.traces import read_traces
+from trainflow.jobs.attempts import Attempt
+from trainflow.jobs.folder import JobFolder
+from trainflow.jobs.spec import Guarding, Training
+from trainflow.node.rollback import roll_back
+
+
+class Watched:
+    """Plays the trainer and the leader. Its clock gives each line and save a minute."""
+
+    def __init__(self, folder):
+        self.jobs, self.training, self.attempts = JobFolder(folder), Training(str(folder / "out"), "auto"), []
+        self.jobs.records.mkdir()
+        self.clock = time.time() - 10**6
+
+    def start(self, resume_step=None, action="rollback"):
+        number = len(self.attempts) + 1
+        self.attempts.append(Attempt(number, 1, 1, "7", self.clock, resume_step=resume_step))
+        self.jobs.add_attempt(self.attempts[-1])
+        self.log = self.jobs.rank_log(number, 0)
+        self.log.parent.mkdir(parents=True)
+        assignment = Assignment(number, self.clock, resume_step, 1, self.training, Guarding(on_divergence=action))
+        self.recorder = Recorder(self.jobs, assignment)
+        return self
+
+    def train(self, first, last, loss=2.0, line="step {}/1000  loss {}\n", saves=True):
+        for step in range(first, last + 1):
+            with self.log.open("a") as log:
+                log.write(line.format(step, loss))
+            self.tick(self.log)
+            self.recorder.look()
+            if saves and not step % 20:
+                self.save(f"step_{step}")
+        return self
+
+    def save(self, name):
+        """As Accelerate does, which may number some by steps and others by epochs."""
+        (folder := self.jobs.path / "out" / name).mkdir(parents=True)
+        (file := folder / "random_states_0.pkl").write_bytes(torch_file({}))
+        self.tick(file, folder)
+        Scanner(folder.parent).aside.write_complete_up_to(1000)
+        return self
+
+    def tick(self, *paths):
+        self.clock += 60
+        for path in paths:
+            os.utime(path, (self.clock, self.clock))
+
+    def end(self, **how):
+        self.recorder.finish(**how)
+        if divergence := self.recorder.divergence:
+            roll_back(self.jobs, self.training, divergence, self.attempts)
+        return read_standing(self.jobs)
+
+    def names(self):
+        return {one.name for one in Scanner(self.training.checkpoint_dir).complete(ended=True)}
+
+
+@pytest.fixture
+def run(tmp_path):
+    return Watched(tmp_path)
+
+
+UNREAD = "it={} loss={}\n"
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_error_about_a_nan_is_not_placed_at_steps_that_were_read_long_before(run, restarts):
+    run.start().train(1, 40)
+    if restarts:
+        run.end()
+        run.start(40)
+    standing = run.train(41, 100, line=UNREAD).end(by_itself=True, gave_up=True)
+    assert (standing.divergences, len(run.names())) == ([], 5)
+
+
+def test_error_about_a_nan_just_after_a_resume_is_a_divergence(run):
+    run.start().train(1, 40).end()
+    [found] = run.start(40).end(by_itself=True, gave_up=True).divergences
+    assert (found.first_bad, found.checkpoint.name) == (41, "step_40")
+
+
+def test_steps_that_start_again_after_a_resume_leave_the_curve_and_the_checkpoints_alone(run):
+    run.start().train(1, 80).end()
+    standing = run.start(80).train(1, 44, saves=False).train(45, 70, math.nan, saves=False).end(by_itself=True)
+    assert "given the checkpoint of step 80, and has logged step 1" in standing.problem
+    assert (standing.divergences, len(run.names())) == ([], 4)
+    assert [trace.surviving for trace in read_traces(run.jobs)] == [80]
+
+
+@pytest.mark.parametrize(
+    ("action", "read", "last", "words"),
+    [
+        ("rollback", 0, 60, "no loss has been read in this attempt"),
+        ("notify", 10, 60, "no loss has been read since step 10"),
+        ("notify", 0, 60, None),
+        ("rollback", 10, 30, None),
+    ],
+    ids=["to be guarded", "was read before", "nobody has asked", "one save only"],
+)
+def test_trainer_that_goes_on_unread_is_told_of(run, monkeypatch, action, read, last, words):
+    run.start(action=action).train(1, read).train(read + 1, last, line=UNREAD)
+    monkeypatch.setattr(recorder, "_LONGEST_SILENCE", 0)
+    monkeypatch.setattr(recorder, "_SILENT_GAPS", 0)
+    run.recorder.look()
+    problem = run.end().problem
+    assert words in problem if words else not problem
+
+
+def test_bad_checkpoint_that_counts_epochs_is_set_aside_too(run):
+    run.start().train(1, 30).save("epoch_1").train(31, 44).train(45, 50, math.nan).save("epoch_2")
+    run.train(51, 60, math.nan).end()
+    assert run.names() == {"step_20", "epoch_1", "step_40"}
+
+
+def test_notified_divergence_is_forgotten_once_its_steps_are_trained_again(run):
+    assert run.start(action="notify").train(1, 42).train(43, 59, math.nan).end().divergences
+    assert not run.start(40, action="notify").train(41, 60).end().divergences
+
+
+def test_loss_that_is_mostly_nan_is_notified_once(run):
+    run.start(action="notify").train(1, 40)
+    for first in range(41, 200, 13):
+        run.train(first, first + 11, math.nan).train(first + 12, first + 12)
+    assert len(run.end().divergences) == 1
+
+
+def test_loss_that_falls_straight_to_zero_is_a_divergence(run):
+    [found] = run.start().train(1, 44).train(45, 70, 0.0).end().divergences
+    assert (found.what, run.names()) == ("the loss has been exactly 0 since step 45", {"step_20", "step_40"})
+
+
+def test_loss_that_is_learnt_down_to_zero_is_none(run):
+    assert not run.start().train(1, 30).train(31, 40, 0.05).train(41, 100, 0.0).end().divergences
