@@ -3,9 +3,10 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
+from flows.live_curves import LiveCurves
 from tasks.credentials import Destination
 from tasks.policy.stopping import repeating
 from tasks.sync_logs import records_after, send_logs, send_records, sync_logs
@@ -15,7 +16,6 @@ from trainflow import disk
 from trainflow.errors import TrainflowError
 from trainflow.evaluations.reports import write_scores
 from trainflow.jobs.folder import tail
-from trainflow.lifecycle.curve_files import write_curve, write_sweep_plot
 from trainflow.lifecycle.overview import overview
 from trainflow.store.errors import Overtaken, SourceChanged
 from trainflow.store.owner import TakenOver
@@ -37,46 +37,30 @@ def upkeep(watch: Watch) -> Iterator[None]:
 
     If it is interrupted, the logs are synced once more.
     """
-    began, drawing = time.monotonic(), threading.Lock()
-    drawing_sweep, swept = threading.Lock(), list[object]()
+    began, drawing, curves = time.monotonic(), threading.Lock(), LiveCurves(watch)
     first_in_store: dict[tuple[str | None, str | None], Destination] = {}
     files = []
     for folder in watch.folders.values():
         store = folder.destination.store
         files.append(_Files(folder, first_in_store.setdefault((store.url, store.credentials), folder.destination)))
 
-    def pace(started: float) -> float:
+    def paced(work: Callable[[], None]) -> AbstractContextManager[None]:
         """Every few seconds at first and later once a minute, but never for more than a tenth of the time."""
-        return max(SHORTEST_PAUSE, min((started - began) / 100, 60), 10 * (time.monotonic() - started))
 
-    def draw() -> float:
-        with drawing:
+        def once() -> float:
             started = time.monotonic()
-            _draw(watch)
-        return pace(started)
+            work()
+            return max(SHORTEST_PAUSE, min((started - began) / 100, 60), 10 * (time.monotonic() - started))
 
-    def write_all_scores() -> float:
-        started = time.monotonic()
+        return repeating(once)
+
+    def draw() -> None:
+        with drawing:
+            _draw(watch)
+
+    def write_all_scores() -> None:
         for one in files:
             one.write_scores()
-        return pace(started)
-
-    def write_the_next_curve() -> float:
-        started = time.monotonic()
-        stalest = min((one for one in open_files() if one.has_new_steps), key=lambda one: one.drawn_at, default=None)
-        if stalest and (image := stalest.write_curve()) and len(files) == 1:
-            watch.artifacts.curve(image)
-        return pace(started)
-
-    def draw_sweep() -> float:
-        with drawing_sweep:
-            started = time.monotonic()
-            if len(files) > 1 and (steps := [one.last_step for one in files]) != swept:
-                watch.artifacts.curve(
-                    write_sweep_plot([job.run for job in watch.jobs.of.values()] if watch.jobs else [])
-                )
-                swept[:] = steps
-        return pace(started)
 
     def sync_the_next() -> float:
         next_due = min(open_files(), key=lambda one: one.due_at(), default=None)
@@ -91,10 +75,10 @@ def upkeep(watch: Watch) -> Iterator[None]:
 
     try:
         with (
-            repeating(draw),
-            repeating(write_all_scores),
-            repeating(write_the_next_curve),
-            repeating(draw_sweep),
+            paced(draw),
+            paced(write_all_scores),
+            paced(curves.write_the_stalest),
+            paced(curves.draw_sweep),
             repeating(sync_the_next),
         ):
             yield
@@ -104,11 +88,11 @@ def upkeep(watch: Watch) -> Iterator[None]:
     with suppress(Exception):  # A server that is down must not turn a finished run into a failed flow.
         draw()
     with suppress(Exception):
-        draw_sweep()
+        curves.draw_sweep()
 
 
 class _Files:
-    """One folder's scores, curve, logs and records."""
+    """One folder's scores, logs and records."""
 
     def __init__(self, watched: WatchedFolder, first: Destination) -> None:
         self._destination = watched.destination.through(first)
@@ -119,23 +103,6 @@ class _Files:
         self._told: object = None
         self._is_end_synced, self._is_end_tried = not watched.job, False
         self._failures, self._scores = 0, watched.inventory.scores.copy()
-        self._drawn: object = None
-        self.drawn_at = 0.0
-
-    @property
-    def last_step(self) -> object:
-        """Of its curve, or None."""
-        job = self.watched.job
-        return (job.standing.attempt, job.standing.step) if job and job.standing.step is not None else None
-
-    @property
-    def has_new_steps(self) -> bool:
-        return self.last_step != self._drawn
-
-    def write_curve(self) -> bytes | None:
-        self._drawn, self.drawn_at = self.last_step, time.monotonic()
-        with self.watched.refreshing() as may:
-            return write_curve(run) if may and (run := self.folder.run) and run.is_still_here() else None
 
     def write_scores(self) -> None:
         if self.folder.run and (scores := self.watched.inventory.scores.copy()) != self._scores:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import shutil
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from prefect import get_client
 from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterKey
 
 from flows.cli.chart import chart
+from flows.live_curves import has_visible_news
 from tasks.credentials import Destination
 from tasks.upload import upload
 from tests.support.project import evaluation
@@ -18,9 +20,12 @@ from trainflow.curves.outline import CurveOutline
 from trainflow.curves.placing import logged_step
 from trainflow.curves.points import Point
 from trainflow.curves.speed import Slowdown
-from trainflow.curves.standing import read_standing, write_standing
-from trainflow.curves.traces import read_saves
+from trainflow.curves.standing import Standing, read_standing, write_standing
+from trainflow.curves.traces import Curve, Trace, read_saves
 from trainflow.jobs.attempts import Attempt
+from trainflow.jobs.divergence import Divergence
+from trainflow.lifecycle.curve_files import curve_csv
+from trainflow.lifecycle.curve_plot import plot_curve
 from trainflow.lifecycle.training_view import tell_slowdown
 from trainflow.runs.run import Run
 from trainflow.runs.stages import Init, Kind, why_wait
@@ -181,6 +186,22 @@ def test_sweep_has_one_plot_and_each_member_its_own(learner, launch):
     launch()
     assert len(list(learner.folder.glob("runs/*/reports/metrics.csv"))) == 2
     assert len(list(learner.folder.glob("runs/*/reports/sweep.png"))) == 1 and artifact("loss-2-runs")
+
+
+def test_long_curve_is_written_again_only_for_what_would_show():
+    shown = Standing(attempt=1, step=10**6)
+    news = {"step": 10**6 + 1001}, {"attempt": 2}, {"divergences": [Divergence(1, "NaN", 1, 2, 3)]}
+    assert all(has_visible_news(replace(shown, **one), shown) for one in news) and has_visible_news(shown, Standing())
+    assert not has_visible_news(replace(shown, step=10**6 + 999), shown)
+
+
+@pytest.mark.parametrize("losses", [[2.0], [math.nan] * 5, [2.0] * 5000, [2.0] * 5000 + [1e300, 1e6, -1]])
+def test_odd_curves_are_drawn_and_listed(losses):
+    undone, trace = Trace(1, 0, until=0), Trace(2, 0)
+    for one in undone, trace:
+        one.add((step, step, loss, {}) for step, loss in enumerate(losses, 1))
+    curve = Curve([undone, trace], [], [])
+    assert plot_curve("odd", curve).startswith(b"\x89PNG") and curve_csv(curve).count(b"\n") == 1 + len(losses)
 
 
 def test_slowdown_and_an_unread_loss_are_notified(learner, launch, inbox):

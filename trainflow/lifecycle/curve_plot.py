@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator, StrMethodFormatter
 from numpy.typing import NDArray
 
 from trainflow.curves.traces import Curve, Trace
@@ -65,7 +65,12 @@ def _draw_loss(axes: Axes, curve: Curve) -> None:
     undone = [_undone(trace) for trace in curve.traces if trace.surviving < len(trace.steps)]
     if undone:
         axes.add_collection(LineCollection(undone, colors=_GREY, linewidths=1, label="trained again"))
-    _scale(axes, np.concatenate([losses, *(line[:, 1] for line in undone)]))
+    axes.margins(y=0.14)  # Room for the marks.
+    after_start = np.concatenate([losses[len(losses) // 100 :], *(line[:, 1] for line in undone)])
+    _scale(axes, after_start)
+    if len(losses) > _MOST_POINTS and axes.get_yscale() == "linear" and (height := np.ptp(after_start)):
+        # The fall of its first steps would leave a long run a flat line.
+        axes.set_ylim(after_start.min() - 0.16 * height, after_start.max() + 0.1 * height)
     not_finite = np.concatenate([np.asarray(one.steps)[~np.isfinite(one.losses)] for one in curve.traces])
     _mark(axes, not_finite, 0.98, "x", _RED, "NaN or inf")
     _mark(axes, [save.logged_step for save in curve.saves], 0.02, "^", _GREEN, "checkpoint")
@@ -82,11 +87,12 @@ def _draw_speed(axes: Axes, traces: Sequence[Trace]) -> None:
     """Within attempts, and over enough steps that the times of single ones do not show."""
     stride, points = max(1, sum(trace.surviving for trace in traces) // 300), []
     for trace in traces:
-        steps, times = (np.asarray(one, dtype=float)[: trace.surviving : stride] for one in (trace.steps, trace.times))
+        chosen = [*range(0, trace.surviving - 1, stride), trace.surviving - 1][: trace.surviving]
+        steps, times = (np.asarray(one, dtype=float)[chosen] for one in (trace.steps, trace.times))
         points.append(np.column_stack([steps[1:], np.diff(steps), np.diff(times)]))
     steps, trained, seconds = np.concatenate(points).T
     axes.plot(steps[seconds > 0], trained[seconds > 0] / seconds[seconds > 0], color=_BLUE, linewidth=1)
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
     axes.set_title("steps a second", fontsize=10)
 
 
@@ -128,9 +134,8 @@ def _scale(axes: Axes, losses: Values) -> None:
     losses = losses[np.isfinite(losses)]
     if len(losses) and 0 < 100 * losses.min() < losses.max():
         axes.set_yscale("log")
-        axes.yaxis.set_major_formatter(
-            StrMethodFormatter("{x:g}")
-        )  # The default is mathtext, which is not thread-safe.
+        # The default is mathtext, which is not thread-safe.
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         axes.minorticks_off()
     axes.autoscale_view()
 
@@ -144,5 +149,6 @@ def _legend(axes: Axes) -> None:
 def _finish(axes: Axes) -> None:
     axes.set_xlabel("step")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
