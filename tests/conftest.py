@@ -44,6 +44,7 @@ LONGEST = [
         "format_1",
         "test_parallel",
         "faults",
+        "watching",
     )
 ]
 
