@@ -120,6 +120,11 @@ def test_trainer_that_goes_on_unread_is_told_of(run, monkeypatch, action, read, 
     assert words in problem if words else not problem
 
 
+def test_steps_that_were_read_outlast_the_loss_of_the_node(run):
+    run.start().train(1, 5)
+    assert list(read_traces(run.jobs)[0].steps) == [1, 2, 3, 4, 5]
+
+
 def test_bad_checkpoint_that_counts_epochs_is_set_aside_too(run):
     run.start().train(1, 30).save("epoch_1").train(31, 44).train(45, 50, math.nan).save("epoch_2")
     run.train(51, 60, math.nan).end()

@@ -95,6 +95,8 @@ class Recorder:
             self._does_not_join = self._does_not_join or self._why_not_joining(points[0].step)
         if points and not self._does_not_join:
             self._take(points)
+            with suppress(OSError):  # At once, since this node may be lost, and no later attempt reads that log.
+                self._steps_file.flush()
         if self._has_begun or self._is_silent():
             self._scan()
         if time.monotonic() >= self._next_write:
