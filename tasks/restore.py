@@ -37,21 +37,21 @@ def restore_start(run: Run) -> Checkpoint | None:
     set_aside = scanner.aside.set_aside()
     manifests = [one for one in store.manifests(exports=False) if one.name not in set_aside and one.step > here]
     lacking, damaged = "complete" if here < 0 else "such", list[Manifest]()
+    restored = None
     for manifest in reversed(manifests):
         log.info("%s has no %s checkpoint. Restoring %s", scanner.directory, lacking, store.url_of(manifest.name))
         try:
-            checkpoint = restore_into(store, manifest, scanner, transfer_progress(f"{manifest.name}: restoring"))
+            restored = restore_into(store, manifest, scanner, transfer_progress(f"{manifest.name}: restoring"))
+            break
         except DamagedUpload as error:
-            if manifest is manifests[0]:
+            if manifest is manifests[0] and here < 0:
                 raise  # Training from nothing would only collide with what is published.
             log.warning("%s", error)
             damaged.append(manifest)
-        else:
-            for one in damaged:  # Or the trainer's next save of that name would collide with it.
-                scanner.aside.add(SetAside(one.name, one.step, "it is damaged in the store"))
-            return checkpoint
-    if here >= 0 or not (origin := run.identity.origin):
-        return None
+    for one in damaged:  # Or the trainer's next save of that name would collide with it.
+        scanner.aside.add(SetAside(one.name, one.step, "it is damaged in the store"))
+    if restored or here >= 0 or not (origin := run.identity.origin):
+        return restored
     log.info("%s starts from step %d of %s", run.name, origin.step, origin.folder)
     if original := local_origin(origin):
         return copy_in(original, run)

@@ -226,7 +226,7 @@ class WatchedFolder:
         """Changes with whatever may let another checkpoint be pruned."""
         if not (job := self.job) or job.standing.step is None:
             return self.inventory.changes
-        return self.inventory.changes, job.standing.proven, job.standing.is_nan_for_good, job.is_over
+        return self.inventory.changes, job.standing.proven, job.standing.is_left_diverged, job.is_over
 
     def _scoring(self, job: TrainingJob) -> Scoring:
         if job.is_cancelled:

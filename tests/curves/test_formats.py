@@ -157,6 +157,10 @@ def test_megatron_loss_of_another_name_is_not_taken_for_nan(taken):
     assert losses(taken(megatron(1, "sft loss: 2.0 | "))[0]) == [(1, 2.0)]
 
 
+def test_megatron_lines_with_no_known_loss_give_no_point(taken):
+    assert not taken("".join(megatron(step, "mse: 2.0 | ") for step in range(1, 50)))[0]
+
+
 def test_megatron_line_that_never_has_a_loss_gives_no_point(taken):
     assert taken(megatron(1, "reward: 2.0 | "))[0] == []
 

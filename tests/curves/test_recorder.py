@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -10,7 +11,7 @@ from tests.checkpoints.trainers import torch_file
 from trainflow.checkpoints import Scanner
 from trainflow.curves import recorder
 from trainflow.curves.recorder import Assignment, Recorder
-from trainflow.curves.standing import read_standing
+from trainflow.curves.standing import read_standing, write_standing
 from trainflow.curves.traces import read_traces
 from trainflow.jobs.attempts import Attempt
 from trainflow.jobs.folder import JobFolder
@@ -96,8 +97,9 @@ def test_error_about_a_nan_just_after_a_resume_is_a_divergence(run):
 def test_steps_that_start_again_after_a_resume_leave_the_curve_and_the_checkpoints_alone(run):
     run.start().train(1, 80).end()
     standing = run.start(80).train(1, 44, saves=False).train(45, 70, math.nan, saves=False).end(by_itself=True)
-    assert "given the checkpoint of step 80, and has logged step 1" in standing.problem
+    assert "given a checkpoint of step 80 or later, and has logged step 1" in standing.problem
     assert (standing.divergences, len(run.names())) == ([], 4)
+    assert run.save("step_160").start(160).train(1, 30, saves=False).end().problem
     assert [trace.surviving for trace in read_traces(run.jobs)] == [80]
 
 
@@ -140,12 +142,35 @@ def test_loss_that_is_mostly_nan_is_notified_once(run):
     run.start(action="notify").train(1, 40)
     for first in range(41, 200, 13):
         run.train(first, first + 11, math.nan).train(first + 12, first + 12)
-    assert len(run.end().divergences) == 1
+    assert len((standing := run.end()).divergences) == 1 and standing.is_left_diverged
+    assert not run.start(200, action="notify").train(201, 260).end().is_left_diverged
 
 
 def test_loss_that_falls_straight_to_zero_is_a_divergence(run):
     [found] = run.start().train(1, 44).train(45, 70, 0.0).end().divergences
     assert (found.what, run.names()) == ("the loss has been exactly 0 since step 45", {"step_20", "step_40"})
+
+
+def test_single_losses_of_zero_are_none(run):
+    run.start().train(1, 30)
+    for first in range(31, 200, 3):
+        run.train(first, first + 1, saves=False).train(first + 2, first + 2, 0.0, saves=False)
+    assert not run.end(by_itself=True).divergences
+
+
+def test_checkpoint_that_counts_tokens_and_ends_its_attempt_is_placed_by_the_next(run):
+    run.start().train(1, 40, saves=False).save("step_400").end()
+    run.start(400).train(41, 80, saves=False).save("step_800").end()
+    [found] = run.start(800).train(81, 100, saves=False).train(101, 110, math.nan, saves=False).end().divergences
+    assert (found.checkpoint.name, run.names()) == ("step_800", {"step_400", "step_800"})
+
+
+def test_trainer_that_logs_seldom_is_given_its_time_in_a_new_attempt_too(run, monkeypatch):
+    write_standing(run.jobs, replace(run.start().train(1, 20).end(), gap=10**4))
+    monkeypatch.setattr(recorder, "_LONGEST_SILENCE", 0)
+    run.start(20).train(21, 80, line=UNREAD)
+    standing = run.end(by_itself=True, gave_up=True)
+    assert not standing.problem and standing.divergences
 
 
 def test_loss_that_is_learnt_down_to_zero_is_none(run):

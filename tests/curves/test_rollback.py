@@ -162,6 +162,11 @@ def test_trainer_that_gives_up_on_a_nan_has_diverged(learner, error, outcome):
         ("RuntimeError: The total norm of order 2.0 for gradients from `parameters` is non-finite, so", True),
         ("ValueError: Loss is nan.", True),
         ("RuntimeError: Function 'MulBackward0' returned nan values in its 0th output.", True),
+        ("ValueError: NaN/Inf detected in loss", True),
+        ("AssertionError: loss is inf/nan", True),
+        ("AssertionError: invalid loss: -nan", True),
+        ("ValueError: eval_loss is NaN", False),
+        ("ValueError: validation loss is nan", False),
         ("FileNotFoundError: '/home/nan/loss/7.tar'", False),
         ("FileNotFoundError: 'nan.grad.txt'", False),
         ("ValueError: Input contains NaN.", False),
@@ -183,6 +188,13 @@ def test_job_does_not_go_on_from_further_back_than_the_store_may_allow(learner, 
     learner.script(hold=None)
     assert (learner.await_end().phase, resumed(learner), names(learner)) == (Phase.RETRYING, [0], ["opt_step-20"])
     assert all(one.step > 60 for one in scanner(learner).aside.set_aside().values())
+
+
+def test_follow_up_jobs_that_leave_a_rollback_to_a_flow_use_up_no_budget():
+    divergence = Divergence(1, "NaN", 44, 45, 54, checkpoint=GoodCheckpoint("good", 40))
+    why = why_wait_for_a_flow(divergence, 20, Training("out", "auto"))
+    attempts = [Attempt(number, 1, 1, "7", 0, outcome=Outcome.NOT_STARTED, detail=why) for number in range(2, 7)]
+    assert reason_to_give_up(attempts, Limits(max_rollbacks=3)) is None
 
 
 @pytest.mark.parametrize(("newest", "waits"), [(40, True), (60, False)])

@@ -5,6 +5,7 @@ import json
 import math
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from prefect import get_client
@@ -114,8 +115,8 @@ def test_last_good_checkpoint_is_never_pruned_not_even_before_the_divergence_is_
 
 
 @pytest.mark.usefixtures("prefect_server")
-@pytest.mark.parametrize("keep_first", [False, True])
-def test_good_checkpoint_that_the_trainer_has_deleted_comes_from_the_store(learner, launch, keep_first):
+@pytest.mark.parametrize(("keep_first", "is_damaged"), [(False, False), (True, False), (True, True)])
+def test_good_checkpoint_that_the_trainer_has_deleted_comes_from_the_store(learner, launch, keep_first, is_damaged):
     learner.configure(recovery={"on_divergence": "rollback"})
     learner.script(bad=ONCE | {"step": 58}, keep=1, keep_first=keep_first, hold=41)
 
@@ -123,11 +124,13 @@ def test_good_checkpoint_that_the_trainer_has_deleted_comes_from_the_store(learn
         for name, hold in ("opt_step-40", 61), ("opt_step-60", 81):
             learner.await_upload(name)
             wait_for(lambda name=name: name in [one.name for one in read_saves(learner.jobs)], "its record")
+            if is_damaged and hold == 81:
+                Path(Run.open(learner.run_dir).store_url, "opt_step-40/state.json").write_text("rot")
             learner.script(hold=hold)
 
     with learner.beside_the_flow(go_on_as_each_is_stored):
         launch()
-    assert [start["resumed"] for start in learner.starts()] == [0, 40]
+    assert [start["resumed"] for start in learner.starts()] == [0, 20 if is_damaged else 40]
 
 
 @pytest.mark.usefixtures("prefect_server")

@@ -86,8 +86,8 @@ class Guard:
         self._doubtful = deque[int]()
         """The steps since `last_good` that were no part of a spike."""
         self._since_high = _BLOCK
-        self._nans = self._first_nan = self._last_step = 0
-        self._has_got_over_a_nan = self._has_told_of_a_spike = self._is_zero = False
+        self._nans = self._zeros = self._first_nan = self._last_step = 0
+        self._has_got_over_a_nan = self._has_told_of_a_spike = False
         self.last_good: int | None = None
         """The last step of which there is no doubt."""
         self.is_nan_for_good = False
@@ -95,8 +95,10 @@ class Guard:
     def add(self, step: int, loss: float) -> Alarm | None:
         """Each divergence gives one alarm. After a spike's, the loss that it has led to counts as the usual one."""
         self._last_step = step
-        self._is_zero = loss == 0 and self._level.is_far_from_zero()
-        if math.isfinite(loss) and not self._is_zero:
+        if loss == 0 and self._level.is_far_from_zero():
+            return self._add_zero(step)
+        self._zeros = 0
+        if math.isfinite(loss):
             self._has_got_over_a_nan |= self._nans > 0
             self._nans, self.is_nan_for_good = 0, False
         else:
@@ -117,6 +119,12 @@ class Guard:
         """For a trainer that has ended by itself, so that a last NaN stays. `is_told` means that it gave up on one."""
         least = 2 if self._has_got_over_a_nan and not is_told else 1
         return self._nan_alarm() if self._nans >= least else None
+
+    def _add_zero(self, step: int) -> Alarm | None:
+        """A single one may be of a batch with nothing to learn from, so only a run of them counts."""
+        self._first_nan = self._first_nan if self._zeros or self._nans else step
+        self._zeros += 1
+        return self._nan_alarm("exactly 0") if self._zeros >= self._patience // 4 else None
 
     def _add_ordinary(self, step: int, loss: float) -> None:
         self._doubtful.append(step)
@@ -190,13 +198,12 @@ class Guard:
         self._level, self._spiking, self._has_told_of_a_spike = _Level(self._spike), [], True
         return alarm
 
-    def _nan_alarm(self) -> Alarm | None:
+    def _nan_alarm(self, what: str = "NaN or infinite") -> Alarm | None:
         if self.is_nan_for_good:
             return None
         self.is_nan_for_good = True
         first_bad = self._spike_began if self._spiking else self._first_nan
         del self._spiking[1:]
-        what = "exactly 0" if self._is_zero else "NaN or infinite"
         return self._alarm(f"the loss has been {what} since step {self._first_nan}", first_bad)
 
     def _alarm(self, what: str, first_bad: int) -> Alarm:

@@ -64,7 +64,7 @@ class MegatronParser(LineParser):
         for step, _, fields in found:
             others = self._values(fields)
             loss = self._take_loss(others)
-            self._skipped = self._skipped + 1 if loss is None and "skipped" in others else 0
+            self._skipped = self._skipped + 1 if loss is None and others.get("skipped") else 0
             if loss is not None or self._skipped > self._MOST_SKIPPED:
                 rows.append((int(step), math.nan if loss is None else loss, few_of(others)))
         if found:

@@ -32,6 +32,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _WRITE_SECONDS = 1.0
 _LONGEST_SILENCE, _SILENT_GAPS = 1800, 10
 """Without a logged step: seconds, and times the usual wait for one."""
+_UNKNOWN_GAP = 1800
 _TRY_IT = "Try `metrics` with `trainflow doctor CONFIG --sample LOG`."
 
 
@@ -118,6 +119,8 @@ class Recorder:
         if self._has_begun:
             self._gap = (time.monotonic() - self._seen_at) / len(points)
         else:
+            for save in self._saves.place_before(points[0].step, self._assignment.resume_step or 0):
+                self._saves_file.add(traces.save_line(save))
             self._begin(points[0].step)
         self._seen_at = time.monotonic()
         self._steps_file.add(traces.points_line(points))
@@ -158,21 +161,25 @@ class Recorder:
         return max((save.logged_step for save in self._saves.in_use(()) if save.step == given), default=0)
 
     def _why_not_joining(self, first: int) -> str:
-        if first >= (place := min(self._given_place(), self._standing.step or 0)) // 2:
+        given = self._assignment.resume_step or 0
+        reached = max((save.logged_step for save in self._saves.in_use(()) if save.step <= given), default=0)
+        if first >= (place := min(reached, self._standing.step or 0)) // 2:
             return ""
         return (
-            f"the trainer was given the checkpoint of step {place}, and has logged step {first}. If it has resumed, "
-            "have `metrics` read a counter of the whole run."
+            f"the trainer was given a checkpoint of step {place} or later, and has logged step {first}. "
+            "If it has resumed, have `metrics` read a counter of the whole run."
         )
 
     def _is_silent(self) -> bool:
         """Whether a step is overdue, of a trainer that has logged one before or is to be guarded."""
         is_expected = self._standing.step is not None or self._assignment.guarding.on_divergence != "notify"
-        return is_expected and time.monotonic() - self._seen_at > max(_LONGEST_SILENCE, _SILENT_GAPS * self._gap)
+        gap = self._gap or self._standing.gap or _UNKNOWN_GAP
+        return is_expected and time.monotonic() - self._seen_at > max(_LONGEST_SILENCE, _SILENT_GAPS * gap)
 
     def _trains_unread(self) -> bool:
         """One save may follow the last logged step at any distance, as after an evaluation. Two take training."""
         since = self._recent[-1].time if self._recent else self._assignment.began
+        since += 2 * (self._gap or self._standing.gap)  # It may save more often than it logs.
         return len({save.step for save in self._saves.in_use(()) if save.time > since}) > 1
 
     def _problem(self) -> str:
@@ -242,7 +249,7 @@ class Recorder:
             usual_pace=self._speed.usual,
             tasks=self._assignment.tasks,
             proven=proven.step if proven else None,
-            is_nan_for_good=self._guard.is_nan_for_good,
+            gap=self._gap or self._standing.gap,
             outline=self._outline.to_json(),
         )
 

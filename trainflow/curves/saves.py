@@ -40,6 +40,16 @@ class SeenSaves:
         saves = self._placed | {name: _placed(save, points) for name, save in self._new.items()}
         return [save for save in saves.values() if save.name not in self._scanner.set_aside]
 
+    def place_before(self, first: int, given: int) -> list[Save]:
+        """An attempt that was `given` a checkpoint has logged its `first` step. Returns the saves that this moves.
+
+        Nothing is logged after an attempt's last save, so its number was believed, though it may count tokens.
+        """
+        too_late = (save for save in self._placed.values() if save.step <= given and save.logged_step > first)
+        moved = {save.name: replace(save, logged_step=first - 1) for save in too_late}
+        self._placed |= moved
+        return list(moved.values())
+
     def news(self, points: Sequence[Point]) -> list[Save]:
         """Those to be recorded: each at first sight, and once more if its place then turns out to be another."""
         found = []

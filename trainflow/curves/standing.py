@@ -32,13 +32,22 @@ class Standing:
     tasks: int = 0
     proven: int | None = None
     """The number of the last checkpoint that a good loss has been logged after."""
-    is_nan_for_good: bool = False
+    gap: float = 0
+    """Seconds from one logged step to the next, lately."""
     problem: str = ""
     """What keeps the curve from being read."""
     divergences: list[Divergence] = field(default_factory=list)
     slowdowns: list[Slowdown] = field(default_factory=list)
     outline: list[list[Any]] = field(default_factory=list)
     """See `CurveOutline`."""
+
+    @property
+    def is_left_diverged(self) -> bool:
+        """Whether it has trained on after a divergence, and no checkpoint since has turned out good."""
+        last = self.divergences[-1] if self.divergences else None
+        if not last or last.action != "notify":
+            return False
+        return (self.proven or 0) <= (last.checkpoint.step if last.checkpoint else 0)
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:

@@ -36,6 +36,8 @@ FAILURES = {Outcome.CRASHED, Outcome.HUNG, Outcome.TIMED_OUT, Outcome.UNHEALTHY,
 NEEDS_A_PERSON = {Outcome.REFUSED, Outcome.STARTED_OVER}
 FULL_DISK = "the disk or the quota was full"
 DAMAGED = "its record is damaged"
+GOES_BACK = "the run goes back to"
+"""Starts the detail of an attempt that leaves a rollback to a flow. Each follow-up job has one. It is no failure."""
 LONGEST_BACKOFF = 60
 """Seconds. The failure budget ends a run that keeps failing, so a longer wait would only cost training time."""
 
@@ -98,7 +100,7 @@ def fruitless_failures(attempts: Sequence[Attempt]) -> list[Attempt]:
     for attempt in attempts:
         if attempt.made_progress:
             failures = []
-        elif attempt.outcome in FAILURES:
+        elif attempt.outcome in FAILURES and not attempt.detail.startswith(GOES_BACK):
             failures.append(attempt)
     return failures
 

@@ -71,7 +71,7 @@ def _to_go_back_to(run: Run, inventory: Inventory) -> dict[str, str]:
     """The last checkpoint from before each divergence, and from before one that may have begun unnoticed."""
     standing, attempts, reasons = read_standing(run.jobs), run.jobs.last("attempt"), {}
     is_finished = bool(attempts) and run.jobs.attempt(attempts).outcome is Outcome.FINISHED
-    if standing.step is not None and not standing.is_nan_for_good and not is_finished:
+    if standing.step is not None and not standing.is_left_diverged and not is_finished:
         later = [one for state in inventory.local() if (one := state.local) and one.step >= (standing.proven or 0)]
         on_the_curve = sum((one.saved_at() or 0) <= (standing.time or 0) + _CURVE_LAG_SECONDS for one in later)
         in_doubt = (one.name for one in later[: on_the_curve + _MOST_BEYOND_THE_CURVE])

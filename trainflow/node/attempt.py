@@ -15,7 +15,7 @@ from trainflow.checkpoints.keeper import TrainerState
 from trainflow.errors import TransientError
 from trainflow.jobs.attempts import FULL_DISK, Attempt, Outcome, reason_to_give_up
 from trainflow.jobs.bad_nodes import blamed_twice, choose_nodes
-from trainflow.jobs.closing import closed
+from trainflow.jobs.closing import closed, complete_checkpoints
 from trainflow.jobs.culprit import name_ranks
 from trainflow.jobs.divergence import Divergence
 from trainflow.jobs.folder import JobFolder, Submission, Wish
@@ -209,15 +209,16 @@ class AttemptRunner:
         log.info("Attempt %s, in job %s, starts from %s", number, self.host.job_id, start)
 
     def _checkpoints_to_start_from(self, training: Training) -> list[Checkpoint]:
-        last = last_trainer(self.folder, self.attempt.number)
-        if last and (undone := still_to_undo(last.attempt)):
-            self._roll_back(undone)
-        checkpoints = checkpoints_to_start_from(self.folder, training, self.attempt.number, self._must_end)
-        if last and last.attempt.submission == self.submission.number:  # Before a new one, a flow has done what it can.
-            newest = checkpoints[-1].step if checkpoints else None
-            if why := why_wait_for_a_flow(last.attempt.divergence, newest, training):
+        if (last := last_trainer(self.folder, self.attempt.number)) and last.attempt.divergence:
+            before = complete_checkpoints(training)
+            if undone := still_to_undo(last.attempt):
+                self._roll_back(undone)
+            left = [one.step for one in complete_checkpoints(training)]
+            # Before a new submission, a flow has done what it can about the checkpoints that it saw.
+            is_new = last.attempt.submission == self.submission.number or len(left) < len(before)
+            if is_new and (why := why_wait_for_a_flow(last.attempt.divergence, max(left, default=None), training)):
                 raise CannotStart(Outcome.NOT_STARTED, why)
-        return checkpoints
+        return checkpoints_to_start_from(self.folder, training, self.attempt.number, self._must_end)
 
     def _write_start(self) -> None:
         start = start_of(self.attempt, self.submission, self.host, self._earlier)

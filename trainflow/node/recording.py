@@ -37,8 +37,9 @@ log = logging.getLogger(__name__)
 _CATCHING_UP = 5
 """Seconds of the CPU, for what is still unread when the trainer has ended."""
 _PATIENCE = 30
-_NOT_FINITE = re.compile(r"(?<![\w/.-])(nans?|non-?finite)(?![\w/-]|\.\w)", re.IGNORECASE)
+_NOT_FINITE = re.compile(r"(?<![\w/.-])(inf/|-)?(nans?|non-?finite)(/infs?)?(?![\w/-]|\.\w)", re.IGNORECASE)
 _OF_TRAINING = re.compile(r"loss|grad|\bnorm|backward", re.IGNORECASE)
+_OF_AN_EVALUATION = re.compile(r"\b(eval|val|test)[a-z]*[_ /]loss", re.IGNORECASE)
 
 
 class Recording:
@@ -111,7 +112,7 @@ class Recording:
 
 def gives_up_on_a_nan(headline: str) -> bool:
     """A path may have the word too, and so may the error of an evaluation's metric."""
-    return bool(_NOT_FINITE.search(headline) and _OF_TRAINING.search(headline))
+    return bool(_NOT_FINITE.search(headline) and _OF_TRAINING.search(_OF_AN_EVALUATION.sub("", headline)))
 
 
 def record(folder: JobFolder) -> int:

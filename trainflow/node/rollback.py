@@ -8,7 +8,7 @@ from trainflow.checkpoints.aside import SetAside
 from trainflow.checkpoints.going_back import set_aside
 from trainflow.curves import traces
 from trainflow.curves.points import Save
-from trainflow.jobs.attempts import Attempt
+from trainflow.jobs.attempts import GOES_BACK, Attempt
 from trainflow.jobs.divergence import Divergence, GoodCheckpoint
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.spec import Training
@@ -36,9 +36,9 @@ def why_wait_for_a_flow(divergence: Divergence | None, newest: int | None, train
     if not divergence:
         return None
     if divergence.checkpoint and (newest is None or newest < divergence.checkpoint.step):
-        return f"the run goes back to {divergence.checkpoint.name}, which is not on the disk"
+        return f"{GOES_BACK} {divergence.checkpoint.name}, which is not on the disk"
     if (newest or 0) < training.planned_from:
-        return f"the run goes back to before step {training.planned_from}, where its plan was for other settings"
+        return f"{GOES_BACK} before step {training.planned_from}, where its plan was for other settings"
     return None
 
 
