@@ -20,7 +20,8 @@ from typing import ParamSpec, TypeVar
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ESHUTDOWN}  # Lustre gives the last to a client it evicts.
+_PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ESHUTDOWN, errno.EBUSY}
+"""Lustre gives ESHUTDOWN to a client it evicts, and NFS EBUSY if it fails to hide a file that is deleted while open."""
 _FULL = {errno.ENOSPC, errno.EDQUOT}
 _ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP}
 _PAUSES = 0.01, 0.1, 0.5, 1.5
@@ -138,11 +139,20 @@ def sync_folder(path: Path) -> None:
 def lead(folder: Path) -> float:
     """How far the clock that dates the files there is ahead of this host's. Finding out takes the right to write."""
     with suppress(OSError):
-        device = patiently(folder.stat).st_dev
-        if device not in _leads or time.monotonic() - _leads[device][1] > _CLOCK_SECONDS:
-            _leads[device] = patiently(_measure_lead, folder), time.monotonic()
-        return _leads[device][0]
+        return sure_lead(folder)
     return 0
+
+
+def sure_lead(folder: Path) -> float:
+    """The same, for a result that is kept. It raises where asking again later would tell more."""
+    device = patiently(folder.stat).st_dev
+    if device not in _leads or time.monotonic() - _leads[device][1] > _CLOCK_SECONDS:
+        try:
+            _leads[device] = patiently(_measure_lead, folder), time.monotonic()
+        except OSError as error:
+            if device not in _leads and is_passing(error):
+                raise
+    return _leads[device][0] if device in _leads else 0
 
 
 def now(folder: Path) -> float:

@@ -36,7 +36,7 @@ def log(tmp_path):
 def clock(monkeypatch):
     clock = SimpleNamespace(now=1000.0, lead=0)
     monkeypatch.setattr(series, "time", SimpleNamespace(time=lambda: clock.now))
-    monkeypatch.setattr(series.disk, "lead", lambda folder: clock.lead)
+    monkeypatch.setattr(series.disk, "sure_lead", lambda folder: clock.lead)
     return clock
 
 

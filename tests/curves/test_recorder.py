@@ -1,5 +1,6 @@
 """The recorder on logs and checkpoints that a job would take hours to write."""
 
+import errno
 import math
 import os
 import time
@@ -8,14 +9,16 @@ from dataclasses import replace
 import pytest
 
 from tests.checkpoints.trainers import torch_file
+from trainflow import disk
 from trainflow.checkpoints import Scanner
-from trainflow.curves import recorder
+from trainflow.curves import recorder, traces
 from trainflow.curves.recorder import Assignment, Recorder
 from trainflow.curves.standing import read_standing, write_standing
 from trainflow.curves.traces import read_traces
 from trainflow.jobs.attempts import Attempt
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.spec import Guarding, Training
+from trainflow.node.recording import catch_up
 from trainflow.node.rollback import roll_back
 
 
@@ -175,3 +178,57 @@ def test_trainer_that_logs_seldom_is_given_its_time_in_a_new_attempt_too(run, mo
 
 def test_loss_that_is_learnt_down_to_zero_is_none(run):
     assert not run.start().train(1, 30).train(31, 40, 0.05).train(41, 100, 0.0).end().divergences
+
+
+def fail(monkeypatch, owner, name, times, number=errno.EIO):
+    """The next so many calls of this function fail. Returns the errors that are still to come."""
+    real, left = getattr(owner, name), [number] * times
+
+    def failing(*args, **kwargs):
+        if left:
+            raise OSError(left.pop(), "")
+        return real(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, failing)
+    monkeypatch.setattr(disk, "_PAUSES", (0,) * 4)
+    return left
+
+
+def steps_on_record(run):
+    return [step for trace in read_traces(run.jobs) for step in trace.steps]
+
+
+def test_steps_are_kept_while_the_earlier_ones_cannot_be_read(run, monkeypatch):
+    run.start().train(1, 20).end()
+    run.start(resume_step=20)
+    fail(monkeypatch, traces, "_lines", times=5)
+    with pytest.raises(OSError, match="Errno 5"):
+        run.train(21, 21)
+    run.train(22, 23).end()
+    assert steps_on_record(run) == [*range(1, 24)]
+
+
+def test_last_steps_are_read_and_written_through_an_outage(run, monkeypatch):
+    run.start().train(1, 2).log.write_text("".join(f"step {step}/1000  loss 2.0\n" for step in range(1, 5)))
+    errors = fail(monkeypatch, os, "pread", times=12), fail(monkeypatch, os, "fdopen", times=2)
+    catch_up(run.recorder)
+    run.end()
+    assert (steps_on_record(run), errors) == ([1, 2, 3, 4], ([], []))
+
+
+@pytest.mark.parametrize("lead", [600, -600])
+@pytest.mark.parametrize(("times", "number"), [(1, errno.EBUSY), (5, errno.EIO), (10, errno.EIO)])
+def test_poisoned_save_is_not_taken_for_good_when_the_servers_clock_is_hard_to_read(
+    run, monkeypatch, lead, times, number
+):
+    def tick(*paths):
+        for path in paths:
+            os.utime(path, (time.time() + lead,) * 2)
+
+    run.clock, run.tick = time.time(), tick
+    monkeypatch.setattr(disk, "_leads", {})
+    monkeypatch.setattr(disk, "_measure_lead", lambda folder: lead)
+    left = fail(monkeypatch, disk, "_measure_lead", times, number)
+    run.start().train(1, 44).train(45, 70, loss="nan").end()
+    assert (run.names(), left) == ({"step_20", "step_40"}, [])
+    assert [save.logged_step for save in traces.read_saves(run.jobs)][:2] == [20, 40]

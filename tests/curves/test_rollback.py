@@ -103,6 +103,19 @@ def test_on_slurm_it_is_rolled_back_in_the_same_job(learner_on_slurm):
     assert resumed(project) == [0, 40] and project.jobs.attempt(2).began_in_place and is_healthy(project)
 
 
+@pytest.mark.slow
+def test_rollback_on_a_network_disk_with_a_fault_in_each_kind_of_call(nfs, learner_on_slurm):
+    project = learner_on_slurm
+    nfs.set(faults=True, lead=600)
+    project.configure(recovery=ROLLBACK)
+    project.script(bad=ONCE, hold=70)
+    project.submit()
+    assert release_after_rollback(project).phase is Phase.FINISHED
+    assert (project.outcomes(), resumed(project)) == (["diverged", "finished"], [0, 40]) and is_healthy(project)
+    assert list(scanner(project).aside.set_aside()) == ["opt_step-60"]
+    assert [role for role, _, _ in nfs.faults()].count("record") >= 5
+
+
 @pytest.mark.parametrize(
     ("layout", "setting"), [("m4", "auto"), ("megatron", "auto"), ("rolling", {"rolling": "state.json"})]
 )

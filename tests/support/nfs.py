@@ -28,7 +28,7 @@ from trainflow.records import write_atomically
 CACHED_SECONDS = 60
 CALM_CALLS, CALM_SECONDS = 30, 1
 """After a fault, so many calls of that thread succeed. In a flow, whose steps are longer, so do those of a second."""
-ROLES = re.compile(rb"runner\.pyz\0(job|task)|(flows\.)|(trainflow\.store\.job)")
+ROLES = re.compile(rb"runner\.pyz\0(job|task|record)|(flows\.)|(trainflow\.store\.job)")
 
 
 class Mount:
@@ -153,7 +153,7 @@ class Server:
 
     def _maybe_fail(self, thread, role, call, path):
         # Python cannot bear a fault while it loads the runner.
-        if role in {"job", "task"} and thread not in self._begun:
+        if role in {"job", "task", "record"} and thread not in self._begun:
             self._begun |= {thread} if path.endswith(".json") else set()
             return
         kind = role, call, re.sub(r"[0-9a-f]{8,}|\d+|(?<=trainflow-)\w+", "N", path)

@@ -75,6 +75,8 @@ class Recorder:
             _Appender(traces.path_of(folder, number, name)) for name in (traces.STEPS, traces.SAVES)
         )
         self._recent = deque[Point](maxlen=4096)
+        self._untaken: list[Point] = []
+        """They are read, and wait while the earlier attempts' cannot be."""
         self._has_begun = False
         self._does_not_join = ""
         """Why this attempt's steps are no part of the run's curve."""
@@ -92,12 +94,14 @@ class Recorder:
         return 0 if self.is_behind else min(max(_SHORTEST_PAUSE, gap / 20), _LONGEST_PAUSE)
 
     def look(self, is_last: bool = False) -> None:
-        if (points := self._reader.read(is_last)) and not self._has_begun:
+        self._untaken = points = self._untaken + self._reader.read(is_last)
+        if points and not self._has_begun:
             self._does_not_join = self._does_not_join or self._why_not_joining(points[0].step)
         if points and not self._does_not_join:
             self._take(points)
             with suppress(OSError):  # At once, since this node may be lost, and no later attempt reads that log.
                 self._steps_file.flush()
+        self._untaken = []
         if self._has_begun or self._is_silent():
             self._scan()
         if time.monotonic() >= self._next_write:
@@ -265,11 +269,14 @@ class _Appender:
 
     def flush(self) -> None:
         if self._unwritten:
-            with os.fdopen(disk.patiently(os.open, self._path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-                file.seek(self._size)
-                file.write(self._unwritten)
+            disk.patiently(self._write)
             self._size += len(self._unwritten)
             self._unwritten.clear()
+
+    def _write(self) -> None:
+        with os.fdopen(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.seek(self._size)
+            file.write(self._unwritten)
 
 
 def _history(folder: JobFolder, assignment: Assignment, until: int) -> list[Point]:

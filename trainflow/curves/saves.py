@@ -29,7 +29,7 @@ class SeenSaves:
         for checkpoint in scanner.complete(ended):
             is_known = checkpoint.name in self._placed or checkpoint.name in self._new
             if not is_known and (saved := checkpoint.saved_at()):
-                when = saved - disk.lead(scanner.directory)
+                when = saved - disk.sure_lead(scanner.directory)
                 self._new[checkpoint.name] = Save(checkpoint.name, checkpoint.step, when, checkpoint.step)
                 self._last_found = began
         pause = min(max(_SHORTEST_PAUSE, (began - self._last_found) / 10), _LONGEST_PAUSE)

@@ -64,7 +64,10 @@ class FileClock:
         polled, self._unread_since = self._unread_since, time.time()
         if not count and lines.share == 1:
             return []
-        modified = lines.modified - disk.lead(self._folder)
+        try:
+            modified = lines.modified - disk.sure_lead(self._folder)
+        except OSError:  # The file's time may be off by any amount, and later points could not go back from it.
+            modified = self._unread_since
         earliest = self._began if self._last is None else self._last
         modified = max(modified, earliest)
         start = min(polled, modified) if self._last is None else self._last

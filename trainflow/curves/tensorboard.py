@@ -186,7 +186,7 @@ class TensorBoardReader:
             return False
         if not self._began:
             return True
-        return status.st_mtime - disk.lead(path.parent) >= self._began - SKEW_SECONDS
+        return status.st_mtime - disk.sure_lead(path.parent) >= self._began - SKEW_SECONDS
 
     def _accepted(self, points: list[Point]) -> list[Point]:
         accepted = []

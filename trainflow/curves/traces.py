@@ -97,15 +97,8 @@ def read_traces(folder: JobFolder) -> list[Trace]:
 def traces_before(folder: JobFolder, attempt: int, until: float = math.inf) -> Iterator[Trace]:
     """Newest first. `until` is the step that this attempt goes on from."""
     for number in range(attempt - 1, 0, -1):
-        lines = _lines(path := path_of(folder, number, STEPS))
-        if not isinstance(header := next(lines, None), dict):
-            continue
-        if header["format"] != FORMAT:
-            raise TrainflowError(f"{path} has format {header['format']}, and this trainflow reads {FORMAT}.")
-        trace = Trace(number, header["after"], until=until)
-        for points in lines:
-            trace.add(points)
-        if trace.steps:
+        trace = disk.patiently(_read_trace, folder, number, until)
+        if trace and trace.steps:
             until = min(until, trace.after)
             yield trace
 
@@ -113,8 +106,24 @@ def traces_before(folder: JobFolder, attempt: int, until: float = math.inf) -> I
 def read_saves(folder: JobFolder) -> list[Save]:
     """Every checkpoint that a job has seen beside a curve, whatever has become of it. In the order of their saving."""
     paths = (path_of(folder, number, SAVES) for number in range(1, folder.last("attempt") + 1))
-    saves = {fields["name"]: Save(**fields) for path in paths for fields in _lines(path)}
+    saves = {fields["name"]: Save(**fields) for path in paths for fields in disk.patiently(_all_lines, path)}
     return sorted(saves.values(), key=lambda save: (save.time, save.step))
+
+
+def _read_trace(folder: JobFolder, attempt: int, until: float) -> Trace | None:
+    lines = _lines(path := path_of(folder, attempt, STEPS))
+    if not isinstance(header := next(lines, None), dict):
+        return None
+    if header["format"] != FORMAT:
+        raise TrainflowError(f"{path} has format {header['format']}, and this trainflow reads {FORMAT}.")
+    trace = Trace(attempt, header["after"], until=until)
+    for points in lines:
+        trace.add(points)
+    return trace
+
+
+def _all_lines(path: Path) -> list[Any]:
+    return list(_lines(path))
 
 
 def _lines(path: Path) -> Iterator[Any]:

@@ -122,26 +122,37 @@ def record(folder: JobFolder) -> int:
             return 0
         recorder, is_told = disk.patiently(Recorder, folder, Assignment.from_json(json.loads(assignment))), False
         while not select.select([orders], [], [], recorder.pause())[0]:
-            _look(recorder)
+            try:
+                recorder.look()
+            except OSError as error:  # A file system that stalls must not end the watch.
+                _warn_of(error)
+                time.sleep(1)
             if recorder.divergence and not is_told:
                 is_told = _tell(recorder.divergence)
-        ending, deadline = json.loads(orders.readline() or "{}"), time.process_time() + _CATCHING_UP
-    while _look(recorder, is_last=True) and recorder.is_behind and time.process_time() < deadline:
-        pass
-    recorder.finish(**{} if recorder.is_behind else ending)
+        ending = json.loads(orders.readline() or "{}")
+    recorder.finish(**ending if catch_up(recorder) else {})
     if recorder.divergence and not is_told:
         _tell(recorder.divergence)
     return 0
 
 
-def _look(recorder: Recorder, is_last: bool = False) -> bool:
-    try:
-        recorder.look(is_last)
-    except OSError as error:  # A file system that stalls must not end the watch.
-        warn_once(f"Cannot read the trainer's steps just now: {error.strerror or error}")
-        time.sleep(0 if is_last else 1)
-        return False
-    return True
+def catch_up(recorder: Recorder) -> bool:
+    """Take in what is unread when the trainer has ended. Returns whether that was all of it."""
+    out_of_cpu, out_of_patience = time.process_time() + _CATCHING_UP, time.monotonic() + _PATIENCE / 2
+    while time.process_time() < out_of_cpu:
+        try:
+            recorder.look(is_last=True)
+            if not recorder.is_behind:
+                return True
+        except OSError as error:
+            _warn_of(error)
+            if not disk.is_passing(error) or time.monotonic() > out_of_patience:
+                break
+    return False
+
+
+def _warn_of(error: OSError) -> None:
+    warn_once(f"Cannot read the trainer's steps just now: {error.strerror or error}")
 
 
 def _tell(divergence: Divergence) -> bool:
