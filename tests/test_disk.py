@@ -3,7 +3,9 @@
 import ast
 import errno
 import os
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -67,3 +69,14 @@ def test_glob_finds_what_pathlibs_does(tmp_path, pattern):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     assert disk.glob(tmp_path, pattern) == sorted(tmp_path.glob(pattern))
+
+
+def test_clock_is_read_on_a_server_that_deletes_no_open_file(tmp_path, monkeypatch):
+    def busy(**_):
+        raise OSError(errno.EBUSY, "Device or resource busy")
+
+    behind = time.time() - 600
+    monkeypatch.setattr(disk, "_leads", {})
+    monkeypatch.setattr(disk.tempfile, "TemporaryFile", busy)
+    monkeypatch.setattr(disk, "time", SimpleNamespace(time=lambda: behind, monotonic=time.monotonic))
+    assert disk.sure_lead(tmp_path) == pytest.approx(600, abs=60) and not list(tmp_path.iterdir())

@@ -15,13 +15,12 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import IO, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ESHUTDOWN, errno.EBUSY}
-"""Lustre gives ESHUTDOWN to a client it evicts, and NFS EBUSY if it fails to hide a file that is deleted while open."""
+_PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ESHUTDOWN}  # Lustre gives the last to a client it evicts.
 _FULL = {errno.ENOSPC, errno.EDQUOT}
 _ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP}
 _PAUSES = 0.01, 0.1, 0.5, 1.5
@@ -146,13 +145,19 @@ def lead(folder: Path) -> float:
 def sure_lead(folder: Path) -> float:
     """The same, for a result that is kept. It raises where asking again later would tell more."""
     device = patiently(folder.stat).st_dev
-    if device not in _leads or time.monotonic() - _leads[device][1] > _CLOCK_SECONDS:
-        try:
-            _leads[device] = patiently(_measure_lead, folder), time.monotonic()
-        except OSError as error:
-            if device not in _leads and is_passing(error):
-                raise
-    return _leads[device][0] if device in _leads else 0
+    if device in _leads and time.monotonic() - _leads[device][1] <= _CLOCK_SECONDS:
+        return _leads[device][0]
+    try:
+        ahead = patiently(_measure_lead, folder)
+    except OSError as error:
+        if device in _leads:
+            ahead = _leads[device][0]
+        elif is_passing(error) or is_full(error):
+            raise
+        else:
+            return 0
+    _leads[device] = ahead, time.monotonic()
+    return ahead
 
 
 def now(folder: Path) -> float:
@@ -161,7 +166,15 @@ def now(folder: Path) -> float:
 
 
 def _measure_lead(folder: Path) -> float:
-    with tempfile.TemporaryFile(dir=folder, prefix=".trainflow-") as probe:
+    """A probe without a name changes nothing. But a server may refuse to delete a file that is open."""
+    probe: IO[bytes]
+    try:
+        probe = tempfile.TemporaryFile(dir=folder, prefix=".trainflow-")  # noqa: SIM115
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+        probe = tempfile.NamedTemporaryFile(dir=folder, prefix=".trainflow-")  # noqa: SIM115
+    with probe:
         ahead = os.fstat(probe.fileno()).st_mtime - time.time()
     return ahead if abs(ahead) > 2 else 0  # Less may be the call itself, or times in whole seconds.
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.checkpoints.trainers import torch_file
 from trainflow import disk
-from trainflow.checkpoints import Scanner
+from trainflow.checkpoints import Checkpoint, Scanner
 from trainflow.curves import recorder, traces
 from trainflow.curves.recorder import Assignment, Recorder
 from trainflow.curves.standing import read_standing, write_standing
@@ -18,7 +18,7 @@ from trainflow.curves.traces import read_traces
 from trainflow.jobs.attempts import Attempt
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.spec import Guarding, Training
-from trainflow.node.recording import catch_up
+from trainflow.node.recording import conclude
 from trainflow.node.rollback import roll_back
 
 
@@ -37,7 +37,8 @@ class Watched:
         self.log = self.jobs.rank_log(number, 0)
         self.log.parent.mkdir(parents=True)
         assignment = Assignment(number, self.clock, resume_step, 1, self.training, Guarding(on_divergence=action))
-        self.recorder = Recorder(self.jobs, assignment)
+        self.told = []
+        self.recorder = Recorder(self.jobs, assignment, self.told.append)
         return self
 
     def train(self, first, last, loss=2.0, line="step {}/1000  loss {}\n", saves=True):
@@ -64,8 +65,8 @@ class Watched:
             os.utime(path, (self.clock, self.clock))
 
     def end(self, **how):
-        self.recorder.finish(**how)
-        if divergence := self.recorder.divergence:
+        conclude(self.recorder, how)
+        for divergence in self.told:
             roll_back(self.jobs, self.training, divergence, self.attempts)
         return read_standing(self.jobs)
 
@@ -210,14 +211,13 @@ def test_steps_are_kept_while_the_earlier_ones_cannot_be_read(run, monkeypatch):
 
 def test_last_steps_are_read_and_written_through_an_outage(run, monkeypatch):
     run.start().train(1, 2).log.write_text("".join(f"step {step}/1000  loss 2.0\n" for step in range(1, 5)))
-    errors = fail(monkeypatch, os, "pread", times=12), fail(monkeypatch, os, "fdopen", times=2)
-    catch_up(run.recorder)
+    errors = fail(monkeypatch, os, "pread", times=60), fail(monkeypatch, os, "fdopen", times=60)
     run.end()
     assert (steps_on_record(run), errors) == ([1, 2, 3, 4], ([], []))
 
 
 @pytest.mark.parametrize("lead", [600, -600])
-@pytest.mark.parametrize(("times", "number"), [(1, errno.EBUSY), (5, errno.EIO), (10, errno.EIO)])
+@pytest.mark.parametrize(("times", "number"), [(5, errno.EIO), (10, errno.EIO), (3, errno.EDQUOT)])
 def test_poisoned_save_is_not_taken_for_good_when_the_servers_clock_is_hard_to_read(
     run, monkeypatch, lead, times, number
 ):
@@ -232,3 +232,39 @@ def test_poisoned_save_is_not_taken_for_good_when_the_servers_clock_is_hard_to_r
     run.start().train(1, 44).train(45, 70, loss="nan").end()
     assert (run.names(), left) == ({"step_20", "step_40"}, [])
     assert [save.logged_step for save in traces.read_saves(run.jobs)][:2] == [20, 40]
+
+
+def test_poisoned_save_keeps_its_place_among_steps_that_were_read_late(run):
+    """Those are dated evenly, which puts the save before an evaluation near step 47."""
+    run.start().train(1, 40).save("step_60")
+    with run.log.open("a") as log:
+        log.writelines(f"step {step}/1000  loss {2.0 if step < 50 else 'nan'}\n" for step in range(41, 62))
+    for _ in range(5):
+        run.tick(run.log)
+    run.end()
+    assert run.names() == {"step_20", "step_40"}
+
+
+@pytest.mark.parametrize("call", [(Scanner, "complete"), (Checkpoint, "sure_saved_at")])
+@pytest.mark.parametrize("is_alive", [True, False])
+def test_rollback_waits_until_the_good_checkpoint_can_be_seen(run, monkeypatch, call, is_alive):
+    left = fail(monkeypatch, *call, times=200)
+    run.start().train(1, 24).train(25, 39 if is_alive else 25, loss="nan")
+    assert left and not run.told
+    run.end(by_itself=True, gave_up=True)
+    assert [one.checkpoint.name for one in run.told] == [*run.names()] == ["step_20"]
+
+
+def test_divergence_is_told_of_even_if_the_checkpoints_stay_hidden(run, monkeypatch):
+    monkeypatch.setattr(recorder, "OUTAGE", -1)
+    fail(monkeypatch, Scanner, "complete", times=1000)
+    run.start(action="notify").train(1, 24).train(25, 39, loss="nan")
+    assert [one.first_bad for one in read_standing(run.jobs).divergences] == [25]
+
+
+def test_logged_steps_leave_alone_the_folder_that_nodes_and_flows_watch(run, monkeypatch):
+    monkeypatch.setattr(recorder, "_WRITE_SECONDS", 0)
+    run.start().train(1, 1)
+    os.utime(run.jobs.records, (1, 1))
+    run.train(2, 30)
+    assert (read_standing(run.jobs).step, run.jobs.records.stat().st_mtime) == (30, 1)

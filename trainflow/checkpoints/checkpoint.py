@@ -98,8 +98,12 @@ class Checkpoint:
     def saved_at(self) -> float | None:
         """When it became complete, or None if it is gone."""
         with suppress(OSError):
-            return disk.afresh(Path.stat, self.path.parent / (self.marker or self.path.name)).st_mtime_ns / 1e9
+            return self.sure_saved_at()
         return None
+
+    def sure_saved_at(self) -> float:
+        """The same, but it raises what keeps it from knowing."""
+        return disk.afresh(Path.stat, self.path.parent / (self.marker or self.path.name)).st_mtime_ns / 1e9
 
     def require_present(self) -> None:
         """Raise CheckpointGone if the trainer has deleted or overwritten it, or has begun to."""

@@ -13,10 +13,13 @@ _LATE = 0.8
 
 
 def logged_step(step: int, saved: float, points: Sequence[Point]) -> int:
-    """Its own number, if the steps that were logged around its time bear that out. Else the next that was logged."""
+    """Its own number, if the steps that were logged around its time bear that out. Else the next that was logged.
+
+    Steps that were read at once have their times by guess, so a number is too high only if it is above them all.
+    """
     before, at, after = (bisect_left(points, saved + lead, key=lambda one: one.time) for lead in (-SLACK, 0, SLACK))
     is_too_low = before > 0 and step < _LATE * points[before - 1].step
-    is_too_high = after < len(points) and step > points[after].step
+    is_too_high = after < len(points) and step > points[-1].step
     if not is_too_low and not is_too_high:
         return step
     return points[at].step if at < len(points) else points[-1].step + 1

@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -25,7 +25,10 @@ from trainflow.errors import TransientError
 from trainflow.jobs.divergence import Divergence
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.spec import Guarding, Training
+from trainflow.records import warn_once
 
+OUTAGE = 60
+"""Seconds for which a disk that fails is waited for, where there is no later look."""
 _RECALLED = 200
 """Finite losses of earlier attempts, beyond the longest that a spike may last."""
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
@@ -60,8 +63,9 @@ class Assignment:
 class Recorder:
     """It writes nothing for a trainer whose steps it cannot read, and goes on judging while the disk is full."""
 
-    def __init__(self, folder: JobFolder, assignment: Assignment) -> None:
-        self._folder, self._assignment = folder, assignment
+    def __init__(self, folder: JobFolder, assignment: Assignment, tell: Callable[[Divergence], None]) -> None:
+        """`tell` is given the divergence that is to end the attempt, as soon as that is known."""
+        self._folder, self._assignment, self._tell = folder, assignment, tell
         number, guarding, training = assignment.attempt, assignment.guarding, assignment.training
         logs = [folder.rank_log(number, rank) for rank in range(assignment.tasks)]
         self._reader = open_reader(
@@ -81,12 +85,14 @@ class Recorder:
         self._does_not_join = ""
         """Why this attempt's steps are no part of the run's curve."""
         self._seen_at, self._gap, self._next_write = time.monotonic(), 0.0, 0.0
-        self.divergence: Divergence | None = None
-        """The one that is to end the attempt."""
+        self._alarms: list[Alarm] = []
+        """They wait until every checkpoint has been seen, or they are due."""
+        self._alarms_due = 0.0
+        self._has_told = False
 
     @property
     def is_behind(self) -> bool:
-        return self._reader.is_behind
+        return self._reader.is_behind or bool(self._alarms)
 
     def pause(self) -> float:
         """A small part of the time between two logged steps, which their times are then known to."""
@@ -102,22 +108,33 @@ class Recorder:
             with suppress(OSError):  # At once, since this node may be lost, and no later attempt reads that log.
                 self._steps_file.flush()
         self._untaken = []
-        if self._has_begun or self._is_silent():
+        if self._alarms:
+            if self._scan(at_once=True) or time.monotonic() > self._alarms_due:
+                self._act_on_alarms()
+        elif self._has_begun or self._is_silent():
             self._scan()
         if time.monotonic() >= self._next_write:
             self._write()
 
-    def finish(self, *, by_itself: bool = False, gave_up: bool = False) -> None:
-        """The trainer has ended: `by_itself`, and maybe with an error that says it `gave_up` on a NaN."""
-        if self._has_begun or gave_up:
-            self._scan(at_once=True, ended=True)
-        if gave_up and not self.divergence and not self._problem():
+    def finish(self, until: float, *, by_itself: bool = False, gave_up: bool = False) -> None:
+        """The trainer has ended: `by_itself`, and maybe with an error that says it `gave_up` on a NaN.
+
+        An outage of the disk is waited out `until` that monotonic time.
+        """
+        while (self._has_begun or gave_up) and not self._scan(at_once=True, ended=True) and time.monotonic() < until:
+            pass
+        self._act_on_alarms()
+        if gave_up and not self._has_told and not self._problem():
             self._add_unlogged_nan()
+            self._act_on_alarms()
         if by_itself and self._has_begun and (alarm := self._guard.at_the_end(gave_up)):
             # One that saves after a single NaN may have skipped that step, as any other time.
             has_gone_on = any(save.logged_step >= alarm.found_at for save in self._saves.in_use(self._recent))
             self._on_alarm(alarm, is_in_doubt=alarm.first_bad == alarm.found_at and has_gone_on and not gave_up)
-        self._write()
+        while (error := self._write()) and disk.is_passing(error) and time.monotonic() < until:
+            pass
+        if error:
+            warn_once(f"The end of this attempt's curve is not on record: {error.strerror or error}")
 
     def _take(self, points: Sequence[Point]) -> None:
         if self._has_begun:
@@ -132,7 +149,8 @@ class Recorder:
         for step, when, loss, _ in points:
             self._outline.add(step, loss)
             if alarm := self._guard.add(step, loss):
-                self._on_alarm(alarm)
+                self._alarms_due = self._alarms_due if self._alarms else time.monotonic() + OUTAGE
+                self._alarms.append(alarm)
             if slowdown := self._speed.add(step, when):
                 self._standing = replace(self._standing, slowdowns=[*self._standing.slowdowns, slowdown])
 
@@ -203,10 +221,13 @@ class Recorder:
             gap = max(1, last[-1].step - last[0].step)
             self._take([Point(last[-1].step + gap, max(time.time(), last[-1].time), math.nan, {})])
 
+    def _act_on_alarms(self) -> None:
+        while self._alarms:
+            self._on_alarm(self._alarms.pop(0))
+
     def _on_alarm(self, alarm: Alarm, is_in_doubt: bool = False) -> None:
-        if self.divergence:
+        if self._has_told:
             return
-        self._scan(at_once=True)
         checkpoint, proven = good_checkpoints(self._saves.in_use(self._recent), alarm.last_good)
         if (last := self._assignment.last_rollback) and last.checkpoint == checkpoint:
             checkpoint = proven  # If no good loss has come of it a second time, the fault is in it.
@@ -215,28 +236,37 @@ class Recorder:
         found = Divergence(attempt, **asdict(alarm), action=action, checkpoint=checkpoint, earlier=earlier)
         known = self._standing.divergences
         if action != "notify":
-            self.divergence = found
+            self._has_told = True
+            self._tell(found)
         elif any(one.action == "notify" and found.last_good < one.found_at for one in known[-1:]):
             return  # No good loss has come since that one was told of.
         self._standing, self._next_write = replace(self._standing, divergences=[*known, found]), 0
 
-    def _scan(self, *, at_once: bool = False, ended: bool = False) -> None:
-        with suppress(OSError, TransientError):  # The next one sees them.
+    def _scan(self, *, at_once: bool = False, ended: bool = False) -> bool:
+        """Returns False if an outage has hidden what another scan would see."""
+        try:
             self._saves.scan(at_once=at_once, ended=ended)
+        except (OSError, TransientError) as error:
+            return not disk.is_passing(error)
+        return True
 
-    def _write(self) -> None:
+    def _write(self) -> OSError | None:
+        """Returns its error. The next call tries all of it again."""
         self._next_write = time.monotonic() + _WRITE_SECONDS
         if self._recent:
             for save in self._saves.news(self._recent):
                 self._saves_file.add(traces.save_line(save))
             self._update_standing()
         self._standing = replace(self._standing, problem=self._problem())
-        with suppress(OSError):  # All of it is tried again.
+        try:
             self._steps_file.flush()
             self._saves_file.flush()
             if self._standing != self._written and not self._folder.has_attempt(self._assignment.attempt + 1):
                 write_standing(self._folder, self._standing)
                 self._written = self._standing
+        except OSError as error:
+            return error
+        return None
 
     def _update_standing(self) -> None:
         last, last_good = self._recent[-1], self._guard.last_good

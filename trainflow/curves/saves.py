@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from trainflow import disk
@@ -10,6 +11,8 @@ from trainflow.curves.placing import SLACK, logged_step
 from trainflow.curves.points import Point, Save
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.2, 5.0
+_LONGEST_REST = 60
+"""After a slow scan, which may only have waited out an error."""
 
 
 class SeenSaves:
@@ -27,13 +30,14 @@ class SeenSaves:
         if began < self._next_scan and not at_once:
             return
         for checkpoint in scanner.complete(ended):
-            is_known = checkpoint.name in self._placed or checkpoint.name in self._new
-            if not is_known and (saved := checkpoint.saved_at()):
-                when = saved - disk.sure_lead(scanner.directory)
+            if checkpoint.name in self._placed or checkpoint.name in self._new:
+                continue
+            with suppress(FileNotFoundError, NotADirectoryError):
+                when = checkpoint.sure_saved_at() - disk.sure_lead(scanner.directory)
                 self._new[checkpoint.name] = Save(checkpoint.name, checkpoint.step, when, checkpoint.step)
                 self._last_found = began
         pause = min(max(_SHORTEST_PAUSE, (began - self._last_found) / 10), _LONGEST_PAUSE)
-        self._next_scan = time.monotonic() + max(pause, 50 * (time.monotonic() - began))
+        self._next_scan = time.monotonic() + max(pause, min(50 * (time.monotonic() - began), _LONGEST_REST))
 
     def in_use(self, points: Sequence[Point]) -> list[Save]:
         """Those that are not set aside."""

@@ -1,15 +1,19 @@
-"""`jobs/curve.json`: how a run's curve stands. Each attempt's recorder takes it over from the one before."""
+"""`jobs/curve/standing.json`: how a run's curve stands. Each attempt's recorder takes it over from the one before.
+
+It has a folder of its own, since a change in `jobs/` has every node read its records, and a flow ask Slurm.
+"""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
+from trainflow import disk
 from trainflow.curves.speed import Slowdown
 from trainflow.jobs.divergence import Divergence
 from trainflow.jobs.folder import JobFolder
 from trainflow.records import read_if_there, write_record
 
-RECORD = "curve.json"
+RECORD = "curve/standing.json"
 
 
 @dataclass(frozen=True)
@@ -62,4 +66,5 @@ def read_standing(folder: JobFolder) -> Standing:
 
 
 def write_standing(folder: JobFolder, standing: Standing) -> None:
-    write_record(folder.records / RECORD, asdict(standing), make_folder=False)
+    disk.make_folder((path := folder.records / RECORD).parent, parents=False)
+    write_record(path, asdict(standing), make_folder=False)

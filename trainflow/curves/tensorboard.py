@@ -181,12 +181,10 @@ class TensorBoardReader:
     def _is_recent(self, path: Path) -> bool:
         """An earlier attempt's file is never opened again."""
         try:
-            status = disk.current_stat(path)
+            modified = disk.current_stat(path).st_mtime
+            return not self._began or modified - disk.sure_lead(path.parent) >= self._began - SKEW_SECONDS
         except (FileNotFoundError, PermissionError):
             return False
-        if not self._began:
-            return True
-        return status.st_mtime - disk.sure_lead(path.parent) >= self._began - SKEW_SECONDS
 
     def _accepted(self, points: list[Point]) -> list[Point]:
         accepted = []

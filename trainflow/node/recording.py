@@ -16,11 +16,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from trainflow import disk
 from trainflow.curves.reading import written_so_far
-from trainflow.curves.recorder import Assignment, Recorder
+from trainflow.curves.recorder import OUTAGE, Assignment, Recorder
 from trainflow.curves.standing import read_standing, write_standing
 from trainflow.errors import TrainflowError
 from trainflow.jobs.attempts import Attempt
@@ -33,10 +35,11 @@ from trainflow.placeholders import fill
 from trainflow.records import warn_once
 
 log = logging.getLogger(__name__)
+R = TypeVar("R")
 
 _CATCHING_UP = 5
 """Seconds of the CPU, for what is still unread when the trainer has ended."""
-_PATIENCE = 30
+_PATIENCE = OUTAGE + 30
 _NOT_FINITE = re.compile(r"(?<![\w/.-])(inf/|-)?(nans?|non-?finite)(/infs?)?(?![\w/-]|\.\w)", re.IGNORECASE)
 _OF_TRAINING = re.compile(r"loss|grad|\bnorm|backward", re.IGNORECASE)
 _OF_AN_EVALUATION = re.compile(r"\b(eval|val|test)[a-z]*[_ /]loss", re.IGNORECASE)
@@ -120,45 +123,46 @@ def record(folder: JobFolder) -> int:
     with os.fdopen(0, "rb", buffering=0) as orders:
         if not (assignment := orders.readline()):
             return 0
-        recorder, is_told = disk.patiently(Recorder, folder, Assignment.from_json(json.loads(assignment))), False
+        begin = partial(Recorder, folder, Assignment.from_json(json.loads(assignment)), _tell)
+        recorder = _waiting_out(begin, until=time.monotonic() + OUTAGE)
         while not select.select([orders], [], [], recorder.pause())[0]:
             try:
                 recorder.look()
             except OSError as error:  # A file system that stalls must not end the watch.
                 _warn_of(error)
                 time.sleep(1)
-            if recorder.divergence and not is_told:
-                is_told = _tell(recorder.divergence)
-        ending = json.loads(orders.readline() or "{}")
-    recorder.finish(**ending if catch_up(recorder) else {})
-    if recorder.divergence and not is_told:
-        _tell(recorder.divergence)
+        conclude(recorder, json.loads(orders.readline() or "{}"))
     return 0
 
 
-def catch_up(recorder: Recorder) -> bool:
-    """Take in what is unread when the trainer has ended. Returns whether that was all of it."""
-    out_of_cpu, out_of_patience = time.process_time() + _CATCHING_UP, time.monotonic() + _PATIENCE / 2
-    while time.process_time() < out_of_cpu:
+def conclude(recorder: Recorder, ending: Mapping[str, bool]) -> None:
+    """Take in what is unread when the trainer has ended. How that ended counts only once its last loss is known."""
+    out_of_cpu, until = time.process_time() + _CATCHING_UP, time.monotonic() + OUTAGE
+    has_read_all = False
+    with suppress(OSError):
+        while not has_read_all and time.process_time() < out_of_cpu and time.monotonic() < until:
+            _waiting_out(partial(recorder.look, is_last=True), until)
+            has_read_all = not recorder.is_behind
+    recorder.finish(until, **ending if has_read_all else {})
+
+
+def _waiting_out(work: Callable[[], R], until: float) -> R:
+    while True:
         try:
-            recorder.look(is_last=True)
-            if not recorder.is_behind:
-                return True
+            return disk.patiently(work)
         except OSError as error:
             _warn_of(error)
-            if not disk.is_passing(error) or time.monotonic() > out_of_patience:
-                break
-    return False
+            if not disk.is_passing(error) or time.monotonic() > until:
+                raise
 
 
 def _warn_of(error: OSError) -> None:
     warn_once(f"Cannot read the trainer's steps just now: {error.strerror or error}")
 
 
-def _tell(divergence: Divergence) -> bool:
+def _tell(divergence: Divergence) -> None:
     with suppress(BrokenPipeError):
         os.write(1, json.dumps(asdict(divergence)).encode() + b"\n")
-    return True
 
 
 def _ignore_signals() -> None:

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 _PATTERNS = (
     *(RECORD, ORIGINAL, INIT, "changes/[0-9]*.json", "changes/move-*.json", "code/[0-9]*.json", "lost/*.json"),
     *(f"jobs/{kind}-*.json" for kind in ("attempt", "submission", "receipt", "end", "packages")),
-    *("jobs/wish.json", "jobs/saved.json", "jobs/curve.json", "checks/*.json"),
+    *("jobs/wish.json", "jobs/saved.json", "jobs/curve/standing.json", "checks/*.json"),
     *("evaluations/*/*/definition.json", "after-export/*.json"),
     # Without these, a run that moves would notify again, and repeat the user's own tasks.
     *("results/notify/v1/*/*/*", "results/after-export/v1/*/*"),
