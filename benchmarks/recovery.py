@@ -26,6 +26,7 @@ TRAINER = Path(__file__).with_name("recovery_trainer.py")
 HANG_TIMEOUT, WAITING_JOB_SECONDS, OTHER_USER = 10, 20, "nobody"
 SHAPES = (2, 4, 0), (2, 32, 0), (8, 8, 0), (2, 4, 1)
 """Nodes, ranks on each, and spares."""
+KINDS = "task", "logs", "beats", "else", "record"
 SETTLING, COUNTING = 65, 45
 """Seconds. At first, the leader looks for a checkpoint that is overwritten more often than it does later."""
 
@@ -129,7 +130,8 @@ def training_on_nfs(folder, nodes, ranks, spares):
     project = Project(folder, "slurm")
     project.configure(resources={"nodes": nodes, "tasks_per_node": ranks}, recovery={"spare_nodes": spares})
     save = 'mkdir -p "$0/opt_step-1" && touch "$0/opt_step-1/model.pt" "$0/opt_step-1/finished-saving"'
-    script = f'test "$RANK" != 0 && exec sleep 999; {save}; while echo a step; do sleep 5; done'
+    train = 'for step in $(seq 999); do echo "step $step/999  loss 2.5"; sleep 5; done'
+    script = f'test "$RANK" != 0 && exec sleep 999; {save}; {train}'
     project.configure(trainer={"command": ["sh", "-c", script, "{checkpoint_dir}"]})
     with nfs.mounted(project.run_dir.parent, folder.with_name(f"{folder.name}-server")) as mount:
         try:
@@ -143,7 +145,7 @@ def training_on_nfs(folder, nodes, ranks, spares):
 
 def count_operations(scratch):
     """Those that would reach an NFS server. Of the leader's, those on the ranks' logs and the nodes' beats grow."""
-    print("\noperations a second\n ranks nodes spares   tasks   leader: logs   beats    else     all")
+    print("\noperations a second\n ranks nodes spares   tasks   leader: logs   beats    else  recorder     all")
     with services.slurm_cluster(SANDBOX_NODES="8", SANDBOX_CPUS="32") as slurm:
         os.environ["SLURM_CONF"] = slurm.conf
         a_node = []
@@ -151,18 +153,18 @@ def count_operations(scratch):
             with training_on_nfs(scratch / f"{nodes}x{ranks}+{spares}", nodes, ranks, spares) as mount:
                 time.sleep(SETTLING)
                 calls = Counter(kind_of(*call) for call in mount.calls_in(COUNTING))
-            tasks, logs, beats, fixed = (calls[kind] / COUNTING for kind in ("task", "logs", "beats", "else"))
+            tasks, logs, beats, fixed, recorder = (calls[kind] / COUNTING for kind in KINDS)
             a_node.append((tasks + logs) / nodes)
-            rates = f"{tasks:8.1f}{logs:15.1f}{beats:8.1f}{fixed:8.1f}{calls.total() / COUNTING:8.1f}"
+            rates = f"{tasks:8.1f}{logs:15.1f}{beats:8.1f}{fixed:8.1f}{recorder:10.1f}{calls.total() / COUNTING:8.1f}"
             print(f"{nodes * ranks:6}{nodes:6}{spares:7}{rates}", flush=True)
-    total, missed = 2048 * a_node[2] + fixed, "  MISSED" * (a_node[1] > 1.25 * a_node[0])
+    total, missed = 2048 * a_node[2] + fixed + recorder, "  MISSED" * (a_node[1] > 1.25 * a_node[0])
     print(f"{a_node[2]:.1f} for each node, so {total:.0f} for 16,384 ranks on 2,048.{missed}")
     a_beat = beats / (2 * nodes)  # In a small job, each is read twice a second.
     print(f"With spares, up to {a_beat * NODES_A_SECOND:.0f} more, for {NODES_A_SECOND} beats a second.")
 
 
 def kind_of(role, path):
-    if role == "task":
+    if role != "job":
         return role
     return "logs" if "/rank-" in path else "beats" if "/beat-" in path else "else"
 
