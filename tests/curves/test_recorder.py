@@ -11,9 +11,9 @@ import pytest
 from tests.checkpoints.trainers import torch_file
 from trainflow import disk
 from trainflow.checkpoints import Checkpoint, Scanner
-from trainflow.curves import recorder, traces
+from trainflow.curves import recorder, saves, traces
 from trainflow.curves.recorder import Assignment, Recorder
-from trainflow.curves.standing import read_standing, write_standing
+from trainflow.curves.standing import RECORD, read_standing, write_standing
 from trainflow.curves.traces import read_traces
 from trainflow.jobs.attempts import Attempt
 from trainflow.jobs.folder import JobFolder
@@ -234,11 +234,20 @@ def test_poisoned_save_is_not_taken_for_good_when_the_servers_clock_is_hard_to_r
     assert [save.logged_step for save in traces.read_saves(run.jobs)][:2] == [20, 40]
 
 
-def test_poisoned_save_keeps_its_place_among_steps_that_were_read_late(run):
+def test_good_checkpoint_is_known_on_a_disk_that_stays_too_full_to_read_its_clock(run, monkeypatch):
+    run.clock, run.tick = time.time(), lambda *paths: None
+    monkeypatch.setattr(disk, "_leads", {})
+    fail(monkeypatch, disk, "_measure_lead", 10**6, errno.EDQUOT)
+    run.start().train(1, 44).train(45, 70, loss="nan").end()
+    assert run.names() == {"step_20", "step_40"}
+
+
+@pytest.mark.parametrize("last", [59, 61])
+def test_poisoned_save_keeps_its_place_among_steps_that_were_read_late(run, last):
     """Those are dated evenly, which puts the save before an evaluation near step 47."""
     run.start().train(1, 40).save("step_60")
     with run.log.open("a") as log:
-        log.writelines(f"step {step}/1000  loss {2.0 if step < 50 else 'nan'}\n" for step in range(41, 62))
+        log.writelines(f"step {step}/1000  loss {2.0 if step < 50 else 'nan'}\n" for step in range(41, last + 1))
     for _ in range(5):
         run.tick(run.log)
     run.end()
@@ -260,6 +269,40 @@ def test_divergence_is_told_of_even_if_the_checkpoints_stay_hidden(run, monkeypa
     fail(monkeypatch, Scanner, "complete", times=1000)
     run.start(action="notify").train(1, 24).train(25, 39, loss="nan")
     assert [one.first_bad for one in read_standing(run.jobs).divergences] == [25]
+
+
+def test_spike_that_waits_for_the_checkpoints_proves_none_of_its_own_good(run, monkeypatch):
+    monkeypatch.setattr(recorder, "_WRITE_SECONDS", 0)
+    monkeypatch.setattr(saves, "_LONGEST_PAUSE", 0)
+    monkeypatch.setattr(saves, "_LONGEST_REST", 0)
+    run.start().train(1, 44).train(45, 70, loss=9.0)
+    fail(monkeypatch, Scanner, "complete", times=1000)
+    run.train(71, 120, loss=9.0)
+    assert (run.told, read_standing(run.jobs).proven) == ([], 40)
+
+
+@pytest.mark.parametrize("action", ["rollback", "notify"])
+def test_spike_whose_recorder_was_killed_before_it_told_is_found_by_the_next(run, monkeypatch, action):
+    monkeypatch.setattr(recorder, "_WRITE_SECONDS", 0)
+    with monkeypatch.context() as outage:
+        fail(outage, Scanner, "complete", times=1000)
+        run.start(action=action).train(1, 44).train(45, 100, loss=9.0)
+    assert not read_standing(run.jobs).divergences
+    [found] = run.start(100, action).train(101, 102, loss=9.0).end().divergences
+    assert (found.first_bad, found.checkpoint.name) == (45, "step_40")
+    assert ("step_100" in run.names()) == (action == "notify")
+
+
+def test_spike_that_was_notified_is_not_acted_on_by_a_later_attempt(run):
+    run.start(action="notify").train(1, 44).train(45, 100, loss=9.0).end()
+    assert len(run.start(100).train(101, 102, loss=9.0).end().divergences) == 1 and not run.told
+
+
+def test_guard_goes_on_when_the_standing_is_torn(run):
+    run.start().train(1, 40).end()
+    (run.jobs.records / RECORD).write_bytes(b"")
+    [found] = run.start(40).train(41, 44).train(45, 60, math.nan).end().divergences
+    assert (found.checkpoint.name, run.names()) == ("step_40", {"step_20", "step_40"})
 
 
 def test_logged_steps_leave_alone_the_folder_that_nodes_and_flows_watch(run, monkeypatch):

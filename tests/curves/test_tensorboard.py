@@ -1,5 +1,6 @@
 """Event files: one of a real writer, and others that are put together here."""
 
+import errno
 import os
 import struct
 import time
@@ -7,6 +8,7 @@ import time
 import pytest
 
 from tests.support.curves import SAMPLES, append, byte_by_byte, losses, read_all
+from trainflow import disk
 from trainflow.curves import events, tensorboard
 from trainflow.curves.reading import open_reader
 from trainflow.jobs.spec import CurveSource
@@ -91,6 +93,17 @@ def test_attempt_before_is_left_out_though_it_ended_a_moment_ago(tmp_path):
     append(tmp_path / f"{NAME}c", scalar(92, at=-3), at=BEGAN - 2)
     append(tmp_path / f"{NAME}d", scalar(1, at=-2) + scalar(2))  # Its node's clock is behind.
     assert [point[:2] for point in reader_of(tmp_path).read()] == [(1, BEGAN), (2, BEGAN + 2)]
+
+
+def test_events_are_read_on_a_disk_that_is_too_full_to_read_its_clock(tmp_path, monkeypatch):
+    def refuse(folder):
+        raise OSError(errno.EDQUOT, "")
+
+    monkeypatch.setattr(disk, "_leads", {})
+    monkeypatch.setattr(disk, "_measure_lead", refuse)
+    append(tmp_path / f"{NAME}a", scalar(80, at=-500), at=BEGAN - 400)
+    append(tmp_path / f"{NAME}b", scalar(1), at=BEGAN - 600)  # The server's clock is behind.
+    assert losses(reader_of(tmp_path).read()) == [(1, 2.5)]
 
 
 def test_evaluations_and_other_ranks_are_left_out(tmp_path):

@@ -15,11 +15,12 @@ _LATE = 0.8
 def logged_step(step: int, saved: float, points: Sequence[Point]) -> int:
     """Its own number, if the steps that were logged around its time bear that out. Else the next that was logged.
 
-    Steps that were read at once have their times by guess, so a number is too high only if it is above them all.
+    Steps that were read at once have their times by guess, so a number is too high only if it is above them all,
+    and above the one that is to be logged next.
     """
     before, at, after = (bisect_left(points, saved + lead, key=lambda one: one.time) for lead in (-SLACK, 0, SLACK))
     is_too_low = before > 0 and step < _LATE * points[before - 1].step
-    is_too_high = after < len(points) and step > points[-1].step
+    is_too_high = after < len(points) and step > _next_step(points)
     if not is_too_low and not is_too_high:
         return step
     return points[at].step if at < len(points) else points[-1].step + 1
@@ -36,6 +37,11 @@ def good_checkpoints(saves: Sequence[Save], last_good: int) -> tuple[GoodCheckpo
         return GoodCheckpoint(found.name, found.step) if found else None
 
     return last_until(last_good), last_until(last_good - 1)
+
+
+def _next_step(points: Sequence[Point]) -> int:
+    gap = points[-1].step - points[-2].step if len(points) > 1 else 1
+    return points[-1].step + gap
 
 
 def _age(save: Save) -> tuple[int, float]:

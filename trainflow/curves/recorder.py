@@ -86,7 +86,7 @@ class Recorder:
         """Why this attempt's steps are no part of the run's curve."""
         self._seen_at, self._gap, self._next_write = time.monotonic(), 0.0, 0.0
         self._alarms: list[Alarm] = []
-        """They wait until every checkpoint has been seen, or they are due."""
+        """They wait until every checkpoint has been seen, or they are due. The standing stays before them."""
         self._alarms_due = 0.0
         self._has_told = False
 
@@ -149,8 +149,7 @@ class Recorder:
         for step, when, loss, _ in points:
             self._outline.add(step, loss)
             if alarm := self._guard.add(step, loss):
-                self._alarms_due = self._alarms_due if self._alarms else time.monotonic() + OUTAGE
-                self._alarms.append(alarm)
+                self._queue(alarm)
             if slowdown := self._speed.add(step, when):
                 self._standing = replace(self._standing, slowdowns=[*self._standing.slowdowns, slowdown])
 
@@ -159,8 +158,10 @@ class Recorder:
         after = min(self._resumed_at(first), first - 1)
         history = _history(self._folder, self._assignment, after)
         self._recent.extend(history)
+        judged = self._standing.step
         for step, _, loss, _ in history:
-            self._guard.add(step, loss)
+            if (alarm := self._guard.add(step, loss)) and judged is not None and step > judged:
+                self._queue(alarm)  # Its own recorder was killed before it could act.
         self._guard.is_nan_for_good = False  # If it still is, this attempt has its own alarm.
         self._outline.go_back(after)
         still_there = [one for one in self._standing.divergences if one.action != "notify" or one.first_bad <= after]
@@ -221,6 +222,11 @@ class Recorder:
             gap = max(1, last[-1].step - last[0].step)
             self._take([Point(last[-1].step + gap, max(time.time(), last[-1].time), math.nan, {})])
 
+    def _queue(self, alarm: Alarm) -> None:
+        if not self._alarms:
+            self._alarms_due = time.monotonic() + OUTAGE
+        self._alarms.append(alarm)
+
     def _act_on_alarms(self) -> None:
         while self._alarms:
             self._on_alarm(self._alarms.pop(0))
@@ -256,7 +262,8 @@ class Recorder:
         if self._recent:
             for save in self._saves.news(self._recent):
                 self._saves_file.add(traces.save_line(save))
-            self._update_standing()
+            if not self._alarms:
+                self._update_standing()
         self._standing = replace(self._standing, problem=self._problem())
         try:
             self._steps_file.flush()

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from trainflow import disk
-from trainflow.checkpoints import Scanner
+from trainflow.checkpoints import Checkpoint, Scanner
 from trainflow.curves.placing import SLACK, logged_step
 from trainflow.curves.points import Point, Save
 
@@ -33,11 +33,20 @@ class SeenSaves:
             if checkpoint.name in self._placed or checkpoint.name in self._new:
                 continue
             with suppress(FileNotFoundError, NotADirectoryError):
-                when = checkpoint.sure_saved_at() - disk.sure_lead(scanner.directory)
+                when = self._saved_at(checkpoint)
                 self._new[checkpoint.name] = Save(checkpoint.name, checkpoint.step, when, checkpoint.step)
                 self._last_found = began
         pause = min(max(_SHORTEST_PAUSE, (began - self._last_found) / 10), _LONGEST_PAUSE)
         self._next_scan = time.monotonic() + max(pause, min(50 * (time.monotonic() - began), _LONGEST_REST))
+
+    def _saved_at(self, checkpoint: Checkpoint) -> float:
+        """By this host's clock. A full disk does not show its own, and a time that is too late makes no save good."""
+        try:
+            return checkpoint.sure_saved_at() - disk.sure_lead(self._scanner.directory)
+        except OSError as error:
+            if disk.is_full(error):
+                return time.time()
+            raise
 
     def in_use(self, points: Sequence[Point]) -> list[Save]:
         """Those that are not set aside."""

@@ -185,6 +185,10 @@ class TensorBoardReader:
             return not self._began or modified - disk.sure_lead(path.parent) >= self._began - SKEW_SECONDS
         except (FileNotFoundError, PermissionError):
             return False
+        except OSError as error:
+            if disk.is_full(error):  # Its clock is unknown then, and the events' own times decide.
+                return True
+            raise
 
     def _accepted(self, points: list[Point]) -> list[Point]:
         accepted = []
