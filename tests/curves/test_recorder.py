@@ -271,6 +271,11 @@ def test_divergence_is_told_of_even_if_the_checkpoints_stay_hidden(run, monkeypa
     assert [one.first_bad for one in read_standing(run.jobs).divergences] == [25]
 
 
+def test_spike_that_goes_on_until_the_trainer_has_ended_proves_none_of_its_own_good(run):
+    standing = run.start().train(1, 44).train(45, 120, loss=9.0).end()
+    assert (standing.step, standing.proven) == (120, 40)
+
+
 def test_spike_that_waits_for_the_checkpoints_proves_none_of_its_own_good(run, monkeypatch):
     monkeypatch.setattr(recorder, "_WRITE_SECONDS", 0)
     monkeypatch.setattr(saves, "_LONGEST_PAUSE", 0)

@@ -88,7 +88,7 @@ class Recorder:
         self._alarms: list[Alarm] = []
         """They wait until every checkpoint has been seen, or they are due. The standing stays before them."""
         self._alarms_due = 0.0
-        self._has_told = False
+        self._told: Divergence | None = None
 
     @property
     def is_behind(self) -> bool:
@@ -124,7 +124,7 @@ class Recorder:
         while (self._has_begun or gave_up) and not self._scan(at_once=True, ended=True) and time.monotonic() < until:
             pass
         self._act_on_alarms()
-        if gave_up and not self._has_told and not self._problem():
+        if gave_up and not self._told and not self._problem():
             self._add_unlogged_nan()
             self._act_on_alarms()
         if by_itself and self._has_begun and (alarm := self._guard.at_the_end(gave_up)):
@@ -232,7 +232,7 @@ class Recorder:
             self._on_alarm(self._alarms.pop(0))
 
     def _on_alarm(self, alarm: Alarm, is_in_doubt: bool = False) -> None:
-        if self._has_told:
+        if self._told:
             return
         checkpoint, proven = good_checkpoints(self._saves.in_use(self._recent), alarm.last_good)
         if (last := self._assignment.last_rollback) and last.checkpoint == checkpoint:
@@ -242,7 +242,7 @@ class Recorder:
         found = Divergence(attempt, **asdict(alarm), action=action, checkpoint=checkpoint, earlier=earlier)
         known = self._standing.divergences
         if action != "notify":
-            self._has_told = True
+            self._told = found
             self._tell(found)
         elif any(one.action == "notify" and found.last_good < one.found_at for one in known[-1:]):
             return  # No good loss has come since that one was told of.
@@ -276,7 +276,9 @@ class Recorder:
         return None
 
     def _update_standing(self) -> None:
-        last, last_good = self._recent[-1], self._guard.last_good
+        last = self._recent[-1]
+        # The trainer logs on until it is ended, and by then the guard may take a spike's loss for the usual one.
+        last_good = self._told.last_good if self._told else self._guard.last_good
         proven = None if last_good is None else good_checkpoints(self._saves.in_use(self._recent), last_good)[1]
         self._standing = replace(
             self._standing,
