@@ -20,7 +20,7 @@ def logged_step(step: int, saved: float, points: Sequence[Point]) -> int:
     """
     before, at, after = (bisect_left(points, saved + lead, key=lambda one: one.time) for lead in (-SLACK, 0, SLACK))
     is_too_low = before > 0 and step < _LATE * points[before - 1].step
-    is_too_high = after < len(points) and step > _next_step(points)
+    is_too_high = after < len(points) and step > next_step(points)
     if not is_too_low and not is_too_high:
         return step
     return points[at].step if at < len(points) else points[-1].step + 1
@@ -39,7 +39,8 @@ def good_checkpoints(saves: Sequence[Save], last_good: int) -> tuple[GoodCheckpo
     return last_until(last_good), last_until(last_good - 1)
 
 
-def _next_step(points: Sequence[Point]) -> int:
+def next_step(points: Sequence[Point]) -> int:
+    """The one that is to be logged after these, at their last interval."""
     gap = points[-1].step - points[-2].step if len(points) > 1 else 1
     return points[-1].step + gap
 

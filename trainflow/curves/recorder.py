@@ -15,7 +15,7 @@ from trainflow.checkpoints import Scanner
 from trainflow.curves import traces
 from trainflow.curves.guard import Alarm, Guard
 from trainflow.curves.outline import CurveOutline
-from trainflow.curves.placing import good_checkpoints
+from trainflow.curves.placing import good_checkpoints, next_step
 from trainflow.curves.points import Point
 from trainflow.curves.reading import open_reader
 from trainflow.curves.saves import SeenSaves
@@ -217,10 +217,9 @@ class Recorder:
         """It came before the next step that would have been logged."""
         if not self._has_begun and self._standing.step is not None:
             self._begin((self._given_place() or self._assignment.resume_step or 0) + 1)
-        last = list(self._recent)[-2:]
-        if last and math.isfinite(last[-1].loss) and not self._trains_unread():
-            gap = max(1, last[-1].step - last[0].step)
-            self._take([Point(last[-1].step + gap, max(time.time(), last[-1].time), math.nan, {})])
+        recent = self._recent
+        if recent and math.isfinite(recent[-1].loss) and not self._trains_unread():
+            self._take([Point(next_step(recent), max(time.time(), recent[-1].time), math.nan, {})])
 
     def _queue(self, alarm: Alarm) -> None:
         if not self._alarms:
