@@ -3,11 +3,14 @@
 import atexit
 import gc
 import os
+import signal
 import socket
 import subprocess
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,15 @@ def stat_of(pid: int) -> Stat | None:
         fields = rest.split()
         return Stat(head.partition("(")[2], fields[0], int(fields[1]), sum(map(int, fields[11:15])), fields[19])
     return None
+
+
+def handle_signal(number: int, handler: Callable[[int, FrameType | None], object]) -> None:
+    """For the rest of this process's life.
+
+    Python drops its handlers while it exits. A signal would then kill it, and srun would end all other tasks for that.
+    """
+    signal.signal(number, handler)
+    atexit.register(signal.signal, number, signal.SIG_IGN)
 
 
 def spare_the_collector() -> None:

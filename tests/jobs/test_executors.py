@@ -155,6 +155,25 @@ def test_entrypoint_in_the_users_own_tasks_package_is_called_back_and_told_that_
 
 
 @pytest.mark.slow
+def test_entrypoint_that_has_returned_is_not_failed_by_a_signal_while_python_exits(project):
+    (project.folder / "late.py").write_text("""import os, signal
+
+class Late:
+    def __del__(self, kill=os.kill, pid=os.getpid(), number=signal.SIGTERM):
+        kill(pid, number)
+
+late = Late()
+
+def main(on_signal):
+    on_signal(int)
+""")
+    project.configure(trainer={"command": None, "entrypoint": "late:main"}, recovery={"max_failures": 1})
+    project.submit()
+    project.await_end()
+    assert project.outcomes() == ["finished"]
+
+
+@pytest.mark.slow
 def test_trainer_dies_with_a_runner_that_is_killed(project):
     project.script(hold=2)
     project.submit()

@@ -19,6 +19,7 @@ from trainflow.lifecycle.notices import Notices
 from trainflow.lifecycle.training_jobs import TrainingJob
 from trainflow.node import family
 from trainflow.node.stacks import dump_stacks
+from trainflow.processes import Process
 from trainflow.runs.run import Run
 
 DDP = """
@@ -251,6 +252,26 @@ def test_timeout_of_a_collective_blames_the_rank_that_never_came(on_slurm):
     [attempt] = on_slurm.await_end().attempts
     assert (attempt.culprit.cause, attempt.culprit.rank, attempt.culprit.node) == (Cause.HANG, 1, attempt.nodes[1])
     assert "load_batch" in str(attempt.culprit) and "rank 0" in attempt.detail
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR2, signal.SIGUSR1, signal.SIGTERM], ids=lambda number: number.name)
+def test_task_that_is_signalled_as_it_exits_does_not_take_the_others_along(on_slurm, number):
+    code = """import os, sys, time
+print(os.getppid())
+while os.environ["RANK"] == "1" or not os.path.exists(sys.argv[1]): time.sleep(0.05)
+sys.exit("RuntimeError: Timed out waiting 12000ms for recv operation to complete")"""
+    on_slurm.configure(trainer={"command": ["{python}", "-c", code, "{config_dir}/fail"]})
+    on_slurm.configure(resources={"nodes": 2}, recovery={"max_failures": 1})
+    on_slurm.submit()
+    logs = [on_slurm.jobs.rank_log(1, rank) for rank in (0, 1)]
+    wait_for(lambda: all(log.exists() and log.read_text().endswith("\n") for log in logs))
+    task, report = Process.of(int(logs[0].read_text())), on_slurm.jobs.reports(1) / "exit-0.json"
+    (on_slurm.folder / "fail").touch()
+    while task.is_alive():  # With no pause, since its exit takes a few milliseconds.
+        if report.exists():
+            task.signal(number)
+    [attempt] = on_slurm.await_end().attempts
+    assert (attempt.culprit.cause, attempt.culprit.rank) == (Cause.HANG, 1) and "in <module>" in str(attempt.culprit)
 
 
 def test_node_that_is_only_draining_costs_no_allocation(on_slurm, slurm):

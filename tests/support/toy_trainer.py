@@ -10,6 +10,7 @@ saving_seconds  how long a checkpoint lacks its marker
 handler   whether a signal makes it save (slowly) before it exits
 """
 
+import atexit
 import fcntl
 import itertools
 import json
@@ -57,6 +58,7 @@ def main():
     if script().get("handler", True):
         for number in signal.SIGTERM, signal.SIGUSR1:
             signal.signal(number, lambda number, _: signals.append(number))
+            atexit.register(signal.signal, number, signal.SIG_IGN)
     lock = (home / f"{run}-{rank}.lock").open("w")
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -10,6 +10,7 @@ Each attempt goes on from the last step that was saved, whichever checkpoint it 
 What a rank sees, it prints as notes, which the drill reads from its log.
 """
 
+import atexit
 import hashlib
 import json
 import os
@@ -146,6 +147,7 @@ def save(step: int, group: Group, progress: Path) -> None:
 def main(signal_name: str) -> int:
     signals: list[int] = []
     signal.signal(signal.Signals[signal_name], lambda number, _: signals.append(number))
+    atexit.register(signal.signal, signal.Signals[signal_name], signal.SIG_IGN)  # Python drops handlers at exit.
 
     def await_signal() -> None:
         while not signals:

@@ -5,6 +5,7 @@ environment's TRAINFLOW_ variables. A first parameter of another name gets `para
 """
 
 import ast
+import atexit
 import functools
 import importlib
 import inspect
@@ -37,6 +38,7 @@ def on_signal(callback: Callable[[], object]) -> None:
     numbers = {signal.Signals[os.environ["TRAINFLOW_SIGNAL"]], signal.SIGTERM}
     for number in numbers:
         signal.signal(number, handle)
+        atexit.register(signal.signal, number, signal.SIG_IGN)  # Python drops its handlers while it exits.
 
 
 def main() -> None:

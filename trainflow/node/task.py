@@ -25,6 +25,7 @@ from trainflow.node.ranks import Place, default_variables, step_as_job, torchrun
 from trainflow.node.reports import SHORT_GRACE, Ending, Exit, Reports
 from trainflow.node.stacks import dump_stacks
 from trainflow.placeholders import fill
+from trainflow.processes import handle_signal
 
 R = TypeVar("R")
 
@@ -50,9 +51,9 @@ class Task:
     def __init__(self, folder: JobFolder, attempt: int) -> None:
         self.signalled = False
         for number in signal.SIGTERM, signal.SIGUSR2, signal.SIGINT:
-            signal.signal(number, self._note_signal)
+            handle_signal(number, self._note_signal)
         self._child: subprocess.Popen[bytes] | None = None
-        signal.signal(signal.SIGUSR1, self._pass_on)
+        handle_signal(signal.SIGUSR1, self._pass_on)
         self.folder, self.attempt, self.reports = folder, attempt, Reports(folder, attempt)
         self.submission = insist(lambda: folder.submission(folder.attempt(attempt).submission), folder, "")
         self.spec = self.submission.spec

@@ -10,6 +10,7 @@ from trainflow.errors import TrainflowError
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.spec import Limits, Spec
 from trainflow.jobs.work import Work
+from trainflow.processes import handle_signal
 from trainflow.records import read_record, write_record
 from trainflow.testrun.pool import Pool
 from trainflow.testrun.schedule import deal, order
@@ -38,7 +39,7 @@ def main(place: Path) -> int:
     share = read_record(place / _SHARE)
     try:
         pool = Pool(Suite.from_json(share["suite"]), share["files"], place.parent, place.name.replace("-", " "))
-        signal.signal(signal.SIGTERM, lambda *_: setattr(pool, "interrupted", True))
+        handle_signal(signal.SIGTERM, lambda *_: setattr(pool, "interrupted", True))
         pool.run()
     except TrainflowError as error:
         sys.exit(f"error: {error}")
