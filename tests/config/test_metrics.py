@@ -1,6 +1,8 @@
 import pytest
 
 from trainflow.config import load_experiment
+from trainflow.config.metrics import PATH_PLACEHOLDERS
+from trainflow.curves.standing import read_standing
 from trainflow.errors import InputError
 from trainflow.runs.run import Run
 
@@ -24,6 +26,9 @@ PATTERN = r"(?P<step>\d{1,9}) \$(?P<loss>\S+)$"
         ({"jsonl": "${SCRATCH}/a"}, "${SCRATCH} needs a shell"),
         ({"jsonl": "logs/*.jsonl"}, "* needs a shell"),
         ({"tensorboard": "s3://bucket/tb"}, "this is a URL"),
+        ({"tensorboard": "{rundir}/tb"}, "{rundir} is not filled in here"),
+        ({"jsonl": "{run_dir}/{ attempt }.jsonl"}, "{ attempt } is not filled in here"),
+        ({"jsonl": "{run_dir}/{rank:03d}.jsonl"}, "{rank:03d} is not filled in here"),
         ({"jsonl": " "}, "this is empty"),
     ],
 )
@@ -42,3 +47,13 @@ def test_metrics_stay_as_written_in_the_runs_own_copy(project, metrics):
     project.configure(metrics=metrics)
     project.submit()
     assert Run.open(project.run_dir).experiment.metrics.model_dump(exclude_defaults=True) == metrics
+
+
+@pytest.mark.slow
+def test_each_placeholder_that_a_path_may_have_is_filled_as_for_the_trainer(project):
+    path = "{run_dir}/log" + "-".join(f"{{{name}}}" for name in PATH_PLACEHOLDERS)
+    write = """mkdir -p "${0%/*}"; echo '{"step": 7, "loss": 2.5}' >"$0" """
+    project.configure(metrics={"jsonl": path}, trainer={"command": ["sh", "-c", write, path]})
+    project.submit()
+    project.await_end()
+    assert read_standing(project.jobs).step == 7

@@ -8,6 +8,10 @@ from pydantic import AfterValidator, Field, model_validator
 from trainflow.config.fields import Section, Trimmed
 
 _EXAMPLE = r"'step (?P<step>\d+) loss (?P<loss>\S+)'"
+PATH_PLACEHOLDERS = (
+    *("run_dir", "checkpoint_dir", "config_dir", "run_id", "attempt", "resume_step", "rollbacks"),
+    *("rank", "local_rank", "node_rank", "world_size", "node_count"),
+)
 
 
 def _pattern(text: str) -> str:
@@ -38,6 +42,9 @@ def _place(text: str) -> str:
             f"{shells[0]} needs a shell, and none reads this. "
             "Write the path out, or start it with {run_dir}, {checkpoint_dir} or {config_dir}."
         )
+    if unknown := [name for name in re.findall(r"\{([^{}]*)\}", text) if name not in PATH_PLACEHOLDERS]:
+        known = ", ".join(f"{{{name}}}" for name in PATH_PLACEHOLDERS)
+        raise ValueError(f"{{{unknown[0]}}} is not filled in here. Write the path out, or use {known}.")
     return text
 
 

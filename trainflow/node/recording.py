@@ -173,6 +173,6 @@ def _ignore_signals() -> None:
 
 def _located(source: CurveSource, values: Mapping[str, str], work_dir: str) -> CurveSource:
     def absolute(path: str | None) -> str | None:
-        return path and str(Path(work_dir, fill(path, {**values, "rank": 0})))
+        return path and str(Path(work_dir, fill(path, {**values, "rank": 0, "local_rank": 0, "node_rank": 0})))
 
     return replace(source, tensorboard=absolute(source.tensorboard), jsonl=absolute(source.jsonl))
