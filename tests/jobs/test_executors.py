@@ -155,22 +155,27 @@ def test_entrypoint_in_the_users_own_tasks_package_is_called_back_and_told_that_
 
 
 @pytest.mark.slow
-def test_entrypoint_that_has_returned_is_not_failed_by_a_signal_while_python_exits(project):
-    (project.folder / "late.py").write_text("""import os, signal
+@pytest.mark.parametrize("handle", ["on_signal(tell)", "signal.signal(signal.SIGTERM, tell)"])
+def test_entrypoint_that_has_returned_hears_signals_to_its_end_and_is_not_failed_by_one(project, handle):
+    (project.folder / "late.py").write_text(f"""import atexit, os, signal
 
 class Late:
     def __del__(self, kill=os.kill, pid=os.getpid(), number=signal.SIGTERM):
         kill(pid, number)
 
 late = Late()
+atexit.register(os.kill, os.getpid(), signal.SIGTERM)  # As multiprocessing waits there for its workers.
+
+def tell(*_):
+    print("told")
 
 def main(on_signal):
-    on_signal(int)
+    {handle}
 """)
     project.configure(trainer={"command": None, "entrypoint": "late:main"}, recovery={"max_failures": 1})
     project.submit()
     project.await_end()
-    assert project.outcomes() == ["finished"]
+    assert project.outcomes() == ["finished"] and "told" in project.jobs.rank_log(1, 0).read_text()
 
 
 @pytest.mark.slow

@@ -34,14 +34,25 @@ def on_signal(callback: Callable[[], object]) -> None:
             signal.signal(number, lambda *_: None)
         callback()
 
-    # Slurm's own SIGTERM reaches the trainer too, whichever signal it asked for.
-    numbers = {signal.Signals[os.environ["TRAINFLOW_SIGNAL"]], signal.SIGTERM}
+    numbers = _stop_signals()
     for number in numbers:
         signal.signal(number, handle)
-        atexit.register(signal.signal, number, signal.SIG_IGN)  # Python drops its handlers while it exits.
+
+
+def _stop_signals() -> set[signal.Signals]:
+    # Slurm's own SIGTERM reaches the trainer too, whichever signal it asked for.
+    return {signal.Signals[os.environ["TRAINFLOW_SIGNAL"]], signal.SIGTERM}
+
+
+def _ignore_handled(numbers: set[signal.Signals]) -> None:
+    """Python drops its handlers while it exits, and a late signal would then look like a crash."""
+    for number in numbers:
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_IGN)
 
 
 def main() -> None:
+    atexit.register(_ignore_handled, _stop_signals())  # First, so that it comes after the user's own.
     call = json.loads(Path(__file__).with_name("trainflow_arguments.json").read_text(encoding="utf-8"))
     prefix = "TRAINFLOW_"
     values: dict[str, Any] = {
