@@ -1,10 +1,11 @@
 import pytest
 
 from trainflow.config import load_experiment
+from trainflow.config.document import dump_document, parse_document
 from trainflow.config.metrics import PATH_PLACEHOLDERS
 from trainflow.curves.standing import read_standing
 from trainflow.errors import InputError
-from trainflow.runs.run import Run
+from trainflow.runs.run import Run, stored_experiment
 
 PATTERN = r"(?P<step>\d{1,9}) \$(?P<loss>\S+)$"
 
@@ -29,6 +30,7 @@ PATTERN = r"(?P<step>\d{1,9}) \$(?P<loss>\S+)$"
         ({"tensorboard": "{rundir}/tb"}, "{rundir} is not filled in here"),
         ({"jsonl": "{run_dir}/{ attempt }.jsonl"}, "{ attempt } is not filled in here"),
         ({"jsonl": "{run_dir}/{rank:03d}.jsonl"}, "{rank:03d} is not filled in here"),
+        ({"tensorboard": "{run_dir/tb"}, "{run_dir is not filled in here"),
         ({"jsonl": " "}, "this is empty"),
     ],
 )
@@ -47,6 +49,15 @@ def test_metrics_stay_as_written_in_the_runs_own_copy(project, metrics):
     project.configure(metrics=metrics)
     project.submit()
     assert Run.open(project.run_dir).experiment.metrics.model_dump(exclude_defaults=True) == metrics
+
+
+def test_stored_path_is_taken_as_it_is_and_a_new_one_is_checked(project):
+    settings = load_experiment(project.config).resolved()
+    settings["metrics"]["jsonl"] = moved = "/new/{site}/$home/log.jsonl"
+    stored = parse_document(dump_document(settings), "run.json")
+    assert stored_experiment(stored).metrics.jsonl == moved
+    with pytest.raises(InputError, match="not filled in here"):
+        stored_experiment(stored, ["metrics.jsonl=logs/{site}.jsonl"])
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
 from trainflow.config.fields import Section, Trimmed
 
@@ -31,8 +31,10 @@ def _pattern(text: str) -> str:
     return text
 
 
-def _place(text: str) -> str:
+def _place(text: str, info: ValidationInfo) -> str:
     """It stays text, since the job fills in its placeholders."""
+    if info.context and info.context.is_resolved(text):
+        return text
     if not text.strip() or "\0" in text:
         raise ValueError('this is empty, or no name at all. Write a path such as "{run_dir}/tb", or leave it out.')
     if "://" in text:
@@ -42,9 +44,9 @@ def _place(text: str) -> str:
             f"{shells[0]} needs a shell, and none reads this. "
             "Write the path out, or start it with {run_dir}, {checkpoint_dir} or {config_dir}."
         )
-    if unknown := [name for name in re.findall(r"\{([^{}]*)\}", text) if name not in PATH_PLACEHOLDERS]:
-        known = ", ".join(f"{{{name}}}" for name in PATH_PLACEHOLDERS)
-        raise ValueError(f"{{{unknown[0]}}} is not filled in here. Write the path out, or use {known}.")
+    known = [f"{{{name}}}" for name in PATH_PLACEHOLDERS]
+    if unknown := [found for found in re.findall(r"\{[^{}/]*\}?", text) if found not in known]:
+        raise ValueError(f"{unknown[0]} is not filled in here. Write the path out, or use {', '.join(known)}.")
     return text
 
 
