@@ -276,6 +276,11 @@ def test_spike_that_goes_on_until_the_trainer_has_ended_proves_none_of_its_own_g
     assert (standing.step, standing.proven) == (120, 40)
 
 
+def test_checkpoint_that_only_nan_has_followed_is_not_proven(run):
+    standing = run.start().save("step_50").train(100, 100, loss="nan", saves=False).end(by_itself=True, gave_up=True)
+    assert [one.first_bad for one in standing.divergences] == [100] and standing.proven is None
+
+
 def test_spike_that_waits_for_the_checkpoints_proves_none_of_its_own_good(run, monkeypatch):
     monkeypatch.setattr(recorder, "_WRITE_SECONDS", 0)
     monkeypatch.setattr(saves, "_LONGEST_PAUSE", 0)

@@ -275,9 +275,10 @@ class Recorder:
         return None
 
     def _update_standing(self) -> None:
-        last = self._recent[-1]
-        # The trainer logs on until it is ended, and by then the guard may take a spike's loss for the usual one.
-        last_good = self._told.last_good if self._told else self._guard.last_good
+        last, last_good = self._recent[-1], self._guard.last_good
+        if self._told and last_good is not None:
+            # The trainer logs on until it is ended, and by then the guard may take a spike's loss for the usual one.
+            last_good = min(last_good, self._told.last_good)
         proven = None if last_good is None else good_checkpoints(self._saves.in_use(self._recent), last_good)[1]
         self._standing = replace(
             self._standing,
