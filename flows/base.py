@@ -4,7 +4,7 @@ import getpass
 import inspect
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, overload
@@ -34,6 +34,7 @@ from tasks.policy.settings import changed_settings
 from tasks.policy.slots import release_idle_slots
 from tasks.policy.stopping import signals_unmasked
 from tasks.supervision import on_a_worker
+from trainflow.advice import for_a_form
 from trainflow.config.paths import no_current_folder, trim
 from trainflow.errors import FlowCancelled
 from trainflow.secret_values import masked_text
@@ -138,12 +139,18 @@ class FormFlow(ConnectedFlow[P, R]):
         """A field that was left blank was not given."""
         optional = {name for name, one in inspect.signature(self.fn).parameters.items() if one.default is None}
         blank = [name for name in optional if isinstance(text := parameters.get(name), str) and not trim(text)]
-        with _whole_paths_on_a_worker():
+        with _as_a_form_on_a_worker():
             return super().validate_parameters(parameters | dict.fromkeys(blank))
 
 
-def _whole_paths_on_a_worker() -> AbstractContextManager[None]:
-    return no_current_folder() if on_a_worker() else nullcontext()
+@contextmanager
+def _as_a_form_on_a_worker() -> Iterator[None]:
+    """There, paths have no folder to start at, and advice can name no flag."""
+    with ExitStack() as stack:
+        if on_a_worker():
+            stack.enter_context(no_current_folder())
+            stack.enter_context(for_a_form())
+        yield
 
 
 @overload
@@ -161,7 +168,7 @@ def flow(function: Any = None, /, **options: Any) -> Any:
 
 def form_flow(**options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:
     """As `flow`, for a `FormFlow`. A user's own deployment may pull code, and so have a folder for relative paths."""
-    return lambda function: FormFlow(_body(function, _whole_paths_on_a_worker), **options)
+    return lambda function: FormFlow(_body(function, _as_a_form_on_a_worker), **options)
 
 
 def _body(function: Callable[P, R], around: Callable[[], AbstractContextManager[None]]) -> Callable[P, Any]:
