@@ -6,6 +6,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from trainflow import disk
@@ -27,6 +28,16 @@ log = logging.getLogger(__name__)
 _LARGEST_SWEEP = 10_000
 
 
+@dataclass(frozen=True)
+class Member:
+    """An experiment, and where in its file it comes from."""
+
+    experiment: Experiment
+    file: Path
+    swept: dict[str, Value | None]
+    """What it has under each key of that file's `sweep`, after any override."""
+
+
 def load_experiment(path: Path | str, overrides: Sequence[str] = ()) -> Experiment:
     """The one experiment of a file. Each override is `KEY=VALUE`."""
     experiments = load_experiments([path], overrides)
@@ -38,7 +49,13 @@ def load_experiment(path: Path | str, overrides: Sequence[str] = ()) -> Experime
 def load_experiments(
     paths: Sequence[Path | str], overrides: Sequence[str] = (), use_fname_as_folder: bool = False
 ) -> list[Experiment]:
-    by_folder: dict[Path, tuple[Path, Experiment]] = {}
+    return [member.experiment for member in load_members(paths, overrides, use_fname_as_folder)]
+
+
+def load_members(
+    paths: Sequence[Path | str], overrides: Sequence[str] = (), use_fname_as_folder: bool = False
+) -> list[Member]:
+    by_folder: dict[Path, Member] = {}
     with naming("config"):
         files = list(map(_expanded, paths))
     for path, document in _documents(files, ()):
@@ -46,14 +63,14 @@ def load_experiments(
             document = vjepa.translate(document, path, use_fname_as_folder)
         elif use_fname_as_folder:
             raise InputError(f"{path}: --use_fname_as_folder is for V-JEPA 2's files. Set run_dir instead.")
-        for experiment in _members(document, overrides, absolute(path).parent):
-            first, other = by_folder.setdefault(experiment.run_dir, (path, experiment))
-            if other != experiment:
+        for experiment, swept in _members(document, overrides, absolute(path).parent):
+            other = by_folder.setdefault(experiment.run_dir, Member(experiment, path, swept))
+            if other.experiment != experiment:
                 raise InputError(
-                    f"{path}: two runs would share the folder {experiment.run_dir} (the other is from {first}). "
+                    f"{path}: two runs would share the folder {experiment.run_dir} (the other is from {other.file}). "
                     "Give each file its own name, and let a sweep vary a trainer or data setting."
                 )
-    return [experiment for _, experiment in by_folder.values()]
+    return list(by_folder.values())
 
 
 def relocated(experiment: Experiment, suffix: str) -> Experiment:
@@ -113,7 +130,9 @@ def _candidates(text: str, listed_by: Path) -> Iterator[Path]:
     yield existing_path(text, absolute(listed_by).parent)
 
 
-def _members(document: Value, overrides: Sequence[str], base: Path) -> Iterator[Experiment]:
+def _members(
+    document: Value, overrides: Sequence[str], base: Path
+) -> Iterator[tuple[Experiment, dict[str, Value | None]]]:
     sweep = _sweep(document)
     # Keys that start with x- only hold anchors.
     own = {key: value for key, value in document.content.items() if key != "sweep" and not str(key).startswith("x-")}
@@ -125,7 +144,7 @@ def _members(document: Value, overrides: Sequence[str], base: Path) -> Iterator[
             member = member.set(key.split("."), value)
         for override in overrides:
             member = apply_override(member, override)
-        yield _member(_with_defaults(member), base, folders)
+        yield _member(_with_defaults(member), base, folders), {key: member.at(key.split(".")) for key in sweep}
 
 
 def _member(document: Value, base: Path, folders: SweepFolders | None) -> Experiment:

@@ -2,8 +2,9 @@
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -15,7 +16,7 @@ from trainflow.evaluations.scores import Score
 _COLUMNS, _MOST_LABELS = 3, 10
 
 Curves = tuple[tuple[str, tuple[tuple[int, float], ...]], ...]
-"""Each run's name, with its steps and values."""
+"""Each run's label, with its steps and values."""
 
 
 def plotted_metrics(scores: Sequence[Score]) -> list[str]:
@@ -23,11 +24,14 @@ def plotted_metrics(scores: Sequence[Score]) -> list[str]:
     return headline((name for score in scores if not score.checkpoint.origin for name in score.named_metrics), most=24)
 
 
-def plot_scores(scores: Sequence[Score]) -> bytes | None:
-    """A PNG with a panel for each metric and a line for each run, or None while there is nothing to draw."""
+def plot_scores(scores: Sequence[Score], labels: Mapping[str, str] | None = None) -> bytes | None:
+    """A PNG with a panel for each metric and a line for each run, or None while there is nothing to draw.
+
+    `labels` are what the legend has in place of the runs' names.
+    """
     if not (names := plotted_metrics(scores)):
         return None
-    return _plot(tuple((name, _curves(name, scores)) for name in names))
+    return _plot(tuple((name, _curves(name, scores, labels or {})) for name in names))
 
 
 @lru_cache(maxsize=8)
@@ -41,21 +45,25 @@ def _plot(panels: tuple[tuple[str, Curves], ...]) -> bytes:
     if 1 < len(panels[0][1]) <= _MOST_LABELS:
         lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
         lines = {label: line for label, line in lines.items() if not str(label).startswith("_")}
-        figure.legend(lines.values(), map(str, lines), loc="outside lower center", ncols=3, frameon=False)
+        # About twelve characters go into an inch.
+        side_by_side = int(12 * figure.get_figwidth() / (max(len(str(label)) for label in ["", *lines]) + 8))
+        place_of_legend: dict[str, Any] = {"loc": "outside lower center", "ncols": min(max(side_by_side, 1), 3)}
+        for text in figure.legend(lines.values(), map(str, lines), frameon=False, **place_of_legend).get_texts():
+            text.set_parse_math(False)
     return png(figure)
 
 
 def draw_metric(axes: Axes, name: str, scores: Sequence[Score]) -> None:
     """One metric against steps, with a line for each run."""
-    _draw_curves(axes, name, _curves(name, scores))
+    _draw_curves(axes, name, _curves(name, scores, {}))
 
 
-def _curves(name: str, scores: Sequence[Score]) -> Curves:
+def _curves(name: str, scores: Sequence[Score], labels: Mapping[str, str]) -> Curves:
     curves = []
     for run in sorted({score.run for score in scores}):
         own = [one for one in scores if one.run == run and not one.checkpoint.origin]
         points = sorted((one.checkpoint.step, value) for one in own if (value := one.metric(name)) is not None)
-        curves.append((run, tuple(points)))
+        curves.append((labels.get(run, run), tuple(points)))
     return tuple(curves)
 
 

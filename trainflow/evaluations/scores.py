@@ -16,6 +16,7 @@ from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.watch import Phase, Status, observe
 from trainflow.records import read_if_there
 from trainflow.runs.run import Run, pair_folders_in
+from trainflow.runs.sweeps import Swept, column_names, keys_of, value_text
 
 DEFINITION, GONE = "definition.json", "gone.json"
 SCORE = "score.json"
@@ -152,16 +153,25 @@ def best_of(scores: Sequence[Score], best: Best | None, set_aside: Collection[st
     return min(ranked, key=lambda row: (row[0], row[1].step))[1] if ranked else None
 
 
-def as_csv(scores: Sequence[Score]) -> str:
-    """A row for each metric of each score."""
+def as_csv(scores: Sequence[Score], swept: Mapping[str, Swept] | None = None) -> str:
+    """A row for each metric of each score. The `swept` values, by the run's name, follow in the last columns."""
+    swept, columns = swept or {}, ["run", "checkpoint", "step", "evaluation", "metric", "value"]
+    names = column_names(keys_of(swept.values()), taken=columns)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["run", "checkpoint", "step", "evaluation", "metric", "value"])
+    writer.writerow([*columns, *map(as_text, names.values())])
     for score in scores:
         checkpoint = as_text(score.checkpoint.origin or score.checkpoint.name)
         place = as_text(score.run), checkpoint, score.checkpoint.step, as_text(score.evaluation)
-        writer.writerows([*place, as_text(name), value] for name, value in strict(score.metrics).items())
+        values = swept_cells(swept.get(score.run, {}), names)
+        writer.writerows([*place, as_text(name), value, *values] for name, value in strict(score.metrics).items())
     return text.getvalue()
+
+
+def swept_cells(values: Swept, keys: Iterable[str]) -> list[str]:
+    """For a CSV file. A negative number stays a number."""
+    cells = (value_text(values[key]) if key in values else "" for key in keys)
+    return [cell if re.fullmatch(r"-[\d.]+(e[-+]?\d+)?", cell) else as_text(cell) for cell in cells]
 
 
 def as_text(cell: str) -> str:

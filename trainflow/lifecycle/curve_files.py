@@ -9,9 +9,10 @@ from collections.abc import Sequence
 
 from trainflow.curves.standing import read_standing
 from trainflow.curves.traces import Curve, read_saves, read_traces
-from trainflow.evaluations.scores import as_text
+from trainflow.evaluations.scores import as_text, swept_cells
 from trainflow.records import write_atomically
 from trainflow.runs.run import Run
+from trainflow.runs.sweeps import Swept, column_names, labels, swept_by_name
 from trainflow.secret_values import masked_text
 
 PICTURE, SWEEP_PICTURE = "metrics.png", "sweep.png"
@@ -30,8 +31,10 @@ def write_curve(run: Run) -> bytes | None:
         return None
     from trainflow.lifecycle.curve_plot import plot_curve  # matplotlib takes a second to import.
 
-    write_atomically(run.reports / "metrics.csv", curve_csv(curve))
-    write_atomically(run.reports / PICTURE, image := plot_curve(run.name, curve))
+    swept = swept_by_name([run])
+    title = f"{run.name} ({labels(swept)[run.name]})" if swept else run.name
+    write_atomically(run.reports / "metrics.csv", curve_csv(curve, swept.get(run.name)))
+    write_atomically(run.reports / PICTURE, image := plot_curve(title, curve))
     return image
 
 
@@ -42,19 +45,22 @@ def write_sweep_plot(runs: Sequence[Run]) -> bytes | None:
         return None
     from trainflow.lifecycle.curve_plot import plot_sweep  # matplotlib takes a second to import.
 
-    image = plot_sweep(outlines)
+    named = labels(swept_by_name(run for run in runs if run.name in outlines))
+    image = plot_sweep({named.get(name, name): outline for name, outline in outlines.items()})
     if runs[0].is_still_here():
         write_atomically(runs[0].reports / SWEEP_PICTURE, image)
     return image
 
 
-def curve_csv(curve: Curve) -> bytes:
+def curve_csv(curve: Curve, swept: Swept | None = None) -> bytes:
     """A row for each step, from the attempt that survived. A checkpoint is on the first row that is not before it."""
     content, others = io.BytesIO(), curve.others
     with io.TextIOWrapper(content, "utf-8", "replace", newline="") as text:
         writer = csv.writer(text, lineterminator="\n")
-        names = (f"logged_{name}" if name in _COLUMNS else as_text(masked_text(name)) for name in others)
-        writer.writerow([*_COLUMNS[:4], *names, *_COLUMNS[4:]])
+        names = [f"logged_{name}" if name in _COLUMNS else as_text(masked_text(name)) for name in others]
+        swept_names = column_names(swept or {}, taken=[*_COLUMNS, *names])
+        settings = swept_cells(swept or {}, swept_names)
+        writer.writerow([*_COLUMNS[:4], *names, *_COLUMNS[4:], *map(as_text, swept_names.values())])
         checkpoints, events = _marks(curve)
         for trace in curve.traces:
             columns = [trace.others.get(name) for name in others]
@@ -63,7 +69,7 @@ def curve_csv(curve: Curve) -> bytes:
                 values = ("" if not one or math.isnan(one[index]) else one[index] for one in columns)
                 marks = ("; ".join(found[step]) if step in found else "" for found in (checkpoints, events))
                 time = "" if math.isnan(when) else f"{when:.3f}"
-                writer.writerow([step, trace.attempt, time, trace.losses[index], *values, *marks])
+                writer.writerow([step, trace.attempt, time, trace.losses[index], *values, *marks, *settings])
         text.flush()
         return content.getvalue()
 

@@ -3,14 +3,14 @@
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 
 from trainflow import disk
-from trainflow.config import load_experiments, vjepa
+from trainflow.config import vjepa
 from trainflow.config.experiment import Experiment
-from trainflow.config.loading import before_relocation, relocated
+from trainflow.config.loading import before_relocation, load_members, relocated
 from trainflow.config.paths import existing_path, naming
 from trainflow.config.signature import renewed_secrets
 from trainflow.errors import InputError, TrainflowError
@@ -26,6 +26,7 @@ from trainflow.runs.named_paths import path_warnings
 from trainflow.runs.ownership import original_of, require_original, require_own_checkpoint_dirs
 from trainflow.runs.run import CONFIG, SUCCESSOR, Identity, Origin, Run, read_identity
 from trainflow.runs.stages import Init, find_inits, unused_init_warning
+from trainflow.runs.sweeps import Swept, swept_values, values_of_members
 
 
 class Mode(StrEnum):
@@ -141,6 +142,7 @@ class Wanted:
     sweep: Path | None
     is_a_folder: bool = False
     """It was named by its folder, which stands for that very run."""
+    swept: Swept = field(default_factory=dict)
 
     @property
     def experiment(self) -> Experiment:
@@ -191,12 +193,7 @@ def wanted_runs(request: Request) -> list[Wanted]:
         raise InputError("Name an experiment file: trainflow pretrain CONFIG. For a first run, try --demo.")
     found: dict[Path, Wanted] = {}
     for path in paths:
-        if disk.is_dir(path):
-            members = [_of_folder(Run.open(path, request.overrides))]
-        else:
-            experiments = load_experiments([path], request.overrides, request.use_fname_as_folder)
-            sweep = path if len(experiments) > 1 else None
-            members = [Wanted(one, last_successor(one.run_dir), sweep) for one in experiments]
+        members = [_of_folder(Run.open(path, request.overrides))] if disk.is_dir(path) else _of_file(path, request)
         for member in members:
             if vjepa.only_evaluates(member.named):
                 raise InputError(
@@ -221,15 +218,24 @@ def _give_inits(launches: Sequence[Launch]) -> InputError | None:
     return None
 
 
+def _of_file(path: Path, request: Request) -> list[Wanted]:
+    members = load_members([path], request.overrides, request.use_fname_as_folder)
+    sweep = path if len(members) > 1 else None
+    return [
+        Wanted(member.experiment, last_successor(member.experiment.run_dir), sweep, swept=values)
+        for member, values in zip(members, values_of_members(members), strict=True)
+    ]
+
+
 def _of_folder(run: Run) -> Wanted:
     """A folder stands for that very run. A new run that is made from it becomes the one that its config refers to."""
     base = Path(run.identity.base)
     suffix = run.folder.name.removeprefix(f"{base.name}-")
     is_successor = run.folder == Path(f"{base}-{suffix}") and SUCCESSOR.fullmatch(run.folder.name)
     if not is_successor or original_of(run):
-        return Wanted(run.experiment, None, None, is_a_folder=True)
+        return Wanted(run.experiment, None, None, is_a_folder=True, swept=swept_values(run))
     successor = Successor(0, suffix, run.identity.origin)
-    return Wanted(before_relocation(run.experiment, suffix), successor, None, is_a_folder=True)
+    return Wanted(before_relocation(run.experiment, suffix), successor, None, is_a_folder=True, swept=swept_values(run))
 
 
 def _launch(wanted: Wanted, status: Status, request: Request) -> Launch:

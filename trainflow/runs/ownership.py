@@ -14,7 +14,7 @@ from trainflow.errors import InputError, TrainflowError
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.watch import observe
 from trainflow.records import ensure_record, read_if_there
-from trainflow.runs.registry import all_runs, find_runs, last_place
+from trainflow.runs.registry import all_runs, find_all, last_place
 from trainflow.runs.run import Run, is_folder_of, read_identity
 from trainflow.store.owner import Owner
 
@@ -49,9 +49,9 @@ def moved_away(old: Path, new: Path) -> InputError:
     )
 
 
-def find_originals(text: str) -> list[Run]:
-    """`find_runs`, for a command that acts on their jobs."""
-    runs = find_runs(text)
+def find_originals(text: str, *others: str) -> list[Run]:
+    """`find_all`, for a command that acts on their jobs."""
+    runs = find_all([text, *others])
     for run in runs:
         require_original(run)
     return runs

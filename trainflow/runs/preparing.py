@@ -17,6 +17,7 @@ from trainflow.runs.ownership import claim_checkpoint_dir, release_checkpoint_di
 from trainflow.runs.registry import register
 from trainflow.runs.run import Run, read_identity
 from trainflow.runs.stages import read_init, write_init
+from trainflow.runs.sweeps import write_swept
 from trainflow.runs.training import require_training_secrets
 from trainflow.shards import make_plan
 
@@ -80,6 +81,8 @@ def prepare(launch: Launch, plan: Mapping[str, Any] | None, freezer: Freezer) ->
     if launch.action is not Action.ATTACH:
         disk.make_folder(run.experiment.checkpoint_dir)
         launch.code = freezer.freeze(run.experiment) if launch.takes_code else None
+    if launch.wanted:
+        write_swept(run, launch.wanted.swept)
     register(run, launch.wanted.sweep if launch.wanted else None)
 
 

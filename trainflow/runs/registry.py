@@ -3,7 +3,8 @@
 import hashlib
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 from trainflow import disk
@@ -13,7 +14,9 @@ from trainflow.errors import InputError, TrainflowError
 from trainflow.home import home
 from trainflow.jobs.folder import JobFolder, Submission
 from trainflow.records import read_if_there, write_record
+from trainflow.runs.entries import entries, entry_file
 from trainflow.runs.lineage import current, current_folder
+from trainflow.runs.picking import BY_VALUES, pick
 from trainflow.runs.run import Identity, Run, read_identity
 
 log = logging.getLogger(__name__)
@@ -21,10 +24,10 @@ log = logging.getLogger(__name__)
 
 def register(run: Run, sweep: Path | None = None) -> None:
     """`sweep` is the file that lists this run among others."""
-    known = read_if_there(_entry(run.folder))
+    known = read_if_there(entry_file(run.folder))
     fields = {"folder": str(run.folder), "sweep": str(sweep) if sweep else known and known["sweep"]}
     if fields != known:
-        write_record(_entry(run.folder), fields)
+        write_record(entry_file(run.folder), fields)
     if last_place(run.identity) != run.folder:
         write_record(_place(run.identity), {"folder": str(run.folder)})
 
@@ -37,7 +40,7 @@ def last_place(identity: Identity) -> Path | None:
 def all_runs() -> list[Run]:
     """Oldest first. A run whose folder is gone is left out, but stays on the list: its disk may only be unmounted."""
     runs = []
-    for folder, _ in _entries():
+    for folder, _ in entries():
         try:
             runs += [Run.open(folder)] if read_identity(folder) else []
         except (TrainflowError, OSError) as error:
@@ -48,12 +51,39 @@ def all_runs() -> list[Run]:
 def no_longer_listed(files: Sequence[Path], runs: Sequence[Run]) -> list[Path]:
     """The folders of runs that these sweep files once listed, and now do not."""
     bases, names = {run.identity.base for run in runs}, {str(file) for file in files}
-    folders = [folder for folder, sweep in _entries() if sweep in names]
+    folders = [folder for folder, sweep in entries() if sweep in names]
     return sorted(folder for folder in folders if (known := read_identity(folder)) and known.base not in bases)
 
 
 def find_runs(text: str) -> list[Run]:
-    """The runs of a config file, or the one with this folder, name, signature or job id. A sweep's name finds all."""
+    """The runs of a config file, or the one with this folder, name, signature or job id. A sweep's name finds all.
+
+    `SWEEP:KEY=VALUE,...` finds the members with these swept values.
+    """
+    return _find(text, all_runs)
+
+
+def find_all(texts: Iterable[str]) -> list[Run]:
+    """The runs that any of these names, each once, in the order given. One wrong name raises InputError."""
+    return without_duplicates(run for runs in find_each(texts) for run in runs)
+
+
+def find_each(texts: Iterable[str]) -> list[list[Run]]:
+    """`find_runs` of each name."""
+    known = cache(all_runs)
+    return [_find(text, known) for text in texts]
+
+
+def without_duplicates(runs: Iterable[Run]) -> list[Run]:
+    by_folder: dict[Path, Run] = {}
+    for run in runs:
+        by_folder.setdefault(run.folder.resolve(), run)
+    return list(by_folder.values())
+
+
+def _find(text: str, every_run: Callable[[], list[Run]]) -> list[Run]:
+    if (named := BY_VALUES.fullmatch(trim(text))) and not os.path.lexists(text):
+        return pick(_find(named["sweep"], every_run), named["values"], text)
     try:
         path = existing_path(text)
     except ValueError as error:
@@ -69,7 +99,7 @@ def find_runs(text: str) -> list[Run]:
             f"{text} has not been launched: there is no run in {folders[0]}. See `trainflow status`, "
             f"or for one that only its store has, `trainflow ls {experiments[0].store.url}`."
         )
-    known, text = all_runs(), trim(text)
+    known, text = every_run(), trim(text)
     runs = [run for run in known if text in (run.name, run.experiment.name, run.identity.signature)]
     runs = [run for run in runs if current_folder(Path(run.identity.base)) == run.folder] or runs
     if not (runs := runs or _with_job(known, text)):
@@ -111,17 +141,5 @@ def _submissions_with_job(jobs: JobFolder, job_id: str) -> Iterator[Submission]:
             yield jobs.submission(number)
 
 
-def _entries() -> Iterator[tuple[Path, str | None]]:
-    entries = {path: read_if_there(path) for path in disk.glob(home() / "runs", "*.json")}
-    yield from ((Path(fields["folder"]), fields["sweep"]) for fields in entries.values() if fields)
-    if torn := {path for path, fields in entries.items() if not fields}:
-        places = filter(None, map(read_if_there, disk.glob(home() / "places", "*.json")))
-        yield from ((folder, None) for folder in {Path(place["folder"]) for place in places} if _entry(folder) in torn)
-
-
 def _place(identity: Identity) -> Path:
     return home() / "places" / f"{hashlib.sha256(os.fsencode(identity.owner)).hexdigest()[:16]}.json"
-
-
-def _entry(folder: Path) -> Path:
-    return home() / "runs" / f"{hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]}.json"

@@ -5,6 +5,7 @@ config.yaml    the resolved settings of the last launch
 secrets.json   the values of the markers in those settings, for its owner alone
 plan.json      the shard plan, frozen until a change makes another
 changes/       each change of its settings since
+sweep.json     the keys that its sweep varies, with its own values
 init.json      what `init_from` means; init/ holds that checkpoint
 code/N/        a frozen copy of the code; code/N.json and code/N.diff say where it came from
 checkpoints/  exports/  evaluations/  reports/  logs/  jobs/  results/

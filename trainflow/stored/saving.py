@@ -16,6 +16,7 @@ from trainflow.jobs.watch import as_recorded
 from trainflow.records import FORMAT, is_on_record
 from trainflow.runs.run import PLAN, RECORD, Run, pair_folders
 from trainflow.runs.stages import INIT, ORIGINAL
+from trainflow.runs.sweeps import SWEEP
 from trainflow.secret_values import hidden
 from trainflow.store.content import LocalFile
 from trainflow.store.manifest import DamagedRecord
@@ -29,7 +30,8 @@ from trainflow.stored.summary import write_summary
 log = logging.getLogger(__name__)
 
 _PATTERNS = (
-    *(RECORD, ORIGINAL, INIT, "changes/[0-9]*.json", "changes/move-*.json", "code/[0-9]*.json", "lost/*.json"),
+    *(RECORD, ORIGINAL, INIT, SWEEP),
+    *("changes/[0-9]*.json", "changes/move-*.json", "code/[0-9]*.json", "lost/*.json"),
     *(f"jobs/{kind}-*.json" for kind in ("attempt", "submission", "receipt", "end", "packages")),
     *("jobs/wish.json", "jobs/saved.json", "jobs/curve/standing.json", "checks/*.json"),
     *("evaluations/*/*/definition.json", "after-export/*.json"),
