@@ -20,6 +20,7 @@ automations:
         - prefect.flow-run.Crashed
         - prefect.flow-run.TimedOut
         - prefect.flow-run.Suspended
+        - trainflow.flow-run.ended
       for_each: [prefect.resource.id]
       threshold: 1
       within: 120

@@ -5,6 +5,7 @@ import inspect
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, overload
@@ -15,7 +16,7 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import FlowRun
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.context import FlowRunContext, SyncClientContext, TagsContext, TaskRunContext
-from prefect.exceptions import ObjectNotFound
+from prefect.exceptions import ObjectNotFound, Pause
 from prefect.flow_engine import run_flow
 from prefect.runtime import flow_run
 from prefect.settings import (
@@ -28,15 +29,19 @@ from pydantic_core import to_jsonable_python
 
 from flows import server
 from flows.masking import MaskingHandler, hidden_parameters, hide_stored_parameters, mask_what_prefect_tells
-from tasks.policy.heartbeats import HEARTBEAT_SECONDS, tag_this_flow_run
+from flows.refusals import server_address
+from flows.wording import reword_what_prefect_tells
+from tasks.naming import first_name
+from tasks.policy.heartbeats import HEARTBEAT_SECONDS, end_heartbeats, tag_this_flow_run
+from tasks.policy.history import on_a_worker
 from tasks.policy.ownership import TAG, is_our_deployment, is_our_entrypoint
 from tasks.policy.settings import changed_settings
 from tasks.policy.slots import release_idle_slots
 from tasks.policy.stopping import signals_unmasked
-from tasks.supervision import on_a_worker
 from trainflow.advice import for_a_form
 from trainflow.config.paths import no_current_folder, trim
 from trainflow.errors import FlowCancelled
+from trainflow.progress import Once, waiting_for
 from trainflow.secret_values import masked_text
 
 P = ParamSpec("P")
@@ -49,7 +54,9 @@ _to_ui = MaskingHandler()
 _to_ui.addFilter(lambda _record: bool(FlowRunContext.get() or TaskRunContext.get()))
 # Weeks of the trainer's output would swamp the server. An artifact holds its end.
 _to_ui.addFilter(lambda record: record.name not in {"trainflow.output", "trainflow.progress"})
+_to_ui.addFilter(Once(lambda: flow_run.id))
 log.addHandler(_to_ui)
+reword_what_prefect_tells()
 mask_what_prefect_tells()
 
 # At exit these warn that they are still sending, which is only their job.
@@ -57,6 +64,9 @@ for sender in "EventsWorker", "APILogWorker":
     logging.getLogger(sender).setLevel(logging.ERROR)
 
 DEFAULT_POOL = "trainflow"
+
+_ending = ContextVar[ExitStack | None]("ending", default=None)
+"""Is closed once Prefect has ended a flow that was called here."""
 
 
 @contextmanager
@@ -69,7 +79,8 @@ def connected() -> Iterator[None]:
     if not get_current_settings().api.url:
         if not server.find():
             log.info("Starting the local Prefect server. The first start takes half a minute.")
-        local = server.start()
+        with waiting_for("the local Prefect server") if server.find() else nullcontext():
+            local = server.start()
         log.info(
             "Local Prefect server: %s (password in %s; stop it with `trainflow server stop`)",
             local.url,
@@ -92,8 +103,11 @@ class ConnectedFlow(Flow[P, R]):
             return_type: Any = "state" if kwargs.pop("return_state", False) else "result"
             wait_for = kwargs.pop("wait_for", None)
             parameters = get_call_parameters(self.fn, args, kwargs)
-            run = self._create_run(context.client, parameters)
-            return run_flow(self, run, parameters, wait_for, return_type)
+            with waiting_for(f"the Prefect server at {server_address()}"):
+                run = self._create_run(context.client, parameters)
+            with ExitStack() as ending:
+                ending.callback(_ending.reset, _ending.set(ending))
+                return run_flow(self, run, parameters, wait_for, return_type)
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """What the server is told of them."""
@@ -134,6 +148,14 @@ class ConnectedFlow(Flow[P, R]):
 
 class FormFlow(ConnectedFlow[P, R]):
     """One of our own flows, whose parameters may come from a form and be read by a worker."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().__call__(*args, **kwargs)
+        except Pause:
+            if FlowRunContext.get():
+                raise
+            raise FlowCancelled("The flow run was paused in Prefect. Resume it there, or run this again.") from None
 
     def validate_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """A field that was left blank was not given."""
@@ -176,8 +198,10 @@ def _body(function: Callable[P, R], around: Callable[[], AbstractContextManager[
     def body(*args: P.args, **kwargs: P.kwargs) -> Any:
         if not on_a_worker() and (ui := get_current_settings().ui_url):
             logging.getLogger("trainflow.output").info("In the Prefect UI: %s/runs/flow-run/%s", ui, flow_run.id)
+        ending = _ending.get()
+        _ending.set(None)  # A subflow's end is not this one's.
         try:
-            with signals_unmasked(), around():
+            with signals_unmasked(), around(), _until_its_end():
                 hide_stored_parameters()
                 tag_this_flow_run()
                 return function(*args, **kwargs)
@@ -185,8 +209,21 @@ def _body(function: Callable[P, R], around: Callable[[], AbstractContextManager[
             return Cancelled(message=masked_text(str(cancel)), data=cancel)
         finally:
             release_idle_slots()
+            if ending:
+                ending.enter_context(waiting_for("the last tasks to end, and for the Prefect server"))
 
     return body
+
+
+@contextmanager
+def _until_its_end() -> Iterator[None]:
+    """A worker that shuts down may leave the flow run Running, which is then for the automation to see."""
+    try:
+        yield
+    except (Exception, Pause):
+        end_heartbeats()
+        raise
+    end_heartbeats()
 
 
 def name_after(verb: str, parameter: str) -> Callable[[], str]:
@@ -196,6 +233,6 @@ def name_after(verb: str, parameter: str) -> Callable[[], str]:
         given = flow_run.parameters[parameter]
         first, *others = (given or ["nothing"]) if isinstance(given, list) else [given]
         named = f"{verb} {'/'.join(Path(first).absolute().parts[-2:])}"
-        return f"{named} and {len(others)} more" if others else named
+        return first_name(f"{named} and {len(others)} more" if others else named)
 
     return name

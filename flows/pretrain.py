@@ -8,7 +8,7 @@ if __name__ == "__main__":
     runpy.run_module("flows.cli", run_name="__main__")
 
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +16,23 @@ from prefect.runtime import flow_run
 from prefect.utilities.annotations import opaque
 
 from flows.base import form_flow, name_after
+from flows.showing import shown_to_the_end, title_of
 from flows.steps import after, submit_due
 from flows.upkeep import upkeep
 from tasks import take_over as stored
 from tasks.await_checkpoint import await_checkpoint
+from tasks.naming import show_name
 from tasks.plan_shards import plan_shards
 from tasks.policy.heartbeats import tag_this_flow_run
+from tasks.policy.history import Start, first_began, this_start
+from tasks.policy.stopping import pause
 from tasks.prepare_runs import prepare_runs
 from tasks.submit_job import submit_job
 from tasks.supervision import supervised
 from tasks.watch import OwnTask, Watch, require_exports
 from trainflow.disk import patiently
 from trainflow.lifecycle.due import TaskName
+from trainflow.runs.again import await_stops, request_again
 from trainflow.runs.launch import Mode, Request, decide
 from trainflow.runs.preparing import data_to_plan
 from trainflow.stored.finding import require_fitting
@@ -81,9 +86,9 @@ def train(request: Request, after_export: Sequence[OwnTask] = ()) -> dict[str, A
     checkpoint is not pruned.
     """
     tag_this_flow_run()
-    if flow_run.run_count > 1:  # The UI's Retry must not replace or rerun anything a second time.
-        request = replace(request, mode=Mode.ATTACH, from_step=None)
+    request = _for_this_start(request)
     decision = patiently(decide, request)
+    show_name(title_of([launch.run for launch in decision.launches]))
     require_exports(decision.launches, after_export)
 
     plans: dict[Path, Any] = {}
@@ -92,9 +97,10 @@ def train(request: Request, after_export: Sequence[OwnTask] = ()) -> dict[str, A
         plans |= dict.fromkeys(folders, plan)
     runs = prepare_runs(decision, plans, **after(request))
 
-    with supervised([run.folder for run in runs]) as owed:
+    with ExitStack() as last, supervised([run.folder for run in runs]) as owed:
         refusals = submit_job(decision.launches, **after(runs))
         watch = patiently(Watch.of_runs, runs, after_export, refusals)
+        last.enter_context(shown_to_the_end(watch))
         with upkeep(watch):
             due = await_checkpoint(watch, **after(refusals))
             while due:
@@ -104,3 +110,13 @@ def train(request: Request, after_export: Sequence[OwnTask] = ()) -> dict[str, A
                 due = await_checkpoint(watch, **after(due))
         owed += watch.owed()
     return patiently(watch.summarize)
+
+
+def _for_this_start(request: Request) -> Request:
+    """Only a person's Retry resubmits a run that has failed. No later start replaces or reruns anything again."""
+    if (start := this_start()) is Start.FIRST:
+        return request
+    mode = {Start.RETRIED: Mode.RETRY, Start.RESUMED: Mode.LAUNCH, Start.REPEATED: Mode.ATTACH}[start]
+    request = patiently(request_again, request, mode, first_began())
+    await_stops(request, pause)
+    return request

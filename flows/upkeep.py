@@ -1,12 +1,12 @@
 """What goes on beside a flow's tasks, too often for each time to be a task run: artifacts, scores, logs, records."""
 
 import logging
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from flows.live_curves import LiveCurves
+from flows.showing import draw, tell_of_waits
 from tasks.credentials import Destination
 from tasks.policy.stopping import repeating
 from tasks.sync_logs import records_after, send_logs, send_records, sync_logs
@@ -15,8 +15,6 @@ from tasks.watched_folder import WatchedFolder
 from trainflow import disk
 from trainflow.errors import TrainflowError
 from trainflow.evaluations.reports import write_scores
-from trainflow.jobs.folder import tail
-from trainflow.lifecycle.overview import overview
 from trainflow.store.errors import Overtaken, SourceChanged
 from trainflow.store.owner import TakenOver
 from trainflow.store.sync import pause_after
@@ -37,7 +35,7 @@ def upkeep(watch: Watch) -> Iterator[None]:
 
     If it is interrupted, the logs are synced once more.
     """
-    began, drawing, curves = time.monotonic(), threading.Lock(), LiveCurves(watch)
+    began, curves = time.monotonic(), LiveCurves(watch)
     first_in_store: dict[tuple[str | None, str | None], Destination] = {}
     files = []
     for folder in watch.folders.values():
@@ -54,9 +52,9 @@ def upkeep(watch: Watch) -> Iterator[None]:
 
         return repeating(once)
 
-    def draw() -> None:
-        with drawing:
-            _draw(watch)
+    def show() -> None:
+        tell_of_waits(watch)
+        draw(watch)
 
     def write_all_scores() -> None:
         for one in files:
@@ -75,7 +73,7 @@ def upkeep(watch: Watch) -> Iterator[None]:
 
     try:
         with (
-            paced(draw),
+            paced(show),
             paced(write_all_scores),
             paced(curves.write_the_stalest),
             paced(curves.draw_sweep),
@@ -86,7 +84,7 @@ def upkeep(watch: Watch) -> Iterator[None]:
         _sync_in_haste(files)
         raise
     with suppress(Exception):  # A server that is down must not turn a finished run into a failed flow.
-        draw()
+        draw(watch, has_ended=True)
     with suppress(Exception):
         curves.draw_sweep()
 
@@ -176,21 +174,3 @@ def _sync_in_haste(files: list[_Files]) -> None:
         except (TrainflowError, OSError) as error:
             log.warning("%s: the logs were not synced. %s", folder.name, error)
             return  # Someone who pressed Ctrl-C is waiting.
-
-
-def _draw(watch: Watch) -> None:
-    folders, artifacts = list(watch.folders.values()), watch.artifacts
-    inventories = [folder.inventory for folder in folders]
-    set_aside = {(one.folder.name, name) for one in inventories for name in one.scanner.set_aside}
-    artifacts.scores([score for one in inventories for score in one.all_scores()], set_aside)
-    if not watch.jobs:
-        return
-    activity = {need: "failed" for need, failure in watch.failures.items() if failure.problem}
-    activity |= dict.fromkeys(watch.running.copy(), "running")
-    jobs = list(watch.jobs.of.values())
-    runs = [
-        overview(job.run, job.status, folder.inventory, activity) for job, folder in zip(jobs, folders, strict=True)
-    ]
-    artifacts.runs(runs, watch.fraction_done())
-    if len(jobs) == 1:
-        artifacts.output(tail(jobs[0].run.jobs.rank_log(len(jobs[0].status.attempts), 0), lines=50))

@@ -8,6 +8,7 @@ from tasks.fetch_init import fetch_init
 from tasks.go_back import change_run, fall_back
 from tasks.restore import restore_start
 from trainflow import disk
+from trainflow.advice import option
 from trainflow.errors import InputError
 from trainflow.jobs.attempts import unloadable_step
 from trainflow.jobs.folder import JobFolder
@@ -69,7 +70,7 @@ def _has_its_start(launch: Launch) -> bool:
         return True
     gone = (
         f"the run has had checkpoints, and neither {run.experiment.checkpoint_dir} nor its store has a complete one. "
-        "Put one back, or start anew with --fresh"
+        f"Put one back, or start anew with {option('--fresh')}"
     )
     if status.phase is not Phase.RETRYING:
         raise InputError(f"{run.name}: {gone}.")

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from prefect import get_run_logger, task
-from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 
+from tasks.artifacts import Artifacts
 from tasks.policy.retries import with_backoff
 from trainflow.config.data import Data
 from trainflow.shards import make_plan
@@ -29,7 +29,7 @@ def plan_shards(data: Data, world_size: int) -> dict[str, Any]:
 
 def show_plan(plan: Mapping[str, Any]) -> None:
     """Show a plan as an artifact of this flow run."""
-    create_markdown_artifact(_markdown(plan), key="shard-plan", description="Which data each checkpoint trains on.")
+    Artifacts("").markdown("shard-plan", _markdown(plan), "Which data each checkpoint trains on.")
 
 
 def _markdown(plan: Mapping[str, Any]) -> str:

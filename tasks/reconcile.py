@@ -10,6 +10,7 @@ from enum import StrEnum
 from pathlib import Path
 from uuid import UUID
 
+import httpx
 from prefect import get_client, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.orchestration import SyncPrefectClient
@@ -19,10 +20,12 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Crashed
 
+from tasks.artifacts import Artifacts
+from tasks.naming import GIVEN_NAME, drop_notes
 from tasks.notify import notify
 from tasks.policy.heartbeats import has_heartbeat
 from tasks.policy.ownership import TAG, add_tag, is_our_deployment
-from tasks.supervision import was_cancelled
+from tasks.supervision import stop_runs, was_cancelled
 from trainflow.errors import InputError
 from trainflow.jobs.folder import JobFolder, Wish
 from trainflow.jobs.watch import Phase, observe
@@ -105,6 +108,8 @@ def cancel_jobs(record: FlowRecord) -> None:
 def replace_flow(record: FlowRecord, covered: Collection[str], pool: str) -> list[str]:
     """Start a flow for those of its runs that no other flow looks after, and that the user has not cancelled."""
     folders = [Path(folder) for folder in record.runs if folder not in covered and read_identity(Path(folder))]
+    if not record.ended and _is_paused(record):  # It died before it could carry that out.
+        stop_runs(list(map(str, folders)))
     statuses = observe([JobFolder(folder) for folder in folders])
     cancelled = [one for one in statuses if one.wish is Wish.CANCEL or one.phase is Phase.CANCELLED]
     if runs := [str(one.folder.path) for one in statuses if record.owes_uploads or one not in cancelled]:
@@ -113,6 +118,7 @@ def replace_flow(record: FlowRecord, covered: Collection[str], pool: str) -> lis
                 _pretrain_deployment(client, pool),
                 parameters={"config": runs, "mode": "attach"},
                 tags=[TAG],
+                labels={GIVEN_NAME: ""},
                 idempotency_key=f"replaces-{record.flow_run}",
             )
         replace(record, flow_run=str(new.id), runs=runs, process=None, ended=None).write(unless_there=True)
@@ -180,11 +186,24 @@ def _close(record: FlowRecord, final: State) -> None:
     if record.is_alive:
         return  # It is about to do the same itself.
     run = _flow_run(record)
-    if run and run.state and not run.state.is_final() and not _may_go_on(record):
+    if run and not record.ended:
+        _outdate(run, record)
+    if run and run.state and not run.state.is_final() and not run.state.is_paused() and not _may_go_on(record):
         with get_client(sync_client=True) as client:
             add_tag(client, run)  # Its record shows that one of the first release is ours too.
             client.set_flow_run_state(run.id, final, force=True)
     record.remove()
+
+
+def _is_paused(record: FlowRecord) -> bool:
+    return bool((run := _flow_run(record)) and run.state and run.state.is_paused())
+
+
+def _outdate(run: FlowRun, record: FlowRecord) -> None:
+    """The name and the artifacts of a flow that was killed still tell of its last moment."""
+    with suppress(httpx.HTTPError):
+        drop_notes(run)
+        Artifacts("", run.id).outdate(observe([JobFolder(Path(folder)) for folder in record.runs]))
 
 
 def _may_go_on(record: FlowRecord) -> bool:

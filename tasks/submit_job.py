@@ -21,6 +21,7 @@ from tasks.credentials import Destination
 from tasks.make_ready import make_ready
 from tasks.policy.retries import can_pass, with_backoff
 from tasks.policy.stopping import Stopped, pause
+from trainflow.advice import option
 from trainflow.errors import InputError, TrainflowError, TransientError
 from trainflow.jobs import control
 from trainflow.jobs.folder import Wish
@@ -125,7 +126,9 @@ def _lost(work: Work) -> bool:
 
 
 def _overtaken(work: Work) -> InputError:
-    return InputError(f"Another flow has just given {work.name} a job with its earlier settings. Add --replace.")
+    return InputError(
+        f"Another flow has just given {work.name} a job with its earlier settings. Add {option('--replace')}."
+    )
 
 
 def _note_submitted(launches: Sequence[Launch]) -> None:

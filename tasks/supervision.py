@@ -1,11 +1,10 @@
-"""What the UI's Cancel, Ctrl-C and a flow's death each mean for its jobs.
+"""What the UI's Cancel and Pause, Ctrl-C and a flow's death each mean for its jobs.
 
 Which hook fires, or which signal comes, does not tell a user's cancel from a worker that is shutting down. Only the
 flow run's history on the server does, so nothing else ever ends a job.
 """
 
 import logging
-import os
 import shlex
 import time
 from collections.abc import Iterator, Sequence
@@ -15,12 +14,15 @@ from pathlib import Path
 from uuid import UUID
 
 from prefect import get_client
-from prefect.client.schemas.objects import StateType
+from prefect.client.schemas.objects import State, StateType
+from prefect.exceptions import Pause
 from prefect.runtime import flow_run
-from prefect.states import Running
+from prefect.states import Paused, Running
 
+from tasks.policy.history import ends_in, history, on_a_worker
 from tasks.policy.stopping import interruptible, last_rounds_awaited, repeating, signals_unmasked
-from trainflow.errors import FlowCancelled, InputError
+from trainflow.errors import FlowCancelled, InputError, TransientError
+from trainflow.jobs import control
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.watch import observe
 from trainflow.lifecycle.due import LONGEST_REST
@@ -46,8 +48,11 @@ def _on_record(runs: Sequence[Path], jobs: Sequence[Path]) -> Iterator[list[Path
     earlier, began, owed = flow_record(str(flow_run.id)), time.time(), list[Path]()
     record = FlowRecord(str(flow_run.id), list(map(str, runs)), list(map(str, jobs)))
     if earlier:
-        record = replace(record, failures=earlier.failures, owes_uploads=earlier.owes_uploads)
-    record = _less_forgiven(record)
+        record = replace(record, failures=earlier.failures)
+    if (
+        earlier and not earlier.process
+    ):  # `reconcile` wrote it. After a Retry or a Resume, all its runs may train again.
+        record = _less_forgiven(replace(record, owes_uploads=earlier.owes_uploads))
     record.write()
 
     def leave_to_reconcile(record: FlowRecord) -> None:
@@ -59,9 +64,10 @@ def _on_record(runs: Sequence[Path], jobs: Sequence[Path]) -> Iterator[list[Path
 
             def look_for_a_cancel() -> float:
                 # Nothing else tells a flow that no worker started.
-                if _ends_in_a_cancel(history := _history(record.flow_run)):
+                states = history(record.flow_run)
+                if ends_in(StateType.CANCELLING, states) or ends_in(StateType.PAUSED, states):
                     stop.set()
-                elif history[-1] is StateType.CRASHED and not stop.is_set():  # Or the crash may be our own.
+                elif states[-1] is StateType.CRASHED and not stop.is_set():  # Or the crash may be our own.
                     _come_back(record.flow_run)
                 return POLL_SECONDS
 
@@ -74,11 +80,13 @@ def _on_record(runs: Sequence[Path], jobs: Sequence[Path]) -> Iterator[list[Path
     except BaseException as ending:
         if isinstance(ending, KeyboardInterrupt) and not on_a_worker():
             _detach(record)
-        elif _surely_cancelled(record.flow_run):
+        elif _surely(StateType.CANCELLING, record):
             log.warning("Cancelled in Prefect. Ended %d job(s).", len(record.cancel()))
             record.remove()
             if isinstance(ending, Exception):
                 raise FlowCancelled("The flow run was cancelled in Prefect.") from None
+        elif isinstance(ending, Pause) or (isinstance(ending, Exception) and _surely(StateType.PAUSED, record)):
+            raise _carry_out_pause(record) from None
         elif isinstance(ending, InputError) or (isinstance(ending, Exception) and not record.runs):
             record.remove()  # No other flow is to follow.
         elif isinstance(ending, Exception):
@@ -91,14 +99,15 @@ def _on_record(runs: Sequence[Path], jobs: Sequence[Path]) -> Iterator[list[Path
         record.remove()
 
 
-def on_a_worker() -> bool:
-    """Whether a worker started this flow, and not a person at a terminal."""
-    return "PREFECT__FLOW_RUN_ID" in os.environ
+def stop_runs(runs: Sequence[str]) -> None:
+    """Have their trainers save and exit."""
+    with suppress(TransientError):  # The wishes are written, and each job reads its own.
+        control.stop([status for status in observe([JobFolder(Path(run)) for run in runs]) if status.submission])
 
 
 def was_cancelled(flow_run_id: str) -> bool:
     """Whether someone asked to cancel it since it last started."""
-    return _ends_in_a_cancel(_history(flow_run_id))
+    return ends_in(StateType.CANCELLING, history(flow_run_id))
 
 
 def _less_forgiven(record: FlowRecord) -> FlowRecord:
@@ -108,28 +117,39 @@ def _less_forgiven(record: FlowRecord) -> FlowRecord:
     return replace(record, runs=[run for run in record.runs if run in stored.runs])
 
 
-def _history(flow_run_id: str) -> list[StateType]:
-    with get_client(sync_client=True) as client:
-        states = client.read_flow_run_states(UUID(flow_run_id))
-    return [state.type for state in sorted(states, key=lambda state: state.timestamp)]
-
-
-def _ends_in_a_cancel(history: Sequence[StateType]) -> bool:
-    return [kind for kind in history if kind in {StateType.RUNNING, StateType.CANCELLING}][-1:] == [
-        StateType.CANCELLING
-    ]
-
-
 def _come_back(flow_run_id: str) -> None:
     """A server that missed our heartbeats has marked us as crashed, and its UI offers no Cancel for that."""
     with get_client(sync_client=True) as client:
         client.set_flow_run_state(UUID(flow_run_id), Running(message="It was only cut off."), force=True)
 
 
-def _surely_cancelled(flow_run_id: str) -> bool:
+def _surely(wish: StateType, record: FlowRecord) -> bool:
     with suppress(Exception):
-        return was_cancelled(flow_run_id)
+        return ends_in(wish, history(record.flow_run))
     return False
+
+
+def _carry_out_pause(record: FlowRecord) -> Pause:
+    """No task can run in a paused flow, so what the trainers now save is left to `reconcile`, or to the Resume."""
+    if record.runs:
+        message = "Paused. The trainer saves and stops, and Resume goes on from there."
+    elif record.jobs:
+        message = "Paused. Its jobs cannot pause, and go on. Resume finds them again."
+    else:
+        message = "Paused. Resume goes on with what is left."
+    # Without the dialog's timeout, after which Prefect would not resume the flow run, but fail it.
+    state: State = Paused(name="Suspended", reschedule=True, message=message)
+    with suppress(Exception), get_client(sync_client=True) as client:
+        if history(record.flow_run)[-1] not in {StateType.PAUSED, StateType.FAILED}:
+            return Pause(state=state)  # It has been resumed already, and the next process takes the record over.
+        client.set_flow_run_state(UUID(record.flow_run), state, force=True)
+    stop_runs(record.runs)
+    if record.runs:
+        replace(record, failures=0, ended=time.time(), owes_uploads=True).write()
+    else:
+        record.remove()
+    log.warning("%s", message)
+    return Pause(state=state)
 
 
 def _detach(record: FlowRecord) -> None:

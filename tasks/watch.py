@@ -25,8 +25,9 @@ from trainflow.lifecycle.inventory import Inventory
 from trainflow.lifecycle.needs import Goal, Scoring
 from trainflow.lifecycle.own_tasks import add_own_tasks, own_tasks_of
 from trainflow.lifecycle.summary import summarize_training
+from trainflow.lifecycle.tables import some_of
 from trainflow.lifecycle.training_jobs import TrainingJobs
-from trainflow.progress import show_progress
+from trainflow.progress import SILENT_SECONDS, show_progress, waits
 from trainflow.runs.launch import Launch
 from trainflow.runs.run import Run, name_of
 
@@ -68,7 +69,12 @@ class Watch:
         self.wait_for_others = wait_for_others
         """Whether its tasks wait for another flow that is at the same work, or for how many seconds."""
         self.artifacts = Artifacts(name)
+        self.drawing = threading.Lock()
+        self.has_ended = False
+        """It has been drawn for the last time, so a round that was still under way must not show it as live."""
+        self.is_paused = False
         self.running: dict[Need, Future] = {}
+        self._awaited: tuple[set[Need], float] = set(), 0
         self._open = dict(self.folders)
         self._handed_out: list[Need] = []
         self._ended: set[Future] = set()
@@ -142,6 +148,7 @@ class Watch:
         closing = {TaskName.WRITE_REPORT, TaskName.SYNC_LOGS}
         found = [one for one in found if one.task not in closing or self.folders[one.folder].end_refreshes()]
         work = self._hand_out(found) if found else None
+        self._tell_of_wait(now)
         self._handed_out = found  # Only now, so that after an error it is offered again.
         return work
 
@@ -169,6 +176,19 @@ class Watch:
         assert self.jobs
         inventories = {path: folder.inventory for path, folder in self.folders.items()}
         return summarize_training(self.jobs.of, inventories, self.failures)
+
+    def _tell_of_wait(self, now: float) -> None:
+        """Once no trainer is left to explain why the flow goes on."""
+        is_training = self.jobs and not all(job.is_over for job in self.jobs.of.values())
+        if is_training or self.running.keys() != self._awaited[0]:
+            self._awaited = set(self.running), now
+        elif now - self._awaited[1] > SILENT_SECONDS:
+            tasks = [" ".join(filter(None, [need.task, self._place_of(need)])) for need in self.running]
+            waits.info("Waiting for %s", some_of(tasks) or "the last checkpoint to show on this host, or for a retry")
+
+    def _place_of(self, need: Need) -> str:
+        place = f"{self.folders[need.folder].inventory.folder.name}/{need.checkpoint}".removesuffix("/")
+        return f"{need.name} of {place}" if need.task in {TaskName.EVALUATE, TaskName.AFTER_EXPORT} else place
 
     def _note_end(self, future: Future) -> None:
         with self._ending:

@@ -24,6 +24,7 @@ from trainflow.jobs import control
 from trainflow.jobs.watch import Phase, observe
 from trainflow.lifecycle import keys
 from trainflow.lifecycle.due import Failure, Need, TaskName, still_open
+from trainflow.lifecycle.failing import FailedWork, failed_work, write_failing
 from trainflow.lifecycle.inventory import InStore, Inventory
 from trainflow.lifecycle.needs import Goal, Scoring, checkpoint_needs
 from trainflow.lifecycle.notices import Notice, Notices
@@ -63,6 +64,7 @@ class WatchedFolder:
         """Its last report and sync are due, so nothing is to be refreshed in the background any more."""
         self._refresh = threading.Lock()
         self._ended = ended
+        self._failing: list[FailedWork] = []
         self._done: set[Need] = set()
         self._found_again: set[Need] = set()
         self._only_stored: set[str] = set()
@@ -113,6 +115,7 @@ class WatchedFolder:
         job, needs = self.job, list(self._work())
         if self._need(TaskName.LIST_PUBLISHED) not in needs:  # Until then they are not all known.
             self._forget_needless_failures(needs)
+        self._write_failing()
         self._succeeded = {need.checkpoint: self._succeeded.get(need.checkpoint, {}) for need in needs}
         if job and (not_before := job.relaunch_time(now)) is not None:
             needs.append(Need(TaskName.SUBMIT_JOB, self.path, name=str(job.status.submissions), not_before=not_before))
@@ -202,6 +205,13 @@ class WatchedFolder:
         return self.is_unreadable or any(
             need.task in _SENDING and not one.needs_a_person for need, one in failed.items()
         )
+
+    def _write_failing(self) -> None:
+        """An earlier flow's record stands until this one has something to say. `status` sees what is outdated in it."""
+        if self.inventory.folder.run and (failed := failed_work(self.failures)) != self._failing:
+            with suppress(TrainflowError, OSError):
+                write_failing(self.path, failed)
+                self._failing = failed
 
     def _need(self, task: TaskName, name: str = "") -> Need:
         return Need(task, self.path, name=name, is_last_try=self.is_closed)

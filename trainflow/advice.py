@@ -1,8 +1,10 @@
 """Advice names a choice as its reader gives it: by its flag in a terminal, and by its field in a form."""
 
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 
 FIELDS = {
     "--accept-changes": "accept_changes: true",
@@ -53,3 +55,32 @@ def option(flag: str, value: object = "") -> str:
     if is_for_a_form():
         return f"`{field}: {value}`" if value != "" else f"`{field}`"
     return f"{flag} {value}".strip()
+
+
+def launch_of(config: Path, *options: str) -> str:
+    """How to launch a run with these `option`s, to follow a colon."""
+    return _starting("pretrain", "config", config, options)
+
+
+def retry_of(config: Path) -> str:
+    """How to resubmit a run, to follow a colon."""
+    return "press Retry, once this flow run has ended" if is_for_a_form() else launch_of(config, "--retry")
+
+
+def publish_of(folder: Path) -> str:
+    return _starting("publish", "directory", folder, ())
+
+
+def evaluation_of(folder: Path) -> str:
+    return _starting("evaluate", "config", folder, ())
+
+
+def command(name: str, argument: object, *flags: str) -> str:
+    """One of our commands, ready to paste."""
+    return " ".join(["trainflow", name, shlex.quote(str(argument)), *flags])
+
+
+def _starting(flow: str, field: str, path: Path, options: Sequence[str]) -> str:
+    if is_for_a_form():
+        return " and ".join([f"start {flow} with `{field}: {path}`", *options])
+    return command(flow, path, *options)

@@ -1,5 +1,6 @@
 """The command line: it parses and prints. A command's module loads only when that command is asked for."""
 
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,7 +34,7 @@ COMMANDS = {
     "worker": "Run the deployments' flows on this machine.",
     "reconcile": "Carry out cancels, and replace flows that have died.",
 }
-_INTERRUPTED = 130
+_INTERRUPTED, _CLOSED_PIPE = 130, 141
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -74,11 +75,15 @@ def _run(arguments: Sequence[str]) -> int:
     try:
         with output.terminal():
             status = app(arguments, exit_on_error=False)
+            sys.stdout.flush()
     except CycloptsError:
         return InputError.exit_status
     except TrainflowError as error:
         output.report(error)
         return error.exit_status
+    except BrokenPipeError:  # As after `| head`. Python would try again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _CLOSED_PIPE
     except OSError as error:
         if not (disk.is_full(error) or disk.is_passing(error)):
             raise

@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from trainflow.errors import FlowFailed, TrainflowError, TransientError
+from trainflow.progress import Once
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
@@ -117,6 +118,7 @@ def terminal() -> Iterator[None]:
     handler, root = TerminalHandler(), logging.getLogger()
     # Prefect leaves the root logger alone only if it finds a handler there that has a formatter and a public name.
     handler.setFormatter(logging.Formatter())
+    handler.addFilter(Once())
     previous, root.handlers = root.handlers, [handler]
     logging.getLogger("trainflow").setLevel(logging.INFO)
     logging.getLogger("trainflow.progress").setLevel(logging.DEBUG if err.is_terminal else logging.INFO)

@@ -7,20 +7,31 @@ from flows.cli.chart import chart
 from flows.cli.output import out, print_table
 from trainflow.export_check import Check
 from trainflow.lifecycle import tables
+from trainflow.lifecycle.concerns import Level
+from trainflow.lifecycle.triage import Finding, by_urgency, findings
+from trainflow.runs.sweeps import labels
 
 _LINEAGE = {"succeeds": "succeeds", "succeeded by": "succeeded_by"}
+_MARKS = {Level.TROUBLE: "!", Level.WAIT: "~", Level.NOTE: "-"}
+_STYLES = {Level.TROUBLE: "bold red", Level.WAIT: "bold yellow", Level.NOTE: "bold"}
 _PACKAGES = "python", "torch", "jax", "transformers", "deepspeed"
 
 
 def print_runs(runs: Sequence[tables.Overview]) -> None:
     """One run in full, or several side by side."""
     if len(runs) != 1:
-        return print_table(tables.runs_table(runs))
+        return print_list(runs)
     [run] = runs
     job = f" ({run['executor']} job {run['job_id']})" if run["job_id"] else ""
-    state = run["state"] + ", detached" * run["detached"] + job + (f": {run['detail']}" if run["detail"] else "")
+    state = tables.state_of(run, ", {}") + job + (f": {run['detail']}" if run["detail"] else "")
     state += f", as of {tables.clock(run['as_of'])}" if run.get("as_of") else ""
     out.print(f"{run['name']}: {state}", style="bold", soft_wrap=True)
+    if facts := _facts(run):
+        out.print(facts, soft_wrap=True)
+    # A divergence is told under the curve.
+    if found := [one for one in findings(runs) if one.label != "diverged"]:
+        out.print()
+        _print_findings(found)
     _print_training(run)
     for table in tables.history_table(runs), tables.attempts_table(runs), tables.checkpoints_table(runs):
         if table:
@@ -41,6 +52,35 @@ def print_runs(runs: Sequence[tables.Overview]) -> None:
         places["packages"] = f"{known} ({len(packages)} in all, which --json gives)"
     out.print("".join(f"\n{name:<12} {place}" for name, place in places.items()), soft_wrap=True)
     return None
+
+
+def print_list(runs: Sequence[tables.Overview]) -> None:
+    """What needs attention, and then a row for each run."""
+    runs = by_urgency(runs)
+    if found := findings(runs, [Level.TROUBLE, Level.WAIT]):
+        _print_findings(found)
+        out.print()
+    print_table(tables.runs_table(runs))
+
+
+def _print_findings(found: Sequence[Finding]) -> None:
+    for one in found:
+        out.print(f"{_MARKS[one.level]} {one.title}", style=_STYLES[one.level], soft_wrap=True)
+        for line in "\n".join(filter(None, [one.cause, one.remedy, one.others])).splitlines():
+            out.print(f"    {line}", soft_wrap=True)
+
+
+def _facts(run: tables.Overview) -> str:
+    now = run.get("as_of") or time.time()
+    queue, hours = tables.queue_cells(run, now), tables.gpu_hours(run)
+    facts = [
+        labels({"": run["swept"]})[""] if run.get("swept") else "",
+        f"launched {tables.age(time.time() - run['created'])} ago" if run.get("created") else "",
+        hours and f"{hours} GPU-hours",
+        queue["waited"] and f"has waited {queue['waited']}",
+        queue["starts"] and f"should start {queue['starts']}",
+    ]
+    return ", ".join(filter(None, facts))
 
 
 def _print_training(run: tables.Overview) -> None:

@@ -1,7 +1,7 @@
 """`trainflow status`."""
 
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,123 +9,91 @@ from cyclopts import Parameter
 
 from flows.cli.output import JsonFlag, emit, err, out
 from flows.cli.transfers import CredentialsFlag, access, stored_run
-from trainflow.errors import TrainflowError
+from trainflow.errors import InputError
 
 if TYPE_CHECKING:
-    from trainflow.jobs.watch import Status
-    from trainflow.lifecycle.inventory import Inventory
-    from trainflow.stored.stored_run import StoredRun
+    from trainflow.evaluations.scores import Score
+    from trainflow.runs.run import Run
 
 
 def status(
-    run: Annotated[str | None, Parameter(name="RUN")] = None,
-    /,
-    *,
+    *runs: Annotated[str, Parameter(name="RUN")],
+    every: Annotated[bool, Parameter(name="--all")] = False,
     csv: Path | None = None,
     credentials: CredentialsFlag = None,
     json: JsonFlag = False,
 ) -> None:
-    """Show runs, their jobs, their uploads and their scores. It asks Slurm and the store, and needs no flow.
+    """Show what needs attention, and how runs stand. It asks Slurm and the store, and needs no flow.
 
     Parameters
     ----------
-    run
-        A config file, a run's folder, a name, a signature, a job id, or URL/NAME. The default is all your runs.
+    runs
+        Config files, folders of runs, names, signatures, job ids, or URL/NAME. The default is all your runs.
+    every
+        Also list the runs that ended over a week ago and need nothing.
     csv
         Also write every score to this file.
     """
     from flows.cli.evaluate import write_csv
-    from flows.cli.overviews import print_runs
+    from flows.cli.overviews import print_list, print_runs
     from trainflow.config.paths import local_path, naming
-    from trainflow.jobs.watch import observe
-    from trainflow.lifecycle.inventory import Inventory
-    from trainflow.lifecycle.overview import overview
-    from trainflow.runs.ownership import original_of
-    from trainflow.runs.registry import all_runs, find_runs
+    from trainflow.lifecycle.triage import FOLD_DAYS, is_old_news
+    from trainflow.runs.registry import all_runs, find_all
+    from trainflow.stored.stored_run import stored_url
 
     with naming("--csv"):
         csv = csv and local_path(csv)
-    with stored_run(run, credentials) as stored:
-        if stored:
-            return _of_store(stored, csv, json)
-    runs = find_runs(run) if run else all_runs()
-    statuses, inventories = observe([one.jobs for one in runs]), Inventory.of_runs(runs)
-    in_full = json or (bool(run) and len(runs) == 1)
-    found = []
-    errors = _read_checkpoints(inventories, statuses, in_full)
-    for one, state, inventory, error in zip(runs, statuses, inventories, errors, strict=True):
-        found.append(overview(one, state, inventory) | ({"store_error": error} if error else {}))
-        original = None if state.error else original_of(one)
-        copied = original and f"it is a copy of {original}, and shows that run's job"
-        unseen = _unseen(inventory, state) if in_full or not inventory.checkpoints else None
-        for warning in filter(None, [error, copied, unseen, *(_score_warnings(inventory) if in_full or csv else [])]):
-            err.print(f"warning: {one.name}: {warning}", style="yellow")
-    if csv:
-        write_csv(csv, [score for inventory in inventories for score in inventory.all_scores()])
-    if json:
-        emit({"runs": found})
-    elif in_full:
-        print_runs(found)
-    elif found:
-        from flows.cli.output import print_table
-        from trainflow.lifecycle.tables import runs_table
-
-        print_table(runs_table(found))
-    else:
-        out.print("No runs yet. For a first one: trainflow pretrain --demo")
-    return None
-
-
-def _of_store(stored: "StoredRun", csv: Path | None, as_json: bool) -> None:
-    from flows.cli.evaluate import write_csv
-    from flows.cli.overviews import print_runs
-    from trainflow.lifecycle.from_store import stored_overview
-
-    found, scores = stored_overview(stored)
+    names = list(filter(None, runs))
+    urls = list(dict.fromkeys(name for name in names if stored_url(name)))
+    if credentials and not urls:
+        raise InputError("--credentials is for a URL. A run that is here is read with its own store.credentials.")
+    here = find_all(name for name in names if name not in urls) if names else all_runs()
+    is_one = bool(names) and len(here) + len(urls) == 1
+    found, scores = _of_folders(here, in_full=json or is_one, with_warnings=bool(csv))
+    for url in urls:
+        _add_stored(url, credentials, found, scores)
     if csv:
         write_csv(csv, scores)
-    if as_json:
-        emit({"runs": [found]})
-    else:
-        print_runs([found])
-
-
-def _unseen(inventory: "Inventory", state: "Status") -> str | None:
-    from trainflow.lifecycle.unseen import unseen_saves
-
-    with suppress(TrainflowError, OSError):
-        return " ".join(unseen_saves(inventory, state).values()) if state.phase.is_live and state.attempts else None
+    if json:
+        return emit({"runs": found})
+    if is_one:
+        return print_runs(found)
+    if not found:
+        return out.print("No runs yet. For a first one: trainflow pretrain --demo")
+    shown = [run for run in found if names or every or not is_old_news(run, time.time())]
+    print_list(shown)
+    if folded := len(found) - len(shown):
+        out.print(
+            "\n" * bool(shown) + f"{folded} more ended over {FOLD_DAYS} days ago. To list them: trainflow status --all",
+            style="dim",
+        )
     return None
 
 
-def _score_warnings(inventory: "Inventory") -> list[str]:
-    """Of each evaluation, those of the last score that has any. Its earlier ones mostly say the same."""
-    last = {score.evaluation: score for score in inventory.all_scores() if score.warnings}
-    return [f"{name} of {score.checkpoint.name}: {text}" for name, score in last.items() for text in score.warnings]
+def _of_folders(
+    runs: "Sequence[Run]", *, in_full: bool, with_warnings: bool
+) -> "tuple[list[dict[str, Any]], list[Score]]":
+    from contextlib import ExitStack
+
+    from trainflow.lifecycle.survey import survey
+
+    with ExitStack() as stack:
+        keys = {
+            block: stack.enter_context(access(block)) for block in {one.experiment.store.credentials for one in runs}
+        }
+        seen = survey(runs, keys, in_full)
+    for one in seen:
+        for warning in *one.warnings, *(one.score_warnings() if in_full or with_warnings else ()):
+            err.print(f"warning: {one.overview['name']}: {warning}", style="yellow")
+    return [one.overview for one in seen], [score for one in seen for score in one.scores]
 
 
-def _read_checkpoints(inventories: "list[Inventory]", statuses: "list[Status]", in_full: bool) -> list[str]:
-    """Fill each inventory from the disk and the store, and return what kept its store from answering."""
-    from contextvars import copy_context
+def _add_stored(url: str, block: str | None, found: list[dict[str, Any]], scores: "list[Score]") -> None:
+    from trainflow.lifecycle.from_store import stored_overview
+    from trainflow.progress import waiting_for
 
-    from trainflow.lifecycle.inventory import Extent
-    from trainflow.store.run_store import RunStore
-
-    def read(inventory: "Inventory", state: "Status") -> str:
-        folder = inventory.folder
-        try:
-            inventory.scan(ended=state.phase.is_over)
-            store = RunStore(folder.url, keys[folder.store.credentials])
-            store.require_free_for(folder.owner)
-            inventory.read_store(store, Extent.ALL if in_full else Extent.NEWEST_UPLOADED)
-        except (TrainflowError, OSError) as error:
-            return str(error)
-        return ""
-
-    with ExitStack() as stack, ThreadPoolExecutor(16) as pool:
-        blocks = {inventory.folder.store.credentials for inventory in inventories}
-        keys: dict[str | None, Any] = {block: stack.enter_context(access(block)) for block in blocks}
-        reads = [
-            pool.submit(copy_context().run, read, one, state) for one, state in zip(inventories, statuses, strict=True)
-        ]
-        return [one.result() for one in reads]
+    with waiting_for(f"the store, for {url}"), stored_run(url, block) as stored:
+        assert stored
+        overview, own = stored_overview(stored)
+    found.append(overview)
+    scores += own

@@ -29,6 +29,12 @@ def can_pass(error: object) -> bool:
     return isinstance(error, TransientError) or is_unjudged or disk.is_passing(error)
 
 
+def most_retries(task: Any, arguments: Mapping[str, Any]) -> int:
+    """How often a task is tried again with these arguments."""
+    times = getattr(task.retry_condition_fn, "times", None)
+    return int(times(arguments) if callable(times) and task.retries == _MOST else task.retries)
+
+
 def with_backoff(times: int | Callable[[Mapping[str, Any]], int]) -> Retries:
     """Retries with capped, jittered backoff, after an error that can pass.
 
@@ -38,10 +44,11 @@ def with_backoff(times: int | Callable[[Mapping[str, Any]], int]) -> Retries:
 
     def is_worth_it(task: Any, task_run: Any, state: Any) -> bool:
         context = TaskRunContext.get()
-        if callable(times) and task.retries == _MOST and context and task_run.run_count > times(context.parameters):
+        if callable(times) and context and task_run.run_count > most_retries(task, context.parameters):
             return False
         return not is_stopping() and can_pass(state.result(raise_on_failure=False))
 
+    is_worth_it.times = times  # type: ignore[attr-defined]
     return Retries(
         retries=_MOST if callable(times) else times,
         retry_delay_seconds=[min(_FIRST_DELAY * 2**n, _LONGEST_DELAY) for n in range(9)],  # Prefect repeats the last.

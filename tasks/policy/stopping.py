@@ -116,6 +116,19 @@ def repeating(work: Callable[[], float], first_delay: float = 0) -> Iterator[Non
         repeater.stop.set()
 
 
+def at_most(seconds: float, work: Callable[[], None]) -> None:
+    """Do work that a server may hold up for minutes, and wait no longer than this. It is then among `last_rounds`."""
+
+    def once() -> float:
+        repeater.stop.set()
+        work()
+        return 0
+
+    repeater = _Repeater(once, 0)
+    repeater.start()
+    repeater.join(seconds)
+
+
 def last_rounds() -> list[threading.Thread]:
     """The threads of `repeating` that have outlived their blocks."""
     # `is_alive` will not do: it is False once Ctrl-C has interrupted a `join`.

@@ -36,7 +36,7 @@ def work(monkeypatch):
 
 @pytest.mark.parametrize("ending", [None, KeyboardInterrupt, ValueError])
 def test_round_that_is_under_way_ends_before_the_flow_does(work, ending, monkeypatch):
-    monkeypatch.setattr("tasks.supervision._history", lambda _: [])
+    monkeypatch.setattr("tasks.supervision.history", lambda _: [])
     with suppress(KeyboardInterrupt, ValueError), supervised(), repeating(work):
         wait_for(lambda: work.thread)
         threading.Timer(0.3, work.answered.set).start()

@@ -26,6 +26,8 @@ class JobState:
     """The executor's own word, such as PENDING or OUT_OF_MEMORY."""
     job_id: str | None = None
     reason: str = ""
+    expected_start: float | None = None
+    """Of one that is queued, where the executor has a guess."""
 
 
 @dataclass(frozen=True)

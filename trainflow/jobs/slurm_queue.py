@@ -13,15 +13,18 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 
 from trainflow.errors import TrainflowError, TransientError
 from trainflow.jobs.folder import Claim, JobFolder, Submission
 from trainflow.jobs.queue import Job, JobState, Presence
+from trainflow.progress import waiting_for
 
 TOKEN = re.compile(r"tf[0-9a-f]{12}")
 OUT_OF_SERVICE = r"down|drain|fail|.*\*"
 """Matches such a state of a node, as sinfo spells it. A star is for one that does not answer."""
 
+_START = re.compile(r"\|(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)$")
 # Any other state, even one from a later Slurm, may still run a trainer.
 _ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
 _ENDED |= {"TIMEOUT"}
@@ -41,14 +44,15 @@ def slurm(*command: str, cluster: str | None = None, with_errors: bool = False) 
     prefixes = ("SQUEUE_", "SACCT_", "SCANCEL_", "SINFO_", "SLURM_TIME_FORMAT", "SLURM_CLUSTERS")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
     try:
-        done = subprocess.run(
-            command,
-            env=environment | {"SLURM_BITSTR_LEN": "0"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=60,
-        )
+        with waiting_for(f"Slurm to answer {command[0]}"):
+            done = subprocess.run(
+                command,
+                env=environment | {"SLURM_BITSTR_LEN": "0"},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                errors="replace",
+                timeout=60,
+            )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SlurmUnavailable(f"{command[0]}: {error}") from None
     if done.returncode:
@@ -64,6 +68,8 @@ class QueueRow:
     state: str
     reason: str
     cluster: str | None = None
+    start: float | None = None
+    """When it started, or is expected to."""
 
     @property
     def presence(self) -> Presence:
@@ -74,7 +80,7 @@ class QueueRow:
 
 
 class Listing:
-    """Lines of `id|state|reason|text that holds the token`, from squeue or sacct."""
+    """Lines of `id|state|reason|text that holds the token`, from squeue or sacct. squeue adds `|start`."""
 
     def __init__(self, text: str = "") -> None:
         self._rows: dict[tuple[str, int], list[QueueRow]] = defaultdict(list)
@@ -85,9 +91,10 @@ class Listing:
             if len(fields := line.split("|", 3)) < 4:
                 continue
             job_id, state, reason, names = fields
+            start = datetime.fromisoformat(found[1]).timestamp() if (found := _START.search(names)) else None
             for token in set(TOKEN.findall(names)):
                 for index, member_id in _members(job_id):
-                    row = QueueRow(member_id, state, "" if reason == "None" else reason, cluster)
+                    row = QueueRow(member_id, state, "" if reason == "None" else reason, cluster, start)
                     self._rows[token, index].append(row)
 
     def rows(self, submission: Submission) -> list[QueueRow]:
@@ -116,7 +123,7 @@ def queue_listing(submissions: Sequence[Submission]) -> Listing:
         # With --federation in place of --sibling, -a shows only the row that was revoked.
         which = "-a", "-t", "all", "-u", users, *([] if cluster else ["--sibling"])
         # The script's path holds the token too, which finds a job that someone renamed.
-        listing.add(slurm("squeue", "-h", *which, "-o", "%i|%T|%r|%j %o", cluster=cluster), cluster)
+        listing.add(slurm("squeue", "-h", *which, "-o", "%i|%T|%r|%j %o|%S", cluster=cluster), cluster)
     return listing
 
 
@@ -203,7 +210,8 @@ def _state(submission: Submission, queue: Listing, accounts: Listing | None) -> 
     if rows := [row for row in listed if row.presence is not Presence.UNKNOWN]:
         live = [row for row in rows if row.presence is not Presence.ENDED]
         row = live[0] if live else rows[-1]
-        return JobState(row.presence, row.state, row.job_id, row.reason)
+        start = row.start if row.presence is Presence.QUEUED else None
+        return JobState(row.presence, row.state, row.job_id, row.reason, start)
     # The controller knows best what is alive. A row that says otherwise is lagging.
     if accounts and (rows := accounts.rows(submission)) and rows[-1].presence is Presence.ENDED:
         return JobState(Presence.ENDED, rows[-1].state, rows[-1].job_id)

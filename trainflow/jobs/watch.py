@@ -42,6 +42,7 @@ QUEUES: dict[Executor, Queue] = {"local": LocalQueue(), "slurm": SlurmQueue()}
 # that turns up later all the same finds that verdict in its folder, and exits.
 _SBATCH_SECONDS = 15
 _SUBMITTER_SECONDS = 300
+JUST_SUBMITTED = "not in the queue yet"
 
 
 class Phase(StrEnum):
@@ -98,6 +99,8 @@ class Status:
     """What kept its records from being read or written. Its phase is then unknown."""
     is_held: bool = False
     """It is waiting for something other than room."""
+    expected_start: float | None = None
+    """Slurm's guess, while it is queued."""
 
     def __str__(self) -> str:
         job = f" (job {self.job_id})" if self.job_id else ""
@@ -271,5 +274,5 @@ def _status(folder: JobFolder, count: int, submission: Submission, state: JobSta
     if phase is Phase.UNKNOWN and series and series[-1].outcome is Outcome.FINISHED:
         return Status(folder, Phase.FINISHED, count, submission, series[-1].job_id, "", attempts)
     unusual = state.state.lower() if state.state not in {"PENDING", "RUNNING"} else ""
-    detail = state.reason or unusual or ("not in the queue yet" if state.presence is Presence.ABSENT else "")
-    return Status(folder, phase, count, submission, state.job_id, detail, attempts)
+    detail = state.reason or unusual or (JUST_SUBMITTED if state.presence is Presence.ABSENT else "")
+    return Status(folder, phase, count, submission, state.job_id, detail, attempts, expected_start=state.expected_start)

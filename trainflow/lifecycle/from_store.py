@@ -31,7 +31,7 @@ def stored_overview(stored: StoredRun) -> tuple[dict[str, Any], list[Score]]:
         exports = stored.store.manifests(among=filter(inventory.tags.get, map(export_name, inventory.checkpoints)))
         for manifest in exports:
             inventory.checkpoints[manifest.name.removeprefix(export_name(""))].check = manifest.check
-        found = overview(run, status, inventory)
+        found = overview(run, status, inventory, now=stored.summary.time)
     for row in found["checkpoints"]:
         row["pruned"] = None  # Only its own site knows.
     later = successor_of(stored, family(stored.store.backend.above(), base_name(stored)))

@@ -1,31 +1,44 @@
 """How a run stands, as the plain document that `status --json` prints, a flow returns, and the tables are made from."""
 
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from trainflow import disk
-from trainflow.curves.standing import read_standing
+from trainflow.curves.standing import Standing, read_standing
+from trainflow.errors import TrainflowError
 from trainflow.evaluations.metrics import strict
 from trainflow.evaluations.scores import Score, best_of
 from trainflow.jobs.attempts import Attempt
 from trainflow.jobs.folder import Wish
 from trainflow.jobs.packages import package_changes
 from trainflow.jobs.watch import Status
+from trainflow.lifecycle.concerns import Care, concerns
 from trainflow.lifecycle.due import Need, TaskName
 from trainflow.lifecycle.inventory import CheckpointState, InStore, Inventory
+from trainflow.lifecycle.queueing import queued_since
 from trainflow.lifecycle.training_view import training_of
 from trainflow.runs.moves import read_moves
 from trainflow.runs.run import Run
 from trainflow.runs.stages import ancestors
+from trainflow.runs.sweeps import swept_values
 from trainflow.store.manifest import export_name
 
 
 def overview(
-    run: Run, status: Status, inventory: Inventory, activity: Mapping[Need, str] | None = None
+    run: Run,
+    status: Status,
+    inventory: Inventory,
+    activity: Mapping[Need, str] | None = None,
+    care: Care | None = None,
+    now: float | None = None,
 ) -> dict[str, Any]:
-    """`activity` says of a flow's own needs which are `running`, and which have `failed`."""
+    """`activity` says of a flow's own needs which are `running`, and which have `failed`.
+
+    With `care`, it has what needs `attention`. `now` is for records that are not of this moment.
+    """
     scores, rows = inventory.all_scores(), [_row(inventory, state, activity or {}) for state in inventory.all()]
     scored: dict[str, list[Score]] = defaultdict(list)
     for score in scores:
@@ -43,7 +56,14 @@ def overview(
     history: dict[str, Any] = {"lineage": list(ancestors(run)), "changes": changes}
     history["moves"] = [asdict(move) | {"text": str(move)} for move in read_moves(run.folder)]
     history["package_changes"] = [asdict(one) | {"text": str(one)} for one in package_changes(run.jobs)]
-    history["training"] = training_of(run, status, read_standing(run.jobs)) if status.attempts else None
+    standing = read_standing(run.jobs) if status.attempts else Standing()
+    history["training"] = training_of(run, status, standing)
+    if since := queued_since(status):
+        history["queue"] = {"since": since, "expected_start": status.expected_start}
+    of_care: dict[str, Any] = {}
+    if care:
+        of_care["watched"] = care.is_watched
+        of_care["attention"] = [one.to_json() for one in concerns(run, status, inventory, standing, care)]
     return {
         "name": run.name,
         "folder": str(run.folder),
@@ -58,11 +78,39 @@ def overview(
         "store": run.store_url,
         "last_upload": {"checkpoint": uploaded[-1]["name"], "step": uploaded[-1]["step"]} if uploaded else None,
         "metrics": _metrics(list(latest.values())),
+        "metric_steps": {name: one.checkpoint.step for one in latest.values() for name in one.named_metrics},
         "best": best and best.name,
+        "swept": swept_values(run),
+        "created": run.identity.created,
+        "ended": _ended(status),
+        "gpu_hours": _gpu_hours(status, now or time.time()),
+        **of_care,
         **{name: found for name, found in history.items() if found},
         "attempts": [_attempt(attempt) for attempt in status.attempts],
         "checkpoints": rows,
     }
+
+
+def _ended(status: Status) -> float | None:
+    if not status.phase.is_over or not status.submission:
+        return None
+    return max(status.submission.created, (status.attempts[-1].ended or 0) if status.attempts else 0)
+
+
+def _gpu_hours(status: Status, now: float) -> float | None:
+    """As `report` counts them. None where its records cannot be read just now."""
+    known = {status.submission.number: status.submission} if status.submission else {}
+    try:
+        others = {attempt.submission for attempt in status.attempts} - known.keys()
+        known |= {number: status.folder.submission(number) for number in others}
+    except (TrainflowError, OSError):
+        return None
+    gpu_seconds, last_end = 0.0, 0.0
+    for attempt in status.attempts:
+        start = last_end if attempt.began_in_place and last_end else max(attempt.started, last_end)
+        last_end = max(attempt.ended or now, start)
+        gpu_seconds += (last_end - start) * known[attempt.submission].gpus
+    return gpu_seconds / 3600
 
 
 def _row(inventory: Inventory, state: CheckpointState, activity: Mapping[Need, str]) -> dict[str, Any]:

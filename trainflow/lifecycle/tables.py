@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from rich.filesize import decimal
@@ -12,30 +12,62 @@ from trainflow.evaluations.scores import Score
 from trainflow.export_check import Check
 from trainflow.jobs.attempts import FAILURES
 from trainflow.jobs.culprit import Culprit
+from trainflow.runs.sweeps import Swept, column_names, keys_of, value_text
 
 Overview = Mapping[str, Any]
 Table = list[dict[str, str]]
 
 _CAME = {"from": "went on from", "init_from": "began with", "reproduce": "reproduces"}
-_MOST_PACKAGES = 20
+_OF_A_CHECKPOINT = "run", "checkpoint", "step", "saved", "converted", "export", "uploaded", "evaluated", "pruned"
+_MOST_PACKAGES, _MOST_NAMES = 20, 5
 
 
 def runs_table(runs: Sequence[Overview]) -> Table:
     """A row for each run."""
-    names = headline(name for run in runs for name in run["metrics"])
-    namesakes = Counter(run["name"] for run in runs)
-    return [
+    names, now = headline(name for run in runs for name in run["metrics"]), time.time()
+    rows = [
         {
-            "run": run["name" if namesakes[run["name"]] == 1 else "folder"],
-            "state": run["state"] + " (detached)" * run["detached"],
+            "state": state_of(run),
             "job": run["job_id"] or "",
+            "age": age(now - run["created"]) if run.get("created") else "",
+            "GPU-hours": gpu_hours(run),
+            **queue_cells(run, now),
             **training_cells(run),
             "uploaded": run["last_upload"]["checkpoint"] if run["last_upload"] else "unknown" * ("store_error" in run),
-            **_cells(run["metrics"], names),
-            "why": run["detail"] or _left_diverged(run),
+            **_scored_cells(run, names),
+            "why": "" if run.get("attention") else run["detail"] or _left_diverged(run),
         }
         for run in runs
     ]
+    swept = _swept_cells(runs, taken={"run", *(rows[0] if rows else ())})
+    return [{"run": label, **values, **row} for label, values, row in zip(run_labels(runs), swept, rows, strict=True)]
+
+
+def run_labels(runs: Sequence[Overview]) -> list[str]:
+    """Each one's name, or its folder where two have one name."""
+    namesakes = Counter(run["name"] for run in runs)
+    return [run["name" if namesakes[run["name"]] == 1 else "folder"] for run in runs]
+
+
+def state_of(run: Overview, aside: str = " ({})") -> str:
+    """A live run that no flow looks after is not plainly running."""
+    is_alone = run.get("watched") is False and run.get("ended") is None and run["state"] != "new"
+    how = "detached" if run["detached"] else "no flow" if is_alone else ""
+    return f"{run['state']}{how and aside.format(how)}"
+
+
+def gpu_hours(run: Overview) -> str:
+    hours = run.get("gpu_hours")
+    return "" if not hours else f"{hours:,.0f}" if hours >= 100 else f"{hours:.1f}"
+
+
+def queue_cells(run: Overview, now: float) -> dict[str, str]:
+    queue = run.get("queue") or {}
+    start, now = queue.get("expected_start"), run.get("as_of") or now
+    return {
+        "waited": age(now - queue["since"]) if queue else "",
+        "starts": f"in {age(start - now)}" if start and start > now else "",
+    }
 
 
 def training_cells(run: Overview) -> dict[str, str]:
@@ -62,9 +94,11 @@ def training_warnings(run: Overview) -> list[str]:
 def checkpoints_table(runs: Sequence[Overview]) -> Table:
     """A row for each checkpoint."""
     names = headline(name for run in runs for row in run["checkpoints"] for name in row["metrics"])
+    swept = _swept_cells(runs if runs[1:] else [{}] * len(runs), taken={*_OF_A_CHECKPOINT, *names})
     return [
         {
             **_run_column(run, runs),
+            **values,
             "checkpoint": row["name"]
             + " (best)" * (row["name"] == run["best"])
             + " (set aside)" * ("set_aside" in row),
@@ -77,7 +111,7 @@ def checkpoints_table(runs: Sequence[Overview]) -> Table:
             "pruned": {True: "yes", False: "no", None: ""}[row["pruned"]],
             **_cells(row["metrics"], names),
         }
-        for run in runs
+        for run, values in zip(runs, swept, strict=True)
         for row in run["checkpoints"]
     ]
 
@@ -172,21 +206,24 @@ def _headline_metrics(run: Overview) -> Mapping[str, float | str]:
     return next((row["metrics"] for row in reversed(scored) if run["best"] in (None, row["name"])), {})
 
 
-def scores_table(scores: Sequence[Score]) -> Table:
-    """A row for each checkpoint, and a column for each metric."""
+def scores_table(scores: Sequence[Score], swept: Mapping[str, Swept] | None = None) -> Table:
+    """A row for each checkpoint, and a column for each metric. `swept` has the values of a sweep's members, by name."""
     names = headline((name for score in scores for name in score.named_metrics), most=12)
     several, rows = len({score.run for score in scores}) > 1, dict[object, list[Score]]()
     for score in scores:
         rows.setdefault((score.run, score.checkpoint), []).append(score)
+    members = [{"swept": (swept or {}).get(found[0].run) if several else None} for found in rows.values()]
+    values = _swept_cells(members, taken={*_OF_A_CHECKPOINT, *names})
     return [
         {
             **({"run": found[0].run} if several else {}),
+            **own,
             "checkpoint": found[0].checkpoint.origin or found[0].checkpoint.name,
             "step": str(found[0].checkpoint.step),
             **_cells({name: value for score in found for name, value in score.named_metrics.items()}, names),
             "evaluated": _evaluated({score.evaluation: score.state for score in found}),
         }
-        for found in rows.values()
+        for found, own in zip(rows.values(), values, strict=True)
     ]
 
 
@@ -207,6 +244,38 @@ def span(seconds: float) -> str:
     if hours >= 24:
         return f"{hours // 24} d {hours % 24} h"
     return f"{hours} h {minutes % 60} min" if hours else f"{minutes} min {int(seconds % 60)} s".removeprefix("0 min ")
+
+
+def age(seconds: float) -> str:
+    """A length of time in one unit."""
+    for unit, size, least in ("d", 86400, 3), ("h", 3600, 2), ("min", 60, 1):
+        if seconds >= least * size:
+            return f"{seconds // size:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
+
+
+def some_of(names: Sequence[str]) -> str:
+    """The first few, and how many more."""
+    shown, others = names[:_MOST_NAMES], names[_MOST_NAMES:]
+    return ", ".join(shown) + (f" and {len(others)} more" if others else "")
+
+
+def _swept_cells(runs: Sequence[Overview], taken: Collection[str]) -> list[dict[str, str]]:
+    """A column for each key, or one for them all where several sweeps would make the table too wide."""
+    members = [run.get("swept") or {} for run in runs]
+    names = column_names(keys_of(members), taken)
+    if len({tuple(values) for values in members if values}) > 1 and len(names) > 3:
+        return [{"swept": ", ".join(f"{names[key]}={value_text(one[key])}" for key in one)} for one in members]
+    return [{name: value_text(one[key]) if key in one else "" for key, name in names.items()} for one in members]
+
+
+def _scored_cells(run: Overview, names: Sequence[str]) -> dict[str, str]:
+    """A run's latest scores are seldom of its latest step, so each has its own."""
+    steps = run.get("metric_steps", {})
+    return {
+        name: f"{cell} @{steps[name]}" if name in steps else cell
+        for name, cell in _cells(run["metrics"], names).items()
+    }
 
 
 def _left_diverged(run: Overview) -> str:

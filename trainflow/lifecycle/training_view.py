@@ -1,11 +1,11 @@
 """How a run's training goes, for its overview and in words. All of it is from the small record of its curve."""
 
 import json
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from trainflow.advice import launch_of, option
 from trainflow.curves.speed import Slowdown
 from trainflow.curves.standing import Standing
 from trainflow.jobs.attempts import Attempt
@@ -49,7 +49,7 @@ def tell_divergence(run: Run, divergence: Divergence) -> str:
         return f"{seen} {done} to {good.name}, and the later checkpoints are set aside."
     if not good:
         return f"{seen} It was not stopped, and no checkpoint from before that is known."
-    go_back = f"trainflow pretrain {shlex.quote(str(run.folder))} --from {good.step}"
+    go_back = launch_of(run.folder, option("--from", good.step))
     kept = f"{good.name} is from before that, and is kept"
     return f"{seen} It was not stopped. {kept}. To go back there, once it has no job: {go_back}"
 

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from trainflow import disk
+from trainflow.advice import option
 from trainflow.checkpoints.layouts import is_weights
 from trainflow.checkpoints.unknown import UnknownWeights, last_write, search, unknown_weights
 from trainflow.jobs.watch import Status
@@ -26,7 +27,7 @@ def unseen_saves(inventory: Inventory, status: Status) -> dict[str, str]:
     if unknown:
         remedy = unknown.remedy("checkpoints.dir", "checkpoints.layout")
         cost = "They are not uploaded, and it cannot resume from them."
-        return {"in place": f"{unknown} {cost} {remedy} Then launch with --replace."}
+        return {"in place": f"{unknown} {cost} {remedy} Then launch with {option('--replace')}."}
     return {"astray": text} if not inventory.checkpoints and (text := saved_astray(inventory, status)) else {}
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainflow.advice import option
 from trainflow.checkpoints import Scanner
 from trainflow.config.document import dump_document
 from trainflow.config.experiment import Experiment
@@ -57,7 +58,8 @@ def needs_consent(old: Experiment, new: Experiment, lines: list[str]) -> bool:
 def refusal(run: Run, changes: Changes) -> InputError:
     return InputError(
         f"{run.folder} holds a run with other settings:{listed(changes)}\n"
-        "To go on with these, add --accept-changes. For another run, give it another name, or start anew with --fresh."
+        f"To go on with these, add {option('--accept-changes')}. For another run, give it another name, "
+        f"or start anew with {option('--fresh')}."
     )
 
 
@@ -138,7 +140,7 @@ def _require_none_left_behind(run: Run, old: Experiment) -> None:
     if before and before[-1].step > max((one.step for one in run.scanner().complete(ended=True)), default=-1):
         raise InputError(
             f"checkpoints.dir: the run's newest checkpoint, {before[-1].name}, is in {run.folder / place}. "
-            f"Move what is there to {run.experiment.checkpoint_dir} first, or start anew with --fresh."
+            f"Move what is there to {run.experiment.checkpoint_dir} first, or start anew with {option('--fresh')}."
         )
 
 

@@ -2,11 +2,11 @@
 
 import logging
 import os
-import shlex
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainflow.advice import launch_of, option, retry_of
 from trainflow.checkpoints.going_back import take_back
 from trainflow.config.markers import require_filled
 from trainflow.config.metrics import Metrics
@@ -87,26 +87,26 @@ def require_training_secrets(run: Run) -> None:
 
 def remedy(run: Run, status: Status, steps: Sequence[int]) -> str:
     """What to do about a run that is over and not finished. `steps` are those of its checkpoints."""
-    launch = f"trainflow pretrain {shlex.quote(str(run.folder))}"
+    retry, accept = retry_of(run.folder), option("--accept-changes")
     if status.phase is Phase.STOPPED:
-        return f"Resume it with: {launch}"
+        return f"Resume it with: {launch_of(run.folder)}"
     if status.attempts and status.attempts[-1].outcome in NEEDS_A_PERSON:
-        return "Once its experiment file is put right, launch that again with --retry, or with --accept-changes."
+        return f"Once its experiment file is put right, launch that again with {option('--retry')}, or with {accept}."
     if status.attempts and (divergence := status.attempts[-1].divergence):
         good = f"{divergence.checkpoint.name}, from before it" if divergence.checkpoint else "what is left"
         return (
-            f"The later checkpoints are set aside. To go on from {good}: {launch} --retry\n"
-            "To change its settings too, launch its experiment file with --accept-changes."
+            f"The later checkpoints are set aside. To go on from {good}: {retry}\n"
+            f"To change its settings too, launch its experiment file with {accept}."
         )
     failures = fruitless_failures(status.series) if status.phase is Phase.FAILED else []
     resumed = {one.resume_step if one.outcome is Outcome.CRASHED else None for one in failures}
     if len(resumed) == 1 and (step := resumed.pop()) is not None and (earlier := [one for one in steps if one < step]):
         return (
             f"Every attempt to resume from step {step} crashed. If that checkpoint is at fault, go back with: "
-            f"{launch} --from {max(earlier)} (recovery.fall_back does that by itself)\n"
-            f"Otherwise fix the cause, and go on with: {launch} --retry"
+            f"{launch_of(run.folder, option('--from', max(earlier)))} (recovery.fall_back does that by itself)\n"
+            f"Otherwise fix the cause, and go on with: {retry}"
         )
-    return f"To go on from its newest checkpoint: {launch} --retry"
+    return f"To go on from its newest checkpoint: {retry}" if steps else f"To start it again: {retry}"
 
 
 def take_back_futile(run: Run, status: Status) -> None:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from trainflow.advice import option
 from trainflow.errors import InputError
 from trainflow.processes import Process
 
@@ -52,10 +53,13 @@ def another_runs(url: str, found: Owner, owner: str) -> InputError:
     if owner in found.earlier:
         return TakenOver(
             f"{url} was taken over by {found}, so this folder neither trains nor publishes. "
-            "To bring the run back, launch it with --take-over."
+            f"To bring the run back, launch it with {option('--take-over')}."
         )
     if re.search(r"@[0-9a-f]{8}(-[0-9a-f]{8})?$", owner):
-        way_out = "Choose another name or store, or launch with --fresh. To go on with it here, add --take-over."
+        way_out = (
+            f"Choose another name or store, or launch with {option('--fresh')}. "
+            f"To go on with it here, add {option('--take-over')}."
+        )
     else:
         way_out = f"Choose another name or store. If this folder has only moved, delete {url}/owner.json."
     return InputError(f"{url} belongs to another run ({found.owner}; this one is {owner}). {way_out}")

@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from trainflow.advice import option
 from trainflow.checkpoints import CheckpointGone
 from trainflow.errors import InputError, TrainflowError
 from trainflow.export_check import Check
@@ -124,7 +125,7 @@ def written_before(manifest: Manifest, files: Files) -> bool:
 def _conflict(store: RunStore, name: str, file: str) -> Conflict:
     return Conflict(
         f"{store.url_of(name)} is published with other content ({file} differs). "
-        "Publish with --force to replace it, or choose another name."
+        f"Publish with {option('--force')} to replace it, or choose another name."
     )
 
 
@@ -148,7 +149,7 @@ def _upload(
         old, was_published = None, True
         if not force and not (kept := _recognized(store, name, sources)):
             if not name.startswith(f"{EXPORTS}/"):
-                raise Conflict(f"{error} Publish with --force to replace it.") from None
+                raise Conflict(f"{error} Publish with {option('--force')} to replace it.") from None
             force = True
     problems = check_upload(store, old) if old and not force else {}
     if old and not force and (reason := _why_replace(old, sources, made_with, is_damaged=bool(problems))):
@@ -243,7 +244,7 @@ def _still_good(
         if file in lost:
             raise Conflict(
                 f"{store.url_of(old.name)}/{file} {problem}, and is no longer here to be sent again. "
-                "Publish with --force to keep only what is here."
+                f"Publish with {option('--force')} to keep only what is here."
             )
         log.warning("%s/%s %s. Sending it again.", store.url_of(old.name), file, problem)
     return {file: stored for file, stored in old.files.items() if file not in problems}

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
+from trainflow.advice import option
 from trainflow.config.experiment import Experiment
 from trainflow.config.loading import relocated
 from trainflow.config.signature import signature
@@ -43,7 +44,7 @@ class Finder:
             return found
         experiment = wanted[0].experiment
         raise InputError(
-            f"--take-over: there is no run at {experiment.store.url_of(experiment.run_dir.name)}. "
+            f"{option('--take-over')}: there is no run at {experiment.store.url_of(experiment.run_dir.name)}. "
             f"`trainflow ls {experiment.store.url}` lists those that are there."
         )
 
@@ -63,7 +64,9 @@ class Finder:
         if has_moved and take_over.folder == run.owner.folders[-1]:
             raise moved_away(take_over.folder, run.last_folder)
         if take_over.folder != run.owner.folders[-1] and not is_the_last:
-            raise InputError(f"{run.url} has gone on in {run.owner}. To bring it back here, add --take-over.")
+            raise InputError(
+                f"{run.url} has gone on in {run.owner}. To bring it back here, add {option('--take-over')}."
+            )
         if not run.records and run.owner.owner.endswith(f"@{signature(take_over.experiment)}"):
             if not run.suffix and not run.logged_attempts:
                 return None  # It has left nothing that a new start would write over.
@@ -74,7 +77,8 @@ class Finder:
         run = StoredRun.at(url, self._keys(_block_in(overrides)))
         if not force and (later := successor_of(run, family(run.store.backend.above(), base_name(run)))):
             raise InputError(
-                f"{run.name} was succeeded by {later.url}. Name that, or add --force to go on with the earlier run."
+                f"{run.name} was succeeded by {later.url}. Name that, "
+                f"or add {option('--force')} to go on with the earlier run."
             )
         experiment = experiment_here(run, run.name, overrides, keeps_its_code=False)
         return TakeOver(run, experiment, run.base_of(experiment.run_dir))
@@ -94,7 +98,9 @@ class Finder:
         choices = [run for run in lasts.values() if run.bases[-1] == base] or list(lasts.values())
         if choices[1:]:
             urls = "".join(f"\n  {run.url}, in {run.owner}" for run in choices)
-            raise InputError(f"--take-over: {base.name} could mean {len(choices)} runs. Name one by its URL:{urls}")
+            raise InputError(
+                f"{option('--take-over')}: {base.name} could mean {len(choices)} runs. Name one by its URL:{urls}"
+            )
         return choices[0] if choices else None
 
     def _alike(self, runs: Sequence[StoredRun], experiment: Experiment) -> list[StoredRun]:
@@ -131,11 +137,16 @@ class Finder:
 def require_fitting(request: Request, *, take_over: bool, force: bool, reproduce: bool) -> None:
     """Refuse the flags that do not go together, or with what is named."""
     if force and not take_over:
-        raise InputError("--force is for --take-over. Add that, or leave it out.")
+        raise InputError(f"{option('--force')} is for {option('--take-over')}. Add that, or leave it out.")
     if reproduce and (take_over or request.mode is not Mode.LAUNCH or request.from_step is not None):
-        raise InputError("--reproduce makes a new run, so it takes no other flag that says what to do with one.")
+        raise InputError(
+            f"{option('--reproduce')} makes a new run, so it takes no other flag that says what to do with one."
+        )
     if (url := url_in(request)) and not take_over and not reproduce:
-        raise InputError(f"{url} is a store's URL. Add --take-over to go on with it here, or --reproduce to rerun it.")
+        raise InputError(
+            f"{url} is a store's URL. Add {option('--take-over')} to go on with it here, "
+            f"or {option('--reproduce')} to rerun it."
+        )
 
 
 def url_in(request: Request) -> str | None:
@@ -151,7 +162,9 @@ def original_url(request: Request) -> tuple[str, str | None]:
     if url := url_in(request):
         return url, _block_in(request.overrides)
     if len(request.configs) != 1:
-        raise InputError("--reproduce takes one run: its URL in the store, its folder or its experiment file.")
+        raise InputError(
+            f"{option('--reproduce')} takes one run: its URL in the store, its folder or its experiment file."
+        )
     run = find_run(str(request.configs[0]))
     return run.store_url, run.experiment.store.credentials
 

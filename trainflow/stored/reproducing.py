@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainflow import disk
+from trainflow.advice import option
 from trainflow.config.experiment import Experiment
 from trainflow.errors import InputError
 from trainflow.jobs.folder import JobFolder
@@ -40,7 +41,7 @@ class Reproduction:
         if not (number := last_code(original)):
             raise InputError(
                 f"{original.url} has no copy of its code, so it cannot be reproduced. "
-                "To run its experiment file with the code as it is now, launch that with --replace-done."
+                f"To run its experiment file with the code as it is now, launch that with {option('--replace-done')}."
             )
         self.original, self.code = original, number
         named = [f"name={original.last_experiment().name[:100]}-again-{mark}", f"store.credentials={block or 'null'}"]
@@ -50,11 +51,15 @@ class Reproduction:
         self.folder = self.experiment.run_dir
         if not self.is_made:
             if disk.exists(self.folder) and disk.entries(self.folder):
-                raise InputError(f"{self.folder} is not empty. Give the new run another name, with --set name=NAME.")
+                raise InputError(
+                    f"{self.folder} is not empty. Give the new run another name, with {option('--set', 'name=NAME')}."
+                )
             require_usable(self.folder)
             place = self.experiment.store.url_of(self.folder.name)
             if StoredRun.of(RunStore(place, keys)):
-                raise InputError(f"{place} holds a run already. Give the new one another name, with --set name=NAME.")
+                raise InputError(
+                    f"{place} holds a run already. Give the new one another name, with {option('--set', 'name=NAME')}."
+                )
         check_resources(self.experiment.resources)
         require_training_secrets(Run(self.experiment, original.identity))
         self.comparison: Comparison = compare(original, self.experiment, has_moved=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainflow import disk
+from trainflow.advice import option
 from trainflow.config.document import dump_document, parse_document
 from trainflow.config.experiment import Experiment
 from trainflow.config.signature import differences, identity_without_secrets
@@ -50,7 +51,9 @@ def experiment_here(run: StoredRun, name: str, overrides: Sequence[str], *, keep
     if (number := last_code(run)) and (keeps_its_code or not has_source):
         settings["code"]["root"] = str(places.run_dir / "code" / number)
     elif not has_source and not any(one.strip().startswith("code.root") for one in overrides):
-        raise InputError(f"{run.url} has no copy of its code. Name a folder that has it, with --set code.root=FOLDER.")
+        raise InputError(
+            f"{run.url} has no copy of its code. Name a folder that has it, with {option('--set', 'code.root=FOLDER')}."
+        )
     return _read(settings, run.url, overrides)
 
 
@@ -114,7 +117,9 @@ def _move_data(
             if not needs_data:
                 old["manifest"] = source.manifest
                 continue
-            raise InputError(f"{error}\nSay where it is here, with --set data.sources.{place}.manifest=PATH.") from None
+            raise InputError(
+                f"{error}\nSay where it is here, with {option('--set', f'data.sources.{place}.manifest=PATH')}."
+            ) from None
     return plan
 
 

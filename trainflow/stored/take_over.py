@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from trainflow import disk
+from trainflow.advice import option
 from trainflow.config.document import dump_document
 from trainflow.config.experiment import Experiment
 from trainflow.config.signature import signature
@@ -106,8 +107,8 @@ def check(take_over: TakeOver, *, accept_changes: bool = False, force: bool = Fa
         lines = "".join(f"\n  {line}" for line in comparison.changes)
         raise InputError(
             f"{stored.url} holds a run with other settings:{lines}\n"
-            "To go on with these, add --accept-changes. "
-            "For another run, give it another name, or start anew with --fresh."
+            f"To go on with these, add {option('--accept-changes')}. "
+            f"For another run, give it another name, or start anew with {option('--fresh')}."
         )
     return comparison
 
@@ -163,13 +164,15 @@ def _require_silent(take_over: TakeOver) -> None:
         quoted = shlex.quote(str(place))
         raise InputError(
             f"{stored.url} shows signs of life in {stored.owner}: {seen}. End it there with `trainflow stop {quoted}`, "
-            f"and let its flow end or run `trainflow publish {quoted}`. If that site is lost, launch with --take-over "
-            f"once it has been silent for {SILENT_SECONDS // 60} min, or at once with --take-over --force."
+            f"and let its flow end or run `trainflow publish {quoted}`. "
+            f"If that site is lost, launch with {option('--take-over')} "
+            f"once it has been silent for {SILENT_SECONDS // 60} min, "
+            f"or at once with {option('--take-over')} {option('--force')}."
         )
     if not take_over.was_asked_for:
         raise InputError(
             f"{stored.url} has this run, which may still be training on another machine: {seen}. "
-            "To go on with it here, add --take-over."
+            f"To go on with it here, add {option('--take-over')}."
         )
 
 
@@ -179,7 +182,8 @@ def _require_its_checkpoints(take_over: TakeOver) -> None:
     if has_saved and not stored.identity.origin and not _has_a_start(take_over):
         raise InputError(
             f"{stored.name} has had checkpoints, and none has reached {stored.url}. Publish them from {stored.owner} "
-            "first. To train from the start, launch with --fresh, or under its own name with --take-over --force."
+            f"first. To train from the start, launch with {option('--fresh')}, "
+            f"or under its own name with {option('--take-over')} {option('--force')}."
         )
 
 
@@ -191,7 +195,9 @@ def _has_a_start(take_over: TakeOver) -> bool:
 def _require_room(take_over: TakeOver) -> None:
     folder, jobs = take_over.folder, JobFolder(take_over.folder)
     if (identity := read_identity(folder)) and identity.owner not in take_over.stored.owner.earlier:
-        raise InputError(f"run_dir: {folder} holds another run. Choose another folder, with --set run_dir=FOLDER.")
+        raise InputError(
+            f"run_dir: {folder} holds another run. Choose another folder, with {option('--set', 'run_dir=FOLDER')}."
+        )
     if not jobs.last("submission") and not identity:
         require_usable(folder)
     elif (status := observe([jobs])[0]).phase.is_live:

@@ -1,0 +1,173 @@
+"""Coming back to several runs in a terminal: from `trainflow status` to each one's cause and remedy."""
+
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.support.project import evaluation
+from tests.support.three_runs import OUT_OF_MEMORY, three_runs
+from tests.support.waiting import wait_for
+from trainflow.jobs.watch import Phase
+
+
+@pytest.fixture
+def own_list(prefect_server, monkeypatch, tmp_path):
+    """`status` lists this test's runs alone. Its flows still use the shared server."""
+    monkeypatch.setenv("TRAINFLOW_SERVER_DIR", os.environ["TRAINFLOW_HOME"])
+    monkeypatch.setenv("TRAINFLOW_HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture
+def screen(own_list, trainflow_cli):
+    def status(*arguments):
+        done = trainflow_cli("status", *arguments)
+        assert (done.returncode, done.stderr.count("warning")) == (0, 0), done.stderr
+        return done.stdout
+
+    return status
+
+
+def entry(screen, title):
+    """The indented lines under a title."""
+    found = re.search(rf"^{re.escape(title)}\n((?:    .*\n)+)", screen, re.MULTILINE)
+    assert found, screen
+    return found[1]
+
+
+def command_in(text, name):
+    return shlex.split(re.search(rf"trainflow ({name} .*)", text)[1])
+
+
+def row(screen, name):
+    return next(line for line in screen.splitlines() if line.startswith(f"{name} "))
+
+
+def test_three_runs_from_the_first_screen_to_their_causes_and_remedies(screen, trainflow_cli, slurm, tmp_path):
+    with three_runs(tmp_path, slurm) as runs:
+        flows = [one.start() for one in (runs.crashed, runs.queued, runs.uploading)]
+        assert flows[0].wait() == 1
+        wait_for(lambda: "not uploaded" in flows[2].said(), "the upload to fail")
+        wait_for(lambda: runs.queued.status().expected_start, "Slurm's guess")
+        print(first := screen())
+        assert re.findall("^[!~] .*", first, re.MULTILINE) == [
+            "! long: uploads fail",
+            "! large: crashed",
+            "~ small: queued",
+        ]
+
+        crash = entry(first, "! large: crashed")
+        assert "rank 1" in crash and OUT_OF_MEMORY in crash
+        assert "rank 1 is out of luck" in trainflow_cli(*command_in(crash, "logs")).stdout
+        runs.crashed.script(hold=None, crash=None)
+        assert trainflow_cli(*command_in(crash, "pretrain")).returncode == 0
+        assert [one["resumed"] for one in runs.crashed.starts()] == [0, 2]
+
+        wait = entry(first, "~ small: queued")
+        assert "too few nodes are free" in wait and "Slurm expects it to start" in wait and "by itself" in wait
+        assert re.search(r"queued .* \d+ (s|min) +in 2 h", row(first, "small"))
+        assert "too few nodes are free" in wait_for(lambda: "is in the queue" in (said := flows[1].said()) and said)
+
+        upload = entry(first, "! long: uploads fail")
+        assert str(runs.blocker) in upload and "its flow tries again by itself" in upload
+        assert trainflow_cli(*command_in(upload, "doctor")).returncode == 0  # The store as a whole is well.
+
+        flows[2].send_signal(signal.SIGHUP)  # As when ssh drops.
+        flows[2].wait()
+        print(alone := screen())
+        assert "running (no flow)" in row(alone, "long")
+        runs.blocker.unlink()
+        assert trainflow_cli(*command_in(entry(alone, "! long: uploads fail"), "publish")).returncode == 0
+        attach = command_in(entry(later := screen(), "! long: no flow is watching"), "pretrain")
+        assert "uploads fail" not in later
+        runs.uploading.script(hold=None)
+        assert trainflow_cli(*attach).returncode == 0
+        assert re.findall("^[!~] .*", screen(), re.MULTILINE) == ["~ small: queued"]
+
+
+def test_run_that_ended_with_no_flow_is_not_uploaded_until_it_is_published(screen, project, trainflow_cli):
+    project.submit()
+    project.await_end()
+    said = entry(screen(), "! toy: not uploaded")
+    assert "opt_step-3" in said and trainflow_cli(*command_in(said, "publish")).returncode == 0
+    assert "!" not in screen()
+
+
+def test_old_runs_fold_away_unless_they_need_something(screen, project, launch, monkeypatch):
+    launch()
+    project.script(crash={"step": 1})
+    launch("--set", "name=broken", "--set", "recovery.max_failures=1", status=1)
+    assert row(screen(), "toy")
+    real = time.time
+    monkeypatch.setattr(time, "time", lambda: real() + 8 * 86400)
+    folded = screen()
+    assert "\ntoy " not in folded and "1 more ended over 7 days ago" in folded and "8 d" in row(folded, "broken")
+    assert row(screen("--all"), "toy") and row(screen("toy", "broken"), "toy")
+    assert [run["name"] for run in json.loads(screen("--json"))["runs"]] == ["toy", "broken"]
+
+
+def test_failed_run_that_has_a_successor_needs_nothing(screen, project, launch):
+    project.script(crash={"step": 1})
+    project.configure(recovery={"max_failures": 1})
+    launch(status=1)
+    assert "! toy: crashed" in screen()
+    project.script(crash=None)
+    launch("--fresh")
+    assert "!" not in screen() and "failed" in row(screen(), "toy")
+
+
+def test_sweep_shows_its_values_each_scores_step_and_a_common_fault_once(screen, project, launch):
+    project.script(steps=3, crash={"step": 3, "error": "no such layer"})
+    project.configure(
+        trainer={"params": {"lr": 1}},
+        sweep={"trainer.params.lr": [0.25, 0.5]},
+        evaluations=[evaluation(every=2)],
+        recovery={"max_failures": 1, "fall_back": 0},
+    )
+    launch(status=1)
+    print(shown := screen())
+    assert shown.count("no such layer") == 1 and "The same goes for toy-" in shown
+    runs = json.loads(screen("--json"))["runs"]
+    assert sorted(run["swept"]["trainer.params.lr"] for run in runs) == [0.25, 0.5]
+    for run in runs:
+        assert re.match(rf"\S+ +{run['swept']['trainer.params.lr']} +failed .* @2", row(shown, run["name"]))
+        assert set(run["metric_steps"].values()) == {2}
+
+
+def test_gpu_hours_are_those_of_the_report(own_list, on_slurm, trainflow_cli):
+    on_slurm.script(crash={"step": 2, "attempts": [1]})
+    on_slurm.configure(resources={"gpus_per_node": 2})
+    on_slurm.submit()
+    assert on_slurm.await_end().phase is Phase.FINISHED
+    [run] = json.loads(trainflow_cli("status", "--json").stdout)["runs"]
+    assert (
+        0 < run["gpu_hours"] == pytest.approx(json.loads(trainflow_cli("report", "toy", "--json").stdout)["gpu_hours"])
+    )
+
+
+@pytest.mark.parametrize(
+    "arguments", [["status"], ["status", "--json"], ["logs"], ["report"], ["pretrain", "--dry-run"]]
+)
+def test_closed_pipe_is_no_traceback(project, arguments):
+    project.submit()
+    project.await_end()
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "flows.cli", *arguments, project.config]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert done.returncode == 141 and "Traceback" not in done.stderr and "Exception" not in done.stderr
+
+
+def test_slow_slurm_is_said_to_be_waited_for(on_slurm, fake_command, trainflow_cli, monkeypatch):
+    on_slurm.script(hold=1)
+    on_slurm.submit()
+    monkeypatch.setattr("trainflow.progress.SILENT_SECONDS", 0.1)
+    fake_command("squeue", 'sleep 1; real "$@"')
+    assert trainflow_cli("status", on_slurm.config).stderr.count("Waiting for Slurm to answer squeue") == 1

@@ -1,0 +1,194 @@
+"""Looking after runs from the Prefect UI alone: the local server, a real worker, and a browser."""
+
+import json
+import re
+import signal
+
+import pytest
+from playwright.sync_api import expect
+from prefect import get_client
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
+from prefect.events.worker import EventsWorker
+from prefect.states import Cancelling, Scheduled, Suspended
+
+from flows import cli, server
+from tests.support import services
+from tests.support.browser import choose, logged_in
+from tests.support.three_runs import OUT_OF_MEMORY, three_runs
+from tests.support.waiting import wait_for
+from trainflow.jobs.watch import Phase
+from trainflow.runs.flow_records import flow_records
+
+pytestmark = pytest.mark.usefixtures("worker", "prefect_server")
+
+
+@pytest.fixture(scope="module")
+def worker(tmp_path_factory, slurm_session):
+    """`reconcile` runs only when a test calls it."""
+    from flows.base import connected
+
+    home = tmp_path_factory.mktemp("ui")
+    EventsWorker.drain_all(timeout=60)  # It stays with the first server that it meets until drained.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRAINFLOW_HOME", str(home))
+        patch.setenv("SLURM_CONF", slurm_session.conf)
+        patch.setenv("PREFECT_WORKER_QUERY_SECONDS", "1")
+        worker = services.Worker(home / "worker.log")
+        try:
+            assert cli.main(["deploy"]) == 0
+            with connected(), get_client(sync_client=True) as client:
+                client.pause_deployment(client.read_deployment_by_name("reconcile/trainflow").id)
+            worker.start()
+            yield worker
+        finally:
+            if worker.process:
+                worker.stop()
+                print(worker.log.read_text()[-20000:])
+            EventsWorker.drain_all(timeout=60)
+            server.stop()
+
+
+@pytest.fixture
+def client(prefect_server):
+    with get_client(sync_client=True) as client:
+        yield client
+
+
+def start(client, project, name=None, **parameters):
+    deployment = client.read_deployment_by_name("pretrain/trainflow").id
+    parameters["config"] = str(project.config)
+    return client.create_flow_run_from_deployment(deployment, name=name, parameters=parameters).id
+
+
+def ending(client, flow_run):
+    return wait_for(lambda: (state := client.read_flow_run(flow_run).state).is_final() and state, "the flow's end")
+
+
+def artifacts(client, flow_run):
+    found = client.read_artifacts(flow_run_filter=FlowRunFilter(id=FlowRunFilterId(any_=[flow_run])))
+    assert len({one.key for one in found}) == len(found), "an artifact has doubled"
+    return {one.key.partition("-")[0]: json.loads(one.data) if one.type == "table" else one.data for one in found}
+
+
+def advice(client, flow_run):
+    return artifacts(client, flow_run).get("attention", "").replace("\\", "")
+
+
+def log_of(client, flow_run):
+    return "\n".join(one.message for one in client.read_logs() if one.flow_run_id == flow_run)
+
+
+def test_three_runs_from_the_list_to_their_causes_and_remedies(client, prefect_server, slurm, tmp_path):
+    with three_runs(tmp_path, slurm) as runs:
+        crashed, queued, uploading = (
+            start(client, one, "monday") for one in (runs.crashed, runs.queued, runs.uploading)
+        )
+        assert ending(client, crashed).is_failed()
+        wait_for(lambda: "queued" in advice(client, queued) and "uploads fail" in advice(client, uploading))
+        assert "needs-attention" in client.read_flow_run(uploading).tags
+
+        with logged_in(prefect_server, tmp_path / "last-page.png") as page:
+
+            def open_from_the_list(name):
+                page.goto(f"{prefect_server.url}/v2/runs")
+                expect(page.get_by_role("link", name=name, exact=True)).to_be_visible()
+                page.screenshot(path=tmp_path / "list.png")
+                page.get_by_role("link", name=name, exact=True).click()
+
+            def shows(*texts):
+                for text in texts:
+                    expect(page.get_by_text(text).first).to_be_visible()
+                page.screenshot(path=tmp_path / f"{texts[0][:5]}.png", full_page=True)
+
+            open_from_the_list("small (monday) · queued")
+            shows("too few nodes are free", "`overrides: resources.time=TIME`")
+
+            open_from_the_list("⚠ long (monday) · uploads fail")
+            page.get_by_role("tab", name="Artifacts").click()
+            shows("opt_step-1: ", "its flow tries again by itself")
+
+            open_from_the_list("large (monday)")
+            shows(OUT_OF_MEMORY, "rank 1", "press Retry")
+            runs.crashed.script(hold=None, crash=None)
+            choose(page, "Retry", "Retry")
+            wait_for(lambda: client.read_flow_run(crashed).run_count == 2, "the retry")
+
+        assert ending(client, crashed).is_completed()
+        assert [one["resumed"] for one in runs.crashed.starts()] == [0, 2]
+        shown = artifacts(client, crashed)
+        assert shown["state"][0]["state"] == "finished" and shown["attention"] == "Nothing needs you."
+        assert [row["step"] for row in shown["checkpoints"]] == ["3", "2", "1"]
+
+        runs.blocker.unlink()
+        runs.uploading.script(hold=None)
+        assert ending(client, uploading).is_completed()
+        mended = client.read_flow_run(uploading)
+        assert mended.name == "long (monday)" and "needs-attention" not in mended.tags
+    ending(client, queued)
+
+
+def test_pause_saves_and_stops_and_resume_goes_on_with_the_same_code(client, project):
+    project.script(hold=2)
+    flow_run = start(client, project)
+    project.await_upload("opt_step-1")
+    project.await_hold()
+    client.set_flow_run_state(flow_run, Suspended(timeout_seconds=300), force=True)  # As the dialog does.
+    wait_for(lambda: "stopped" in advice(client, flow_run), "the last artifacts")
+    state = client.read_flow_run(flow_run).state
+    assert state.name == "Suspended" and not state.state_details.pause_timeout and "Resume" in state.message
+    assert project.status().phase is Phase.STOPPED and project.on_disk() == [1, 2]
+    assert "press Resume" in advice(client, flow_run)
+
+    [record] = flow_records()
+    type(record)(**vars(record) | {"ended": 1}).write()
+    assert cli.main(["reconcile"]) == 0
+    project.await_upload("opt_step-2")
+    wait_for(lambda: not flow_records(), "the end of the flow that uploads")
+    assert client.read_flow_run(flow_run).state.is_paused() and len(project.starts()) == 1
+
+    (project.folder / "version.txt").write_text("two")
+    project.script(hold=None)
+    client.resume_flow_run(flow_run)
+    assert ending(client, flow_run).is_completed()
+    assert [(one["resumed"], one["version"]) for one in project.starts()] == [(0, "one"), (2, "one")]
+    assert artifacts(client, flow_run)["state"][0]["state"] == "finished"
+
+
+def test_cancel_leaves_true_artifacts_and_retry_goes_on_from_its_checkpoint(client, project):
+    project.script(hold=2)
+    flow_run = start(client, project)
+    project.await_upload("opt_step-1")
+    project.await_hold()
+    client.set_flow_run_state(flow_run, Cancelling())
+    assert ending(client, flow_run).is_cancelled()
+    shown = wait_for(lambda: "timeline" in (found := artifacts(client, flow_run)) and found, "the timeline")
+    assert (shown["state"][0]["state"], shown["state"][0]["step"]) == ("cancelled", "2")
+    said = advice(client, flow_run)
+    assert "opt_step-2, is only on the disk" in said and "press Retry" in said and "--" not in said
+    assert "Crash detected" not in log_of(client, flow_run)
+
+    project.script(hold=None)
+    client.set_flow_run_state(flow_run, Scheduled(name="AwaitingRetry"), force=True)
+    assert ending(client, flow_run).is_completed()
+    assert [one["resumed"] for one in project.starts()] == [0, 2] and len(project.published()) == 3
+
+
+def test_flow_that_was_killed_keeps_neither_its_alarm_nor_its_state(client, project):
+    blocker = project.folder / "store" / "toy" / "opt_step-1"
+    blocker.parent.mkdir(parents=True)
+    blocker.touch()
+    project.configure(store={"retries": 0})
+    project.script(hold=2)
+    flow = project.start()
+    flow_run = wait_for(lambda: re.search("flow-run/(.*)", flow.said()))[1]
+    wait_for(lambda: client.read_flow_run(flow_run).name == "⚠ toy · uploads fail", "the alarm")
+    flow.send_signal(signal.SIGKILL)
+    flow.wait()
+    blocker.unlink()
+    project.script(hold=None)
+    project.await_end()
+    assert cli.main(["reconcile"]) == 0
+    dead = client.read_flow_run(flow_run)
+    assert dead.name == "toy" and "needs-attention" not in dead.tags and "found dead" in advice(client, flow_run)
+    assert artifacts(client, flow_run)["state"][0]["state"].startswith("finished")
+    wait_for(lambda: not flow_records(), "the next flow's end")

@@ -1,0 +1,101 @@
+"""How runs stand just now, from Slurm, their folders and their stores, with no flow."""
+
+import getpass
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainflow.errors import TrainflowError
+from trainflow.evaluations.scores import Score
+from trainflow.jobs.watch import Status, observe
+from trainflow.lifecycle.concerns import Care
+from trainflow.lifecycle.failing import FailedWork, read_failing, still_failing
+from trainflow.lifecycle.inventory import Extent, Inventory
+from trainflow.lifecycle.overview import overview
+from trainflow.lifecycle.unseen import unseen_saves
+from trainflow.progress import waiting_for
+from trainflow.runs.flow_records import watched_runs
+from trainflow.runs.lineage import current_folder
+from trainflow.runs.ownership import original_of
+from trainflow.runs.run import Run
+from trainflow.store.backend import Credentials
+from trainflow.store.run_store import RunStore
+
+
+@dataclass(frozen=True)
+class Seen:
+    """One run."""
+
+    overview: dict[str, Any]
+    scores: list[Score]
+    warnings: list[str]
+
+    def score_warnings(self) -> list[str]:
+        """Of each evaluation, those of the last score that has any. Its earlier ones mostly say the same."""
+        last = {score.evaluation: score for score in self.scores if score.warnings}
+        return [f"{name} of {one.checkpoint.name}: {text}" for name, one in last.items() for text in one.warnings]
+
+
+def survey(runs: Sequence[Run], keys: Mapping[str | None, Credentials | None], in_full: bool) -> list[Seen]:
+    """`keys` are by the name of their block. Unless `in_full`, only the newest upload of each run is looked at."""
+    # Before the jobs, or a flow that ends in between would seem to have left a running one.
+    watched = {folder.path.resolve() for folder in watched_runs()}
+    statuses, inventories = observe([run.jobs for run in runs]), Inventory.of_runs(runs)
+
+    def look_at(run: Run, status: Status, inventory: Inventory) -> Seen:
+        failed = _failed_work(run)
+        extent = Extent.ALL if in_full else Extent.LOCAL if failed else Extent.NEWEST_UPLOADED
+        error = _read_checkpoints(inventory, status, keys[run.experiment.store.credentials], extent)
+        original = None if status.error else original_of(run)
+        is_mine = not original and (not status.submission or status.submission.user == getpass.getuser())
+        care = Care(
+            is_watched=run.folder.resolve() in watched if is_mine else None,
+            failed=still_failing(failed, inventory),
+            store_error=error,
+            is_superseded=_is_superseded(run),
+            unseen=_unseen(inventory, status) if in_full or not inventory.checkpoints else "",
+        )
+        found = overview(run, status, inventory, care=care) | ({"store_error": error} if error else {})
+        warnings = [f"it is a copy of {original}, and shows that run's job"] if original else []
+        return Seen(found, inventory.all_scores(), warnings)
+
+    with waiting_for("the checkpoint folders and the stores to be read"), ThreadPoolExecutor(16) as pool:
+        each = zip(runs, statuses, inventories, strict=True)
+        looks = [pool.submit(copy_context().run, look_at, run, status, found) for run, status, found in each]
+        return [look.result() for look in looks]
+
+
+def _read_checkpoints(inventory: Inventory, status: Status, keys: Credentials | None, extent: Extent) -> str:
+    """Fill it from the disk and the store, and return what kept either from answering."""
+    try:
+        inventory.scan(ended=status.phase.is_over)
+        store = RunStore(inventory.folder.url, keys)
+        store.require_free_for(inventory.folder.owner)
+        inventory.read_store(store, extent)
+    except (TrainflowError, OSError) as error:
+        return str(error)
+    return ""
+
+
+def _failed_work(run: Run) -> list[FailedWork]:
+    with suppress(TrainflowError, OSError):
+        return read_failing(run.folder)
+    return []
+
+
+def _is_superseded(run: Run) -> bool:
+    """A run that has been moved has another name than its base, and no successor."""
+    with suppress(TrainflowError, OSError):
+        base = Path(run.identity.base)
+        return current_folder(base) not in {base, run.folder}
+    return False
+
+
+def _unseen(inventory: Inventory, status: Status) -> str:
+    with suppress(TrainflowError, OSError):
+        return " ".join(unseen_saves(inventory, status).values()) if status.phase.is_live and status.attempts else ""
+    return ""
