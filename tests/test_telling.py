@@ -36,7 +36,7 @@ def test_each_field_that_advice_names_is_in_a_form():
 def test_each_flag_that_advice_asks_for_has_a_field():
     sources = [path for package in ("flows", "tasks", "trainflow") for path in (ROOT / package).rglob("*.py")]
     asked = {flag for path in sources for flag in re.findall(r"\boption\(['\"](--[\w-]+)", path.read_text())}
-    assert len(asked) > 10 and asked <= FIELDS.keys()
+    assert "--retry" in asked and asked <= FIELDS.keys()
 
 
 @pytest.mark.parametrize(

@@ -19,9 +19,20 @@ from trainflow.progress import Once
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
+
+class _Results(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # The command ends, as it does after a plain `print`.
+
+
+class _Messages(Console):
+    def on_broken_pipe(self) -> None:
+        self.quiet = True  # The work goes on with nobody reading.
+
+
 # Without markup, a user's `[bold]` or `[/x]` stays text. Style with `Text` or `style=`.
-out = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200)
-err = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
+out = _Results(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200)
+err = _Messages(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
 
 JsonFlag = Annotated[bool, Parameter(name="--json", help="Print one JSON document.")]
 SetFlag = Annotated[

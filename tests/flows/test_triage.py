@@ -162,7 +162,8 @@ def test_closed_pipe_is_no_traceback(project, arguments):
     command = [sys.executable, "-m", "flows.cli", *arguments, project.config]
     done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True)
     os.close(writer)
-    assert done.returncode == 141 and "Traceback" not in done.stderr and "Exception" not in done.stderr
+    assert done.returncode == (0 if arguments == ["logs"] else 141)
+    assert "Traceback" not in done.stderr and "Exception" not in done.stderr
 
 
 def test_slow_slurm_is_said_to_be_waited_for(on_slurm, fake_command, trainflow_cli, monkeypatch):

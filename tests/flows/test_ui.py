@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect
@@ -74,6 +75,10 @@ def advice(client, flow_run):
     return artifacts(client, flow_run).get("attention", "").replace("\\", "")
 
 
+def records_of(project):
+    return [record for record in flow_records() if str(project.run_dir) in record.runs]
+
+
 def log_of(client, flow_run):
     return "\n".join(one.message for one in client.read_logs() if one.flow_run_id == flow_run)
 
@@ -139,11 +144,11 @@ def test_pause_saves_and_stops_and_resume_goes_on_with_the_same_code(client, pro
     assert project.status().phase is Phase.STOPPED and project.on_disk() == [1, 2]
     assert "press Resume" in advice(client, flow_run)
 
-    [record] = flow_records()
-    type(record)(**vars(record) | {"ended": 1}).write()
+    [record] = records_of(project)
+    replace(record, ended=1).write()  # Its rest is over.
     assert cli.main(["reconcile"]) == 0
     project.await_upload("opt_step-2")
-    wait_for(lambda: not flow_records(), "the end of the flow that uploads")
+    wait_for(lambda: not records_of(project), "the end of the flow that uploads")
     assert client.read_flow_run(flow_run).state.is_paused() and len(project.starts()) == 1
 
     (project.folder / "version.txt").write_text("two")
@@ -191,4 +196,4 @@ def test_flow_that_was_killed_keeps_neither_its_alarm_nor_its_state(client, proj
     dead = client.read_flow_run(flow_run)
     assert dead.name == "toy" and "needs-attention" not in dead.tags and "found dead" in advice(client, flow_run)
     assert artifacts(client, flow_run)["state"][0]["state"].startswith("finished")
-    wait_for(lambda: not flow_records(), "the next flow's end")
+    wait_for(lambda: not records_of(project), "the next flow's end")

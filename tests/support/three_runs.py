@@ -21,7 +21,7 @@ def three_runs(folder, slurm):
             project.jobs = type(project.jobs)(project.run_dir)
         crashed, queued, uploading = runs.values()
         crashed.configure(resources={"tasks_per_node": 2}, recovery={"max_failures": 1, "fall_back": 0})
-        crashed.script(hold=3, crash={"step": 3, "rank": 1, "error": OUT_OF_MEMORY})
+        crashed.script(hold=3, handler=False, crash={"step": 3, "rank": 1, "error": OUT_OF_MEMORY})
         queued.configure(resources={"time": "1h"})
         slurm.run("sbatch", "-N", "2", "--exclusive", "-t", "150", "-o", os.devnull, "--wrap", "sleep 9000")
         uploading.script(hold=2)
