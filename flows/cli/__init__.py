@@ -25,6 +25,7 @@ COMMANDS = {
     "save": "Ask a run for a checkpoint now.",
     "stop": "Have a run save and end, so that a later launch resumes it.",
     "cancel": "End a run now.",
+    "drop": "End a member of a sweep for good.",
     "prune": "Delete local checkpoints that the store holds.",
     "report": "Show where a run's time went.",
     "doctor": "Check a config and this machine, before hours in the queue.",

@@ -1,15 +1,16 @@
 """`trainflow cancel`."""
 
-from flows.cli.output import JsonFlag, RunArgument, emit, err, out
+from flows.cli.output import JsonFlag, emit, err, out
+from flows.cli.several import RunsArgument
 
 
-def cancel(run: RunArgument, /, *, json: JsonFlag = False) -> None:
+def cancel(*names: RunsArgument, json: JsonFlag = False) -> None:
     """End a run's job and its evaluations now. Its checkpoints stay, and `pretrain --retry` goes on from them."""
     from trainflow.jobs.control import await_ends
     from trainflow.runs.flow_records import cancel_work, forgive_uploads
     from trainflow.runs.ownership import find_originals
 
-    runs = find_originals(run)
+    runs = find_originals(*names)
     forgive_uploads([one.folder for one in runs])
     if ending := cancel_work([one.folder for one in runs]):
         err.print(f"Waiting for {len(ending)} job(s) to end. The cancel holds even if you press Ctrl-C.")

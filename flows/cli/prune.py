@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 from rich.filesize import decimal
 
-from flows.cli.output import JsonFlag, RunArgument, emit, out, print_table
+from flows.cli.output import JsonFlag, emit, out, print_table
+from flows.cli.several import RunsArgument
 from flows.cli.transfers import access
 from trainflow.errors import InputError, TrainflowError, TransientError
 
@@ -20,9 +21,7 @@ if TYPE_CHECKING:
 
 
 def prune(
-    run: RunArgument,
-    /,
-    *,
+    *names: RunsArgument,
     keep_last: int | None = None,
     keep_every: int | None = None,
     yes: Annotated[bool, Parameter(name=["--yes", "-y"])] = False,
@@ -46,7 +45,7 @@ def prune(
 
     given = {"keep_last": keep_last, "keep_every": keep_every}
     overrides = [f"checkpoints.{key}={value}" for key, value in given.items() if value is not None]
-    runs = [Run.open(one.folder, overrides) for one in find_originals(run)]
+    runs = [Run.open(one.folder, overrides) for one in find_originals(*names)]
     for one in runs:  # Before any store is asked, and before any member of a sweep has lost a checkpoint.
         require_own_checkpoint_dir(one)
     if not all(one.experiment.checkpoints.keep_last or one.experiment.checkpoints.keep_every for one in runs):

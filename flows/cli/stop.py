@@ -2,17 +2,19 @@
 
 from contextlib import suppress
 
-from flows.cli.output import JsonFlag, RunArgument, err, run_flow
-from trainflow.errors import TransientError
+from flows.cli.output import JsonFlag, err, run_flow
+from flows.cli.several import RunsArgument
+from trainflow.errors import InputError, TransientError
 
 
-def stop(run: RunArgument, /, *, json: JsonFlag = False) -> None:
+def stop(*names: RunsArgument, json: JsonFlag = False) -> None:
     """Have the trainer save and exit, and publish what it saved. A later launch resumes the run."""
     from trainflow.jobs import control
     from trainflow.jobs.watch import observe
     from trainflow.runs.ownership import find_originals
 
-    runs = [one for one in find_originals(run) if one.jobs.current_submission()]
+    if not (runs := [one for one in find_originals(*names) if one.jobs.current_submission()]):
+        raise InputError(f"{', '.join(names)}: no job was ever submitted, so there is no trainer to stop.")
     with suppress(TransientError):  # The wishes are written, and each job reads its own.
         control.stop(observe([one.jobs for one in runs]))
     err.print("Asked the trainer to save and exit. That holds even if you press Ctrl-C.")

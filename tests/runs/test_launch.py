@@ -28,6 +28,7 @@ stopped early | attach | attach | resubmit | attach  | attach       | new run
 stopped       | submit | attach | resubmit | replace | submit       | new run
 cancelled     | attach | attach | resubmit | attach  | attach       | new run
 failed        | attach | attach | resubmit | attach  | attach       | new run
+dropped       | attach | attach | attach   | attach  | attach       | attach
 """
 
 

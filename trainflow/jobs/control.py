@@ -16,6 +16,19 @@ def cancel(statuses: Sequence[Status]) -> None:
     _wish_and_cancel(Wish.CANCEL, statuses, jobs=statuses)
 
 
+def drop(statuses: Sequence[Status]) -> None:
+    """As `cancel`, and for good. Work that this ends counts as stopped, if the drop is ever taken back."""
+    for status in statuses:
+        series = status.submission.series if status.submission else 0
+        is_ended_by_this = not status.phase.is_over and status.wish is not Wish.CANCEL
+        try:
+            status.folder.drop(series, Wish.STOP if is_ended_by_this else status.wish)
+        except OSError as error:
+            problem = f"{status.folder.records}: {error.strerror}"
+            raise TrainflowError(f"The drop is not on record. {problem}. Put that right, and drop it again.") from None
+    _cancel_jobs(statuses)
+
+
 def stop(statuses: Sequence[Status]) -> None:
     """Have the trainers save and exit. A job's runner reads the wish and sends the signal."""
     _wish_and_cancel(Wish.STOP, statuses, jobs=[status for status in statuses if status.phase is Phase.QUEUED])

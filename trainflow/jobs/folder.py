@@ -6,7 +6,7 @@ jobs/end-N.json          how the job ended, kept because Slurm forgets
 jobs/claim-N.json        the job that may run the command
 jobs/attempt-N.json      one start of the command; jobs/attempt-N/ is where its tasks report
 jobs/TOKEN/              a submission's batch script, node runner and input files, and a mark if the disk was full
-jobs/wish.json           what the user last asked for
+jobs/wish.json           what the user last asked for, and whether the run is dropped
 jobs/saved.json          whether the trainer has had a checkpoint, after which no attempt starts from nothing
 logs/job.log, logs/attempt-N/rank-R.log
 
@@ -16,7 +16,7 @@ What a job writes never makes `jobs/`, so that it cannot bring back a folder tha
 import os
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from enum import StrEnum
@@ -96,6 +96,7 @@ DEFERRED = "DEFERRED"
 HELD = "HELD"
 """It was not given to Slurm, since its input is not there yet."""
 _FULL = "disk-was-full"
+_AFTER_DROP = "after_drop"
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,7 @@ class JobFolder:
         self.path = path
         self.records = path / "jobs"
         self.job_log = path / "logs" / "job.log"
+        self._wish = self.records / "wish.json"
 
     def __repr__(self) -> str:
         return f"JobFolder({str(self.path)!r})"
@@ -213,13 +215,7 @@ class JobFolder:
         write_record(self._record("attempt", attempt.number), asdict(attempt), make_folder=False)
 
     def attempt(self, number: int) -> Attempt:
-        fields = self._read("attempt", number, stand_ins.attempt)
-        fields |= {"outcome": fields["outcome"] and Outcome(fields["outcome"]), "saved": [*map(tuple, fields["saved"])]}
-        if fields.get("culprit"):
-            fields["culprit"] = Culprit.from_json(fields["culprit"])
-        if fields.get("divergence"):
-            fields["divergence"] = Divergence.from_json(fields["divergence"])
-        return Attempt(**fields)
+        return attempt_from(self._read("attempt", number, stand_ins.attempt))
 
     def has_attempt(self, number: int) -> bool:
         return disk.exists(self._record("attempt", number))
@@ -229,19 +225,34 @@ class JobFolder:
         return [attempt for attempt in attempts if series in (None, attempt.series)]
 
     def write_wish(self, wish: Wish, series: int) -> None:
-        write_record(self.records / "wish.json", {"wish": wish, "series": series})
+        """A drop stands until it is taken back."""
+        if not self.is_dropped():
+            write_record(self._wish, {"wish": wish, "series": series})
+
+    def drop(self, series: int, wish_after: Wish) -> None:
+        """To the runner of an earlier release, this is a cancel. `wish_after` is for when it is taken back."""
+        if not self.is_dropped():
+            write_record(self._wish, {"wish": Wish.CANCEL, "series": series, _AFTER_DROP: wish_after})
+
+    def is_dropped(self) -> bool:
+        return _AFTER_DROP in self._wish_fields()
+
+    def take_drop_back(self) -> None:
+        if _AFTER_DROP in (fields := self._wish_fields()):
+            series = max(fields["series"], submission.series if (submission := self.current_submission()) else 0)
+            write_record(self._wish, {"wish": fields[_AFTER_DROP], "series": series})
 
     def wish(self, series: int) -> Wish:
-        """A wish binds its own series only, so a new launch need not race to take it back."""
+        """A wish binds its own series only, so a new launch need not race to take it back. A drop binds all."""
         try:
-            fields = read_record(self.records / "wish.json")
+            fields = read_record(self._wish)
         except FileNotFoundError:
             return Wish.RUN
         except TornRecord as error:
             warn_once(f"{error} Going by how the last attempt ended.")
             last = [attempt.outcome for attempt in self.attempts(series)][-1:]
             return Wish.STOP if Outcome.STOPPED in last else Wish.CANCEL if Outcome.CANCELLED in last else Wish.RUN
-        return Wish(fields["wish"]) if fields["series"] == series else Wish.RUN
+        return Wish(fields["wish"]) if fields["series"] == series or _AFTER_DROP in fields else Wish.RUN
 
     def note_saved(self, has_saved: bool = True) -> None:
         """False is for a run that has gone back to its very start on purpose."""
@@ -260,6 +271,11 @@ class JobFolder:
     def save_request(self) -> str | None:
         return (read_if_there(self.records / "save.json") or {}).get("request")
 
+    def _wish_fields(self) -> dict[str, Any]:
+        with suppress(FileNotFoundError, NotADirectoryError, TornRecord):  # `wish` warns of a torn one.
+            return read_record(self._wish)
+        return {}
+
     def _record(self, kind: str, number: int) -> Path:
         return self.records / f"{kind}-{number}.json"
 
@@ -269,6 +285,16 @@ class JobFolder:
         except TornRecord as error:
             warn_once(f"{error} Going on without it.")
             return stand_in(self.records, number)
+
+
+def attempt_from(record: Mapping[str, Any]) -> Attempt:
+    fields = {name: value for name, value in record.items() if name != "format"}
+    fields |= {"outcome": fields["outcome"] and Outcome(fields["outcome"]), "saved": [*map(tuple, fields["saved"])]}
+    if fields.get("culprit"):
+        fields["culprit"] = Culprit.from_json(fields["culprit"])
+    if fields.get("divergence"):
+        fields["divergence"] = Divergence.from_json(fields["divergence"])
+    return Attempt(**fields)
 
 
 def tail(path: Path, lines: int = 20) -> str:

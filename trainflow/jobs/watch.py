@@ -61,6 +61,8 @@ class Phase(StrEnum):
     STOPPED = "stopped"
     CANCELLED = "cancelled"
     FAILED = "failed"
+    DROPPED = "dropped"
+    """Its user has ended it for good, whatever it had come to."""
 
     @property
     def is_live(self) -> bool:
@@ -145,9 +147,11 @@ def observe(folders: Sequence[JobFolder]) -> list[Status]:
         with _unknown_on_error(statuses, folder):
             count, submission = folder.last("submission"), folder.current_submission()
             statuses[folder] = Status(folder, Phase.NEW, count, submission)
-            if submission and folder.end(submission.number):
+            if not submission:
+                statuses[folder] = _without_a_job(folder, count)
+            elif folder.end(submission.number):
                 statuses[folder] = _status(folder, count, submission, None)
-            elif submission:
+            else:
                 jobs.append(Job(folder, submission, folder.receipt(submission.number)))
     for executor, queue in QUEUES.items():
         own = [job for job in jobs if job.submission.executor == executor]
@@ -166,7 +170,7 @@ def as_recorded(folder: JobFolder) -> Status:
     """What the records alone say, for where the executor is not to be asked, or is another site's."""
     count, submission = folder.last("submission"), folder.current_submission()
     if not submission:
-        return Status(folder, Phase.NEW, count)
+        return _without_a_job(folder, count)
     last = folder.attempt(number) if (number := folder.last("attempt")) else None
     if last and last.submission == submission.number:
         presence = (
@@ -256,20 +260,26 @@ def _settle(job: Job, end: End) -> None:
     folder.add_end(submission.number, end)
 
 
+def _without_a_job(folder: JobFolder, count: int) -> Status:
+    return Status(folder, Phase.DROPPED if folder.is_dropped() else Phase.NEW, count)
+
+
 def _status(folder: JobFolder, count: int, submission: Submission, state: JobState | None) -> Status:
     # The end is read first: the attempts that come after it are final.
     end = folder.end(submission.number)
     attempts, wish = folder.attempts(), folder.wish(submission.series)
     series = [attempt for attempt in attempts if attempt.series == submission.series]
+    is_dropped = wish is Wish.CANCEL and folder.is_dropped()
     if end:
-        phase, detail = phase_after(end, series, wish, submission.spec.limits)
+        phase, detail = (Phase.DROPPED, "") if is_dropped else phase_after(end, series, wish, submission.spec.limits)
         ran_last = series[-1].job_id if series and series[-1].submission == submission.number else None
         is_held = phase is Phase.WAITING and end.state == HELD
         return Status(folder, phase, count, submission, ran_last or end.job_id, detail, attempts, is_held=is_held)
     state = state or JobState(Presence.UNKNOWN)  # Its end was there a moment ago.
     phase = {Presence.QUEUED: Phase.QUEUED, Presence.RUNNING: Phase.RUNNING}.get(state.presence, Phase.UNKNOWN)
     if phase is Phase.UNKNOWN and series and series[-1].outcome is Outcome.FINISHED:
-        return Status(folder, Phase.FINISHED, count, submission, series[-1].job_id, "", attempts)
+        phase = Phase.DROPPED if is_dropped else Phase.FINISHED
+        return Status(folder, phase, count, submission, series[-1].job_id, "", attempts)
     unusual = state.state.lower() if state.state not in {"PENDING", "RUNNING"} else ""
     detail = state.reason or unusual or ("not in the queue yet" if state.presence is Presence.ABSENT else "")
     return Status(folder, phase, count, submission, state.job_id, detail, attempts)

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trainflow.errors import FlowCancelled, FlowFailed
+from trainflow.errors import FlowCancelled, FlowFailed, TrainflowError
 from trainflow.evaluations.scores import best_of
-from trainflow.jobs.watch import Phase, Status
+from trainflow.jobs.watch import Phase, Status, observe
 from trainflow.lifecycle.due import Failure, Need, TaskName
 from trainflow.lifecycle.inventory import Inventory
 from trainflow.lifecycle.overview import overview
@@ -52,9 +53,16 @@ def summarize_training(
     """What `pretrain` returns. Raises `FlowFailed` with it, or `FlowCancelled` where a cancel is all that is wrong."""
     problems, cancelled, runs = list[str](), list[str](), []
     failed = {need: "failed" for need, failure in failures.items() if failure.problem}
+    # A dropped run's checkpoints are still to reach the store. Nobody waits for their exports.
+    of_keeping = {need: failure for need, failure in failures.items() if need.task is not TaskName.CONVERT}
     for folder, job in jobs.items():
+        if job.status.phase is not Phase.DROPPED and _is_dropped(job):  # A run that is over is not looked at again.
+            job.update(observe([job.run.jobs])[0])
         run, phase, inventory = job.run, job.status.phase, inventories[folder]
         runs.append(overview(run, job.status, inventory, failed))
+        if phase is Phase.DROPPED:
+            problems += problems_of(inventory, of_keeping, cancelled=True)
+            continue
         if job.problem:
             problems.append(f"{run.name}: {job.problem}")
         elif phase is Phase.STOPPED:
@@ -96,6 +104,12 @@ def summarize_evaluations(inventories: Sequence[Inventory], failures: Mapping[Ne
     if problems:
         raise FlowFailed(_shortened(problems), summary)
     return summary
+
+
+def _is_dropped(job: TrainingJob) -> bool:
+    with suppress(TrainflowError, OSError):
+        return job.run.jobs.is_dropped()
+    return False
 
 
 def _passed_over(inventory: Inventory, status: Status) -> list[str]:

@@ -21,10 +21,11 @@ from trainflow.jobs.watcher import poll_seconds
 from trainflow.records import is_on_record
 from trainflow.runs.changing import Changes, changes_of, lacks_a_job, listed, refusal
 from trainflow.runs.code import Freezer, copy_in_use
+from trainflow.runs.dropping import way_back
 from trainflow.runs.lineage import Successor, current_folder, last_successor, next_successor
 from trainflow.runs.named_paths import path_warnings
 from trainflow.runs.ownership import original_of, require_original, require_own_checkpoint_dirs
-from trainflow.runs.run import CONFIG, SUCCESSOR, Identity, Origin, Run, read_identity
+from trainflow.runs.run import CONFIG, SUCCESSOR, Identity, Origin, Run, name_of, read_identity
 from trainflow.runs.stages import Init, find_inits, unused_init_warning
 from trainflow.runs.sweeps import Swept, swept_values, values_of_members
 
@@ -50,6 +51,8 @@ class Action(StrEnum):
 
 
 def action_for(phase: Phase, mode: Mode) -> Action:
+    if phase is Phase.DROPPED:
+        return Action.ATTACH
     if mode is Mode.FRESH or (mode is Mode.REPLACE_DONE and phase is Phase.FINISHED):
         return Action.NEW_RUN
     if mode is Mode.REPLACE and (phase.is_live or phase.is_between_jobs or phase is Phase.STOPPED):
@@ -160,6 +163,7 @@ def decide(request: Request) -> Decision:
     statuses = observe([JobFolder(one.experiment.run_dir) for one in wanted])
     launches = [_launch(one, status, request) for one, status in zip(wanted, statuses, strict=True)]
     freezer, warnings = Freezer([launch.run.experiment for launch in launches]), list[str]()
+    warnings += _of_dropped(launches, request)
     for launch, one in zip(launches, wanted, strict=True):
         launch.wanted, experiment = one, launch.run.experiment
         if launch.takes_code:
@@ -204,6 +208,18 @@ def wanted_runs(request: Request) -> list[Wanted]:
     return list(found.values())
 
 
+def _of_dropped(launches: Sequence[Launch], request: Request) -> list[str]:
+    """A warning where the request asks of them what they will not do. It is refused if it names no others."""
+    dropped = [launch.run for launch in launches if launch.status.phase is Phase.DROPPED]
+    is_plain = request.mode in {Mode.LAUNCH, Mode.ATTACH} and request.from_step is None and not request.accept_changes
+    if is_plain or not dropped:
+        return []
+    text = f"Dropped, and so not started again: {name_of(dropped)}. To take that back: {way_back(dropped)}"
+    if len(dropped) == len(launches):
+        raise InputError(text)
+    return [text]
+
+
 def _give_inits(launches: Sequence[Launch]) -> InputError | None:
     """Returns the error that a store may yet dispel, and raises any other."""
     to_train = [launch.run for launch in launches if launch.action is not Action.ATTACH]
@@ -242,6 +258,10 @@ def _launch(wanted: Wanted, status: Status, request: Request) -> Launch:
     experiment, base = wanted.experiment, wanted.named.run_dir
     status.require_readable()
     action, identity = action_for(status.phase, request.mode), read_identity(experiment.run_dir)
+    if identity and status.phase is Phase.DROPPED:
+        require_original(run := Run(experiment, identity))
+        # Other settings would take effect with a job, and it gets none.
+        return Launch(Run.open(run.folder) if changes_of(run) else run, status, action)
     is_taken = disk.exists(experiment.run_dir) and not status.phase.is_live and not status.phase.is_between_jobs
     starts_afresh = vjepa.starts_afresh(experiment) and experiment.run_dir not in request.from_store
     if request.mode is Mode.LAUNCH and is_taken and starts_afresh:

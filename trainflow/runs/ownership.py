@@ -49,9 +49,9 @@ def moved_away(old: Path, new: Path) -> InputError:
     )
 
 
-def find_originals(text: str, *others: str) -> list[Run]:
+def find_originals(*texts: str) -> list[Run]:
     """`find_all`, for a command that acts on their jobs."""
-    runs = find_all([text, *others])
+    runs = find_all(texts)
     for run in runs:
         require_original(run)
     return runs

@@ -118,6 +118,11 @@ def why_wait(init: Init, status: Status) -> str | None:
     goal = "finish" if init.step is None else f"reach step {init.step}"
     if status.phase is Phase.FINISHED or (init.step is not None and _newest_step(parent, status) >= init.step):
         return None
+    if status.phase is Phase.DROPPED:
+        raise InputError(
+            f"init_from: {parent.name} is dropped. Take that back first (trainflow drop --undo "
+            f"{shlex.quote(init.source)}), or name a step that it has, as in {parent.name}@STEP."
+        )
     if status.phase in _GIVEN_UP:
         raise InputError(
             f"init_from: {parent.name} has {status.phase}, and did not {goal}. Go on with it first (trainflow pretrain "
