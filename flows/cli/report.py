@@ -1,47 +1,85 @@
 """`trainflow report`."""
 
-from typing import TYPE_CHECKING
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
-from flows.cli.output import JsonFlag, RunOrUrl, emit, err, out, print_table
+from flows.cli.output import JsonFlag, emit, err, out, print_table
+from flows.cli.several import RunsOrUrls
 from flows.cli.transfers import CredentialsFlag, stored_run
 from trainflow.errors import InputError
 
 if TYPE_CHECKING:
+    from trainflow.runs.run import Run
     from trainflow.stored.stored_run import StoredRun
 
 _TIMELINE = "reports/timeline.png"
 
 
 def report(
-    run: RunOrUrl, /, *, save_time: str | None = None, credentials: CredentialsFlag = None, json: JsonFlag = False
+    *names: RunsOrUrls,
+    save_time: str | None = None,
+    metric: str | None = None,
+    mode: Literal["min", "max"] | None = None,
+    step: int | None = None,
+    csv: Path | None = None,
+    markdown: Path | None = None,
+    credentials: CredentialsFlag = None,
+    json: JsonFlag = False,
 ) -> None:
     """Split a run's wall time by what it went on, and draw its timeline into the run's folder and the Prefect UI.
 
-    Of a run that is named by its URL, nothing is drawn or written.
+    Of a sweep, or of several runs, rank them at a common step, and write that table as CSV and Markdown. Of a run
+    that is named by its URL, nothing is drawn or written.
 
     Parameters
     ----------
     save_time
         How long a save holds training up, such as 90s. The default is measured, or estimated from file times.
+    metric
+        What ranks: EVALUATION/METRIC, or training_loss. The default is checkpoints.best, or else the first score
+        whose name says which way is better, or else the training loss.
+    mode
+        Whether the lowest or the highest is the best.
+    step
+        The step to rank at. The default is the last that the runs share, leaving out those that ended short.
+    csv
+        Write the ranking here. The default is reports/ranking.csv in the first run's folder.
+    markdown
+        The same, for reports/ranking.md.
     """
-    from flows import server
+    from flows.cli.ranking import RankingFlags, report_ranking
     from trainflow.config.fields import parse_duration
-    from trainflow.evaluations.scores import read_scores
-    from trainflow.jobs.watch import observe
-    from trainflow.lifecycle.curve_files import PICTURE, write_curve
-    from trainflow.lifecycle.report import findings, goodput_table, write_timeline
-    from trainflow.runs.goodput import measure
-    from trainflow.runs.registry import find_run
+    from trainflow.runs.registry import find_all
+    from trainflow.stored.stored_run import stored_url
 
     try:
         seconds = parse_duration(save_time) if save_time else None
     except ValueError as error:
         raise InputError(f"--save-time: {error}") from None
-    with stored_run(run, credentials) as stored:
+    urls, flags = [name for name in names if stored_url(name)], (metric, mode, step, csv, markdown)
+    with ExitStack() as stack:
+        # Without a URL, that refuses --credentials.
+        opened = [stack.enter_context(stored_run(name, credentials)) for name in urls or names[:1]]
+        stored = list({one.url: one for one in opened if one}.values())
+        runs = find_all(name for name in names if name not in urls)
+        if len(runs) + len(stored) > 1 or any(flag is not None for flag in flags):
+            if save_time:
+                raise InputError("--save-time is for the time of one run, and this is a ranking. Leave it out.")
+            return report_ranking(runs, stored, RankingFlags(*flags), json)
         if stored:
-            _of_store(stored, seconds, json)
-            return
-    found = find_run(run)
+            return _of_store(stored[0], seconds, json)
+    return _of_folder(runs[0], seconds, json)
+
+
+def _of_folder(found: "Run", seconds: float | None, json: bool) -> None:
+    from flows import server
+    from trainflow.evaluations.scores import read_scores
+    from trainflow.jobs.watch import observe
+    from trainflow.lifecycle.curve_files import PICTURE, write_curve
+    from trainflow.lifecycle.report import findings, goodput_table, write_timeline
+    from trainflow.runs.goodput import measure
+
     goodput, scores = measure(found, observe([found.jobs])[0], seconds), read_scores([found])[found.folder]
     image, picture = write_timeline(found, goodput, scores), found.reports / "timeline.png"
     curve = write_curve(found)

@@ -9,6 +9,7 @@ from typing import Any
 
 from trainflow.evaluations.scores import Score
 from trainflow.jobs.watch import Phase, Status, as_recorded
+from trainflow.lifecycle.contenders import Contender
 from trainflow.lifecycle.folder import CheckpointFolder
 from trainflow.lifecycle.inventory import Inventory
 from trainflow.lifecycle.overview import overview
@@ -62,6 +63,14 @@ def stored_goodput(stored: StoredRun, save_seconds: float | None) -> Goodput:
         stored.lay_out_curve(run.folder)
         attempts = [replace(one, saved=saves_of(one, stored)) if one.ended is None else one for one in status.attempts]
         return account_for(run, status, attempts, stored.summary.time or 0, save_seconds, by_files)
+
+
+@contextmanager
+def stored_contender(stored: StoredRun) -> Iterator[Contender]:
+    """It can be ranked while the block runs."""
+    with _laid_out(stored) as (run, status):
+        stored.lay_out_curve(run.folder)
+        yield Contender(run, status.phase, current_scores(stored.require_records()))
 
 
 @contextmanager
