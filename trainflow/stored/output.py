@@ -1,26 +1,23 @@
-"""A rank's output, as the store has it."""
+"""The ranks' logs, as the store has them."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from typing import BinaryIO
 
-from trainflow.store.content import MIB
+from trainflow.runs.rank_logs import ranks_among
 from trainflow.store.errors import NotFound
 from trainflow.store.run_store import RunStore
 
 
-class StoredFollower:
-    def __init__(self, store: RunStore, rank: int) -> None:
-        self._store, self._rank, self._offsets = store, rank, defaultdict[int, int](int)
+class StoredLogs:
+    """A `LogSource`."""
 
-    def read(self, attempts: Iterable[int]) -> Iterator[tuple[int, bytes]]:
-        """What is new in the logs of these attempts, with its attempt."""
-        for attempt in attempts:
-            try:
-                log = self._store.backend.reader(f"logs/attempt-{attempt}/rank-{self._rank}.log")
-            except NotFound:
-                continue
-            with log:
-                log.seek(self._offsets[attempt])
-                while chunk := log.read(8 * MIB):
-                    self._offsets[attempt] += len(chunk)
-                    yield attempt, chunk
+    def __init__(self, store: RunStore) -> None:
+        self._backend = store.backend
+
+    def ranks(self, attempt: int) -> list[int]:
+        return ranks_among(key.rpartition("/")[2] for key in self._backend.entries(f"logs/attempt-{attempt}"))
+
+    def open(self, attempt: int, rank: int) -> BinaryIO | None:
+        try:
+            return self._backend.reader(f"logs/attempt-{attempt}/rank-{rank}.log")
+        except NotFound:
+            return None
