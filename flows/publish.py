@@ -13,6 +13,7 @@ from typing import Any
 from prefect.runtime import flow_run
 
 from flows.base import form_flow, name_after
+from flows.live_artifacts import PublishArtifacts, kept_fresh
 from flows.steps import submit_due
 from tasks.await_checkpoint import await_checkpoint
 from tasks.list_published import list_published
@@ -78,6 +79,7 @@ def publish(
             inventory.forget_uploads()
         summary = patiently(PublishSummary, inventory, ended=ended, force=force, require_converted=require_converted)
         watch = Watch(folder.name, [watched], wait_for_others=wait_for_others)
-        while due := await_checkpoint(watch):
-            submit_due(watch, due)
+        with kept_fresh(PublishArtifacts(summary, watch).draw):
+            while due := await_checkpoint(watch):
+                submit_due(watch, due)
     return summary.conclude(watched.failures, watched.sent, watched.synced)

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from flows.base import form_flow, name_after
-from tasks.run_tests import NodesLost, publish_summary, run_here, run_on_nodes
+from flows.live_artifacts import SuiteArtifacts, kept_fresh
+from tasks.run_tests import NodesLost, run_here, run_on_nodes
 from trainflow.config.resources import Resources
 from trainflow.errors import FlowFailed
 from trainflow.testrun.output import say
@@ -35,26 +36,26 @@ def test_parallel(
         files: The test files, as globs such as `tests/**/test_*.py`.
         command: The program and its arguments. `{files}`, `{port}` and `{junit}` are replaced.
         working_dir: The folder that the command runs in, and that globs and paths start at. A deployment
-            starts in an empty folder, so give it an absolute path.
+            has no folder of its own, so replace the `.` by an absolute path.
         settings: How to divide the devices, and what to do about failures.
         resources: Run as a Slurm job array, with a member for each of `nodes`. The default is this machine.
     """
     session = plan_session(files, command, working_dir, settings, resources)
     session.open()
-    try:
-        while pending := session.pending():
-            with session.round() as folder:
-                if resources:
-                    try:
-                        run_on_nodes(session.suite, pending, folder, resources)
-                    except NodesLost as lost:
-                        session.lose(lost.files)
-                else:
-                    run_here(session.suite, pending, folder)
-    finally:
-        summary = session.close()
-        say(summary.text())
-    publish_summary(summary.markdown())
+    with kept_fresh(SuiteArtifacts(session).draw):
+        try:
+            while pending := session.pending():
+                with session.round() as folder:
+                    if resources:
+                        try:
+                            run_on_nodes(session.suite, pending, folder, resources)
+                        except NodesLost as lost:
+                            session.lose(lost.files)
+                    else:
+                        run_here(session.suite, pending, folder)
+        finally:
+            summary = session.close()
+            say(summary.text())
     if not summary.ok:
-        raise FlowFailed(summary.headline, summary.to_json())
+        raise FlowFailed("\n".join([summary.headline, *map(str, summary.failures(most=3))]), summary.to_json())
     return summary.to_json()

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from prefect import task
-from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 
 from tasks.jobs import run_jobs
@@ -22,7 +21,6 @@ from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.watch import Phase, Status
 from trainflow.runs.flow_records import cancel_work
 from trainflow.runs.output import Follower
-from trainflow.secret_values import masked_text
 from trainflow.testrun.members import member_works
 from trainflow.testrun.output import Lines
 from trainflow.testrun.pool import Pool, read_results
@@ -83,12 +81,6 @@ def run_on_nodes(suite: Suite, files: list[str], folder: Path, resources: Resour
     if lost:
         log.warning("%d files have no result: %s", len(lost), "; ".join(sorted(set(lost.values()))))
         raise NodesLost(f"{len(lost)} files were on nodes that were lost", lost)
-
-
-@task(cache_policy=NO_CACHE, persist_result=False, task_run_name="summary")
-def publish_summary(markdown: str) -> None:
-    """Show the suite's results as an artifact."""
-    create_markdown_artifact(masked_text(markdown), key="test-summary", description="The outcome of each test file")
 
 
 def _how_it_was_lost(status: Status) -> str:

@@ -6,10 +6,12 @@ from contextvars import ContextVar
 
 FIELDS = {
     "--accept-changes": "accept_changes: true",
+    "--credentials": "credentials",
     "--ended": "ended: true",
     "--force": "force: true",
     "--fresh": "mode: fresh",
     "--from": "from_step",
+    "--layout": "layout",
     "--name": "name",
     "--replace": "mode: replace",
     "--replace-done": "mode: replace-done",
@@ -23,10 +25,15 @@ FIELDS = {
     "--auto_cuda_visible_devices": "settings.set_devices: true",
     "--devices": "settings.devices",
     "--files": "files",
+    "--group-size": "settings.group_size",
+    "--junit": "settings.junit",
     "--master-port": "settings.master_ports",
+    "--resources": "resources",
     "--seed": "settings.seed",
     "--share": "settings.share: true",
     "--slots": "settings.slots",
+    "--state-dir": "settings.state_dir",
+    "--working-dir": "working_dir",
 }
 """What a flow's form has in place of each flag."""
 

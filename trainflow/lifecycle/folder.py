@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 from pydantic import TypeAdapter, ValidationError
 
 from trainflow import disk
+from trainflow.advice import FIELDS, option
 from trainflow.checkpoints import Scanner
 from trainflow.checkpoints.unknown import UnknownWeights, unknown_weights
 from trainflow.config.checkpoints import Convert, CustomLayout, RollingLayout
@@ -112,19 +113,20 @@ def folder_to_publish(
         name=directory.name,
         owner=str(directory.resolve()),
     )
-    with naming("--to"):
+    with naming(option("--to")):
         url = None if to is None else location(to)
     given = {"url": url, "credentials": credentials, "logs": logs}
     store = checked(Store, {**known.store.model_dump(), **{key: one for key, one in given.items() if one is not None}})
     if not store.url:
-        raise InputError(f"Say where to publish {directory}: --to s3://bucket/prefix, or --to FOLDER.")
+        ways = f"{option('--to', 's3://bucket/prefix')}, or {option('--to', 'FOLDER')}"
+        raise InputError(f"Say where to publish {directory}: {ways}.")
     changes: dict[str, Any] = {"store": store, "name": checked(Name, known.name if name is None else name, "--name")}
     if layout is not None:
         changes["layout"] = layout if isinstance(layout, str) else layout.model_dump()
     if convert is not None:
         changes["convert"] = (known.convert or Convert()) if convert is True else convert
     if work_dir:
-        with naming("--work-dir"):
+        with naming(option("--work-dir")):
             changes["work_dir"] = local_path(work_dir)
     folder = replace(known, **changes)
     _require_sound(folder)
@@ -138,7 +140,8 @@ def checked(kind: Any, value: object, flag: str = "") -> Any:
     except ValidationError as error:
         problem = error.errors()[0]
         flag = flag or "--" + str(problem["loc"][0]).replace("url", "to")
-        raise InputError(f"{flag}: {problem['msg'].removeprefix('Value error, ')}") from None
+        place = option(flag) if flag in FIELDS else flag
+        raise InputError(f"{place}: {problem['msg'].removeprefix('Value error, ')}") from None
 
 
 def _launched(directory: Path) -> CheckpointFolder | None:
@@ -156,7 +159,9 @@ def _launched(directory: Path) -> CheckpointFolder | None:
 def _require_sound(folder: CheckpointFolder) -> None:
     folder.scanner()
     if Path(open_backend(folder.url).url).resolve() in {folder.path.resolve(), folder.checkpoint_dir.resolve()}:
-        raise InputError(f"{folder.url} is the folder itself, and no second copy. Choose another --to or --name.")
+        way = f"Choose another {option('--to')} or {option('--name')}."
+        raise InputError(f"{folder.url} is the folder itself, and no second copy. {way}")
     existing = next(path for path in (folder.work_dir, *folder.work_dir.parents) if disk.exists(path))
     if not disk.is_dir(existing) or not disk.allows(existing, os.W_OK):
-        raise InputError(f"Exports and results cannot be written to {folder.work_dir}. Name a folder with --work-dir.")
+        way = f"Name a folder with {option('--work-dir')}."
+        raise InputError(f"Exports and results cannot be written to {folder.work_dir}. {way}")

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from trainflow.advice import is_for_a_form, option
 from trainflow.config.paths import existing_path, local_path, naming
 from trainflow.config.resources import Resources
 from trainflow.errors import InputError, TrainflowError
@@ -46,6 +47,7 @@ class Session:
     """What to log at the start, each with its level."""
     rounds: int = 0
     began: float = field(default_factory=time.monotonic)
+    _current: Path | None = None
 
     def open(self) -> None:
         """Make the folder, and delete those of old sessions."""
@@ -62,6 +64,18 @@ class Session:
         for level, note in self.notes:
             log.log(level, "%s", note)
 
+    @property
+    def is_over(self) -> bool:
+        """Whether it has run all that it was going to."""
+        return not self.pending()
+
+    def so_far(self) -> Summary:
+        """With what the round that is under way has found. Another thread may ask."""
+        results = {file: own[-1] if own else Result(file, FileOutcome.NOT_RUN) for file, own in self.runs.items()}
+        if folder := self._current:
+            results |= read_results(folder)[0]
+        return Summary(list(results.values()), time.monotonic() - self.began, self.suite.seed, self.junit, self.folder)
+
     def pending(self) -> list[str]:
         """The files of the next round: those never run, and failures that have retries left."""
         last = {file: results[-1].outcome for file, results in self.runs.items() if results}
@@ -75,11 +89,12 @@ class Session:
     def round(self) -> Iterator[Path]:
         """A folder for one pass over some files. The results in it count even if the pass is interrupted."""
         self.rounds += 1
-        folder = self.folder / f"round-{self.rounds}"
+        folder = self._current = self.folder / f"round-{self.rounds}"
         try:
             yield folder
         finally:
             self._collect(folder)
+            self._current = None
 
     def lose(self, files: Mapping[str, str]) -> None:
         """Record files whose nodes were lost, each with the reason."""
@@ -120,23 +135,30 @@ def plan_session(
     resources: Resources | None = None,
 ) -> Session:
     """Check the request, and write nothing."""
-    with naming("--working-dir"):
+    if is_for_a_form() and working_dir == Path():
+        raise InputError(f"{option('--working-dir')}: fill in the absolute path of the folder that the tests run in.")
+    with naming(option("--working-dir")):
         working_dir = existing_path(working_dir)
     if not patterns:
-        raise InputError("--files is missing. Write, for example, --files 'tests/**/test_*.py'.")
+        example = option("--files", "'tests/**/test_*.py'")
+        raise InputError(f"{option('--files')} is missing. Write, for example, {example}.")
     if not command or any("\0" in argument for argument in command):
-        raise InputError("The test command is missing. Write it last, after --, for example: -- pytest {files}")
+        in_a_form = "Give `command` an item for each word, such as pytest and {files}."
+        way = in_a_form if is_for_a_form() else "Write it last, after --, for example: -- pytest {files}"
+        raise InputError(f"The test command is missing. {way}")
     if not working_dir.is_dir():
-        raise InputError(f"--working-dir: {working_dir} is not a folder. Name the one that the tests run in.")
+        raise InputError(
+            f"{option('--working-dir')}: {working_dir} is not a folder. Name the one that the tests run in."
+        )
     searches = search(patterns, working_dir)
     files = files_of(searches)
-    with naming("--state-dir"):
+    with naming(option("--state-dir")):
         state_dir = local_path(settings.state_dir, working_dir)
     folder = state_dir / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    with naming("--junit"):
+    with naming(option("--junit")):
         report = local_path(settings.junit, working_dir) if settings.junit else folder / "junit.xml"
-    _check_writable("--state-dir", folder)
-    _check_writable("--junit", report)
+    _check_writable(option("--state-dir"), folder)
+    _check_writable(option("--junit"), report)
     history, warnings = _read_history(state_dir)
     notes = [f"The hash of these {len(files)} files is {digest(files)}."] if settings.verbose else []
     if settings.last_failed:
@@ -146,7 +168,7 @@ def plan_session(
             notes.append("None of these files failed last time, so all of them run.")
     seed = secrets.randbelow(10**9) if settings.shuffle and settings.seed is None else settings.seed
     if seed is not None:
-        notes.append(f"Shuffled. Replay this order with --seed {seed}.")
+        notes.append(f"Shuffled. Replay this order with {option('--seed', seed)}.")
     layout = SlotLayout(
         settings.devices,
         settings.group_size,
@@ -181,7 +203,8 @@ def plan_session(
 
 def _slots_of_a_node(layout: SlotLayout, resources: Resources) -> tuple[list[Slot], list[str]]:
     if not resources.node_count or resources.tasks_per_node not in (None, 1):
-        raise InputError("--resources: each node runs one pool of slots. Give nodes and gpus_per_node, and no tasks.")
+        way = "Give nodes and gpus_per_node, and no tasks."
+        raise InputError(f"{option('--resources')}: each node runs one pool of slots. {way}")
     check_consistent(resources.model_copy(update={"tasks_per_node": 1}))
     check_resources(node := resources.for_one_node())
     return make_slots(layout, ",".join(map(str, range(node.visible_gpus))))

@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from trainflow.advice import option
 from trainflow.errors import InputError, TrainflowError
 
 # Below the ports that Linux hands out by itself: one of those could go to another slot's connection
@@ -46,18 +47,23 @@ class Slot:
 def make_slots(layout: SlotLayout, inherited: str | None) -> tuple[list[Slot], list[str]]:
     """Divide this machine, given the CUDA_VISIBLE_DEVICES that we inherited. Returns the slots, and warnings."""
     if len(set(layout.ports)) < len(layout.ports):
-        raise InputError("--master-port: a port is given twice, and two slots cannot listen on one. Remove it.")
+        raise InputError(
+            f"{option('--master-port')}: a port is given twice, and two slots cannot listen on one. Remove it."
+        )
     size, warnings = layout.group_size, []
     groups: Sequence[tuple[str, ...] | None]
     if layout.set_devices and (devices := _devices(layout.devices, inherited)):
         groups = [tuple(devices[start : start + size]) for start in range(0, len(devices) - size + 1, size)]
         if not groups:
-            raise InputError(f"--group-size: a group of {size} needs more than the {len(devices)} devices. Lower it.")
+            raise InputError(
+                f"{option('--group-size')}: a group of {size} needs more than the {len(devices)} devices. Lower it."
+            )
         count = layout.slots or len(groups)
         if count > len(groups):
             crowd = f"{count} slots share {len(groups)} groups of devices"
             if not layout.share:
-                raise InputError(f"--slots: that would make {crowd}. Add --share if you mean it, or lower --slots.")
+                slots, share = option("--slots"), option("--share")
+                raise InputError(f"{slots}: that would make {crowd}. Add {share} if you mean it, or lower {slots}.")
             warnings.append(f"{crowd}, in turn.")
         if leftover := devices[min(count, len(groups)) * size :]:
             warnings.append(f"Devices left over, and not used: {','.join(leftover)}.")
@@ -65,7 +71,8 @@ def make_slots(layout: SlotLayout, inherited: str | None) -> tuple[list[Slot], l
         groups = [() if layout.set_devices else None]
         count = layout.slots or max(1, (layout.devices or len(os.sched_getaffinity(0))) // size)
         if not layout.set_devices:
-            warnings.append("Every slot sees every device. Add --auto_cuda_visible_devices to give each its own.")
+            setting = option("--auto_cuda_visible_devices")
+            warnings.append(f"Every slot sees every device. Add {setting} to give each its own.")
         elif layout.devices != 0:
             warnings.append("No GPU is visible, so the slots are CPU-only.")
     if spare := layout.ports[count:]:
@@ -80,7 +87,8 @@ def random_port(taken: Collection[int | None]) -> int:
     for port in random.SystemRandom().sample(_PORTS, 1000):
         if port not in taken and _is_free(port):
             return port
-    raise TrainflowError(f"No port from {_PORTS.start} to {_PORTS.stop - 1} is free. Name some with --master-port.")
+    way = f"Name some with {option('--master-port')}."
+    raise TrainflowError(f"No port from {_PORTS.start} to {_PORTS.stop - 1} is free. {way}")
 
 
 def _devices(wanted: int | None, inherited: str | None) -> list[str]:
@@ -94,8 +102,8 @@ def _devices(wanted: int | None, inherited: str | None) -> list[str]:
         visible.append(name)
     if visible and wanted is not None and wanted > len(visible):
         raise InputError(
-            f"--devices: {wanted} is more than CUDA_VISIBLE_DEVICES={inherited} allows, and the other devices may "
-            f"belong to someone else. Write --devices {len(visible)}, or unset the variable."
+            f"{option('--devices')}: {wanted} is more than CUDA_VISIBLE_DEVICES={inherited} allows, and the other "
+            f"devices may belong to someone else. Write {option('--devices', len(visible))}, or unset the variable."
         )
     return visible[:wanted]
 
@@ -107,7 +115,8 @@ def _installed_gpus() -> int:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60, check=True).stdout
     except (OSError, subprocess.SubprocessError) as error:
         # Falling back to the CPU would let a suite that skips without a GPU pass on a broken machine.
-        raise TrainflowError(f"Cannot count the GPUs: {error} Give --devices N, or --devices 0 for none.") from None
+        way = f"Give {option('--devices', 'N')}, or {option('--devices', 0)} for none."
+        raise TrainflowError(f"Cannot count the GPUs: {error} {way}") from None
     return sum(line.startswith("GPU ") for line in listing.splitlines())
 
 

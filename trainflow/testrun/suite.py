@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from trainflow.advice import option
 from trainflow.config.paths import expand, naming
 from trainflow.errors import InputError
 from trainflow.testrun.history import Timings
@@ -52,12 +53,12 @@ def search(patterns: Sequence[str], working_dir: Path) -> list[Search]:
     for pattern in patterns:
         folder, matches = _match(pattern, working_dir)
         if not matches:
-            with naming("--files"):
+            with naming(option("--files")):
                 folder, matches = _match(expand(pattern), working_dir)
         paths = [path for match in matches if (path := working_dir / match).is_file()]
         if not paths:
             remedy = f"Write '{pattern.rstrip('/')}/**/test_*.py'." if matches else "Correct it, or leave it out."
-            raise InputError(f"--files: {pattern!r} matches no file in {working_dir}. {remedy}")
+            raise InputError(f"{option('--files')}: {pattern!r} matches no file in {working_dir}. {remedy}")
         # A link to a test may lie where pytest does not look, so the test's own name comes first.
         paths.sort(key=lambda path: (path.resolve() != working_dir.resolve() / _name(path, working_dir), str(path)))
         files = [names.setdefault(path.resolve(), _name(path, working_dir)) for path in paths]
