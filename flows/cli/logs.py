@@ -113,9 +113,9 @@ def _rank(text: str, ranks: int | None) -> int | None:
 def _chunks(
     output: _Output, look: _Look, rank: int | None, tail: int | None, *, follow: bool
 ) -> Iterator[tuple[int, bytes]]:
-    from trainflow.runs.rank_logs import LogReader
+    from trainflow.runs.rank_logs import RankLogReader
 
-    reader = LogReader(output.source, rank)
+    reader = RankLogReader(output.source, rank)
     if tail is not None:
         reader.skip_to_last(tail, look.attempts)
     while follow and not look.is_over:

@@ -13,7 +13,7 @@ from tests.support.curves import append
 from trainflow.jobs.attempts import Attempt, Outcome
 from trainflow.jobs.folder import JobFolder
 from trainflow.runs import rank_logs
-from trainflow.runs.rank_logs import LONGEST_LINE, FolderLogs, LogReader, choose_rank, start_of_last
+from trainflow.runs.rank_logs import LONGEST_LINE, FolderLogs, RankLogReader, choose_rank, start_of_last
 from trainflow.store.run_store import RunStore
 from trainflow.store.sync import select, sync
 from trainflow.stored.saving import save_run
@@ -58,7 +58,7 @@ def test_tail_of_a_terabyte_without_a_newline_is_short(tmp_path):
 
 def test_following_all_ranks_cuts_no_line_and_loses_none(tmp_path):
     folder = JobFolder(tmp_path)
-    reader = LogReader(FolderLogs(folder), None)
+    reader = RankLogReader(FolderLogs(folder), None)
 
     def read(attempts, whole):
         return b"".join(chunk for _, chunk in reader.read(attempts, whole)).decode()

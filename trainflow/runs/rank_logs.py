@@ -73,7 +73,7 @@ def choose_rank(attempts: Sequence[Attempt], *, follows_a_live_run: bool = False
     return RankChoice()
 
 
-class LogReader:
+class RankLogReader:
     """Gives each byte once. With `rank` as None it reads all ranks, and marks each line with its own."""
 
     def __init__(self, source: LogSource, rank: int | None) -> None:
