@@ -1,6 +1,7 @@
 """Keeping what the Prefect UI shows of a flow's runs true: its name and its artifacts, up to however it ends."""
 
 import logging
+import textwrap
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -16,13 +17,13 @@ from trainflow.advice import for_a_form
 from trainflow.errors import TrainflowError
 from trainflow.jobs.attempts import FAILURES
 from trainflow.jobs.folder import Wish, tail
-from trainflow.jobs.watch import Phase, Status, observe
+from trainflow.jobs.watch import Status, observe
 from trainflow.lifecycle.concerns import Care, Level
 from trainflow.lifecycle.failing import failed_work
 from trainflow.lifecycle.overview import overview
 from trainflow.lifecycle.tables import Overview
 from trainflow.lifecycle.triage import Finding, findings
-from trainflow.progress import waiting_for, waits
+from trainflow.progress import waiting_for
 from trainflow.runs.flow_records import flow_records
 from trainflow.runs.goodput import measure
 from trainflow.runs.run import Run
@@ -33,7 +34,7 @@ log = logging.getLogger("trainflow")
 _LAST_LOOK_SECONDS = 5
 _CANCEL_SECONDS = 15
 """How long a cancelled job is waited for. A worker kills its flow 30 s after the Cancel."""
-_MOST_NOTES = 3
+_MOST_NOTES, _LONGEST_ERROR = 3, 100
 
 
 def title_of(runs: Sequence[Run]) -> str:
@@ -55,13 +56,15 @@ def draw(watch: Watch, *, has_ended: bool = False) -> None:
             with for_a_form() if deployment.id else nullcontext():
                 runs = _overviews(watch, has_ended)
             found, jobs = findings(runs), list(watch.jobs.of.values())
-            notes = [] if has_ended else _notes(found, len(runs))
+            notes = _notes(found, len(runs), has_ended)
             is_trouble = not has_ended and any(one.level is Level.TROUBLE for one in found)
             show_name(title_of([job.run for job in jobs]), notes, is_trouble)
             artifacts.attention(found, has_ended)
             artifacts.runs(runs, watch.fraction_done())
             if shown := next((job for job in jobs if _has_just_failed(job.status)), jobs[0] if not jobs[1:] else None):
                 _show_output(watch, shown.run, shown.status)
+        else:
+            show_name(f"evaluate {title_of([one.folder.run for one in inventories if one.folder.run])}")
         swept = swept_by_name(one.folder.run for one in inventories if one.folder.run and one.scores)
         set_aside = {(one.folder.name, name) for one in inventories for name in one.scanner.set_aside}
         artifacts.scores([score for one in inventories for score in one.all_scores()], set_aside, swept)
@@ -107,15 +110,6 @@ def _see_it_end(watch: Watch) -> None:
     at_most(2 * _LAST_LOOK_SECONDS, draw_all)
 
 
-def tell_of_waits(watch: Watch) -> None:
-    """Why a run has not started, in the log. Its failures have told of themselves."""
-    if not watch.jobs or not any(job.status.phase is Phase.QUEUED for job in watch.jobs.of.values()):
-        return
-    for one in findings(_overviews(watch, has_ended=False)):
-        if one.label == Phase.QUEUED:
-            waits.log(logging.WARNING if one.level is Level.TROUBLE else logging.INFO, "%s", _in_words(one))
-
-
 def _in_words(one: Finding) -> str:
     return "\n".join(filter(None, [f"{one.title}. {one.cause}", one.remedy, one.others]))
 
@@ -142,13 +136,14 @@ def _overviews(watch: Watch, has_ended: bool) -> list[Overview]:
     return runs
 
 
-def _notes(found: Sequence[Finding], size: int) -> list[str]:
-    """For the flow run's name."""
+def _notes(found: Sequence[Finding], size: int, has_ended: bool) -> list[str]:
+    """For the flow run's name, which is all that its first page has room for. An ended one keeps only its failure."""
     counts = Counter[str]()
     for one in found:
-        if one.level is not Level.NOTE:
-            counts[one.label] += len(one.runs)
-    return [label if size == 1 else f"{label}: {count}" for label, count in counts.items()][:_MOST_NOTES]
+        if one.error or (one.level is not Level.NOTE and not has_ended):
+            error = one.error and size == 1 and textwrap.shorten(one.error, _LONGEST_ERROR, placeholder="...")
+            counts[f"{one.label}, {error}" if error else one.label] += len(one.runs)
+    return [note if size == 1 else f"{note}: {count}" for note, count in counts.items()][:_MOST_NOTES]
 
 
 def _has_just_failed(status: Status) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from flows.live_curves import LiveCurves
-from flows.showing import draw, tell_of_waits
+from flows.showing import draw
 from tasks.credentials import Destination
 from tasks.policy.stopping import repeating
 from tasks.sync_logs import records_after, send_logs, send_records, sync_logs
@@ -52,10 +52,6 @@ def upkeep(watch: Watch) -> Iterator[None]:
 
         return repeating(once)
 
-    def show() -> None:
-        tell_of_waits(watch)
-        draw(watch)
-
     def write_all_scores() -> None:
         for one in files:
             one.write_scores()
@@ -73,7 +69,7 @@ def upkeep(watch: Watch) -> Iterator[None]:
 
     try:
         with (
-            paced(show),
+            paced(lambda: draw(watch)),
             paced(write_all_scores),
             paced(curves.write_the_stalest),
             paced(curves.draw_sweep),

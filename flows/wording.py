@@ -3,7 +3,7 @@
 import logging
 from functools import cache
 
-from prefect.context import TaskRunContext
+from prefect.context import FlowRunContext, TaskRunContext
 
 from tasks.policy.retries import most_retries
 from tasks.policy.stopping import Stopped
@@ -12,6 +12,7 @@ from trainflow.errors import TrainflowError
 log = logging.getLogger("trainflow")
 
 _RETRY = "Task run failed with %s: %r - Retry %s/%s will start %s"
+_COMPLETED = "Finished in state Completed()"
 _BY_A_SIGNAL = "Crash detected! Execution was aborted by a"
 
 
@@ -40,9 +41,16 @@ def _tell_of_retry(record: logging.LogRecord) -> bool:
 def _make_plain(record: logging.LogRecord) -> bool:
     """A Cancel, a Pause or Ctrl-C is no crash, and an error of ours is a message that needs no traceback."""
     error = record.exc_info[1] if record.exc_info else None
+    if record.name == "prefect.task_runs" and record.msg == _COMPLETED and _is_our_flow():
+        return False  # Half of the log would be these.
     if isinstance(error, Stopped) or str(record.msg).startswith(_BY_A_SIGNAL):
         record.msg, record.args, record.exc_info = "Interrupted.", (), None
         record.levelno, record.levelname = logging.INFO, "INFO"
     elif isinstance(error, TrainflowError):
         record.msg, record.args, record.exc_info = "%s", (str(error),), None
     return True
+
+
+def _is_our_flow() -> bool:
+    context = FlowRunContext.get()
+    return bool(context and context.flow and context.flow.fn.__module__.startswith("flows."))

@@ -26,7 +26,7 @@ from trainflow.runs.goodput import Goodput
 from trainflow.runs.sweeps import Swept
 from trainflow.secret_values import masked_text, masked_texts
 
-_MOST_ROWS, _MOST_CULPRITS, _MOST_IN_BRIEF = 1000, 20, 3
+_MOST_ROWS, _MOST_CULPRITS = 1000, 20
 
 
 class Artifacts:
@@ -43,13 +43,15 @@ class Artifacts:
         self._showing_curve = threading.Lock()
 
     def attention(self, found: Sequence[Finding], has_ended: bool) -> None:
-        """Show what needs doing. The list of artifacts shows descriptions, so this one's has the first findings."""
+        """Show what needs doing, and why."""
         if not found and self._key("attention") not in self._known():
             return
         when = f"As this flow run left it, on {tables.clock(time.time())}." if has_ended else ""
         text = "\n\n".join(filter(None, [*map(_finding, found[:_MOST_CULPRITS]), when]))
-        brief = "\n\n".join(map(_finding, found[:_MOST_IN_BRIEF])) or "Nothing needs you."
-        self._show("attention", "markdown", text if found else brief, brief)
+        if found:
+            self._show("attention", "markdown", text, f"**{_plain(found[0].label)}**: why, and what to do.")
+        else:
+            self._show("attention", "markdown", "Nothing needs you.", "Nothing needs you.")
 
     def outdate(self, statuses: Sequence[Status]) -> None:
         """For the flow run of a flow that was killed."""
@@ -59,7 +61,7 @@ class Artifacts:
         for key in [key for key in self._known() if key.startswith("state-")]:
             self._subject = key.removeprefix("state-")
             self._table("state", rows, "The job, and why it waits or ended.")
-            self._show("attention", "markdown", note, note)
+            self._show("attention", "markdown", note, "Its flow has died.")
 
     def runs(self, runs: Sequence[tables.Overview], fraction_done: float | None) -> None:
         """Show how the runs stand, with their checkpoints and attempts."""

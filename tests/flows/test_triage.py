@@ -67,7 +67,7 @@ def test_three_runs_from_the_first_screen_to_their_causes_and_remedies(screen, t
         assert "rank 1 is out of luck" in trainflow_cli(*command_in(crash, "logs")).stdout
         runs.crashed.script(hold=None, crash=None)
         assert trainflow_cli(*command_in(crash, "pretrain")).returncode == 0
-        assert [one["resumed"] for one in runs.crashed.starts()] == [0, 2]
+        assert [one["resumed"] for one in runs.crashed.starts()] == [0, 2, 2]
 
         wait = entry(first, "~ small: queued")
         assert "too few nodes are free" in wait and "Slurm expects it to start" in wait and "by itself" in wait

@@ -89,37 +89,33 @@ def test_three_runs_from_the_list_to_their_causes_and_remedies(client, prefect_s
             start(client, one, "monday") for one in (runs.crashed, runs.queued, runs.uploading)
         )
         assert ending(client, crashed).is_failed()
-        wait_for(lambda: "queued" in advice(client, queued) and "uploads fail" in advice(client, uploading))
+        wait_for(lambda: "(Resources)" in advice(client, queued) and "uploads fail" in advice(client, uploading))
         assert "needs-attention" in client.read_flow_run(uploading).tags
 
         with logged_in(prefect_server, tmp_path / "last-page.png") as page:
 
-            def open_from_the_list(name):
+            def follow(name, *texts):
+                """Three clicks from the list."""
                 page.goto(f"{prefect_server.url}/v2/runs")
-                expect(page.get_by_role("link", name=name, exact=True)).to_be_visible()
-                page.screenshot(path=tmp_path / "list.png")
-                page.get_by_role("link", name=name, exact=True).click()
-
-            def shows(*texts):
+                expect(page.get_by_role("link", name=name)).to_be_visible()
+                page.screenshot(path=tmp_path / "list.png", full_page=True)
+                page.get_by_role("link", name=name).click()
+                page.get_by_role("tab", name="Artifacts").click()
+                page.get_by_text(re.compile("^attention-")).click()
                 for text in texts:
                     expect(page.get_by_text(text).first).to_be_visible()
-                page.screenshot(path=tmp_path / f"{texts[0][:5]}.png", full_page=True)
+                page.screenshot(path=tmp_path / f"{texts[0][:5]}.png")
 
-            open_from_the_list("small (monday) · queued")
-            shows("too few nodes are free", "`overrides: resources.time=TIME`")
-
-            open_from_the_list("⚠ long (monday) · uploads fail")
-            page.get_by_role("tab", name="Artifacts").click()
-            shows("opt_step-1: ", "its flow tries again by itself")
-
-            open_from_the_list("large (monday)")
-            shows(OUT_OF_MEMORY, "rank 1", "press Retry")
+            follow("small (monday) · queued", "too few nodes are free", "`overrides: resources.time=TIME`")
+            follow("⚠ long (monday) · uploads fail", "cannot make this folder", "its flow tries again by itself")
+            follow(f"large (monday) · crashed, rank 1: RuntimeError: {OUT_OF_MEMORY}", "rank 1 on", "press Retry")
+            page.go_back()
             runs.crashed.script(hold=None, crash=None)
             choose(page, "Retry", "Retry")
             wait_for(lambda: client.read_flow_run(crashed).run_count == 2, "the retry")
 
         assert ending(client, crashed).is_completed()
-        assert [one["resumed"] for one in runs.crashed.starts()] == [0, 2]
+        assert [one["resumed"] for one in runs.crashed.starts()] == [0, 2, 2]
         shown = artifacts(client, crashed)
         assert shown["state"][0]["state"] == "finished" and shown["attention"] == "Nothing needs you."
         assert [row["step"] for row in shown["checkpoints"]] == ["3", "2", "1"]

@@ -50,6 +50,8 @@ class Concern:
     level: Level = Level.TROUBLE
     gist: str = ""
     """Its cause without what differs from run to run. Concerns with one label and gist are told together."""
+    error: str = ""
+    """Where a rank has failed, that rank and its error in one line."""
 
     def to_json(self) -> dict[str, str]:
         return {name: masked_text(str(text)) for name, text in asdict(self).items()}
@@ -76,7 +78,7 @@ class Care:
 def concerns(run: Run, status: Status, inventory: Inventory, standing: Standing, care: Care) -> list[Concern]:
     """The gravest first."""
     of_publishing = list(_of_publishing(run, status, inventory, care))
-    if care.is_superseded and status.phase.is_over:
+    if status.phase is Phase.DROPPED or (care.is_superseded and status.phase.is_over):
         return of_publishing
     if care.problem:
         return [
@@ -99,7 +101,9 @@ def _of_training(run: Run, status: Status, inventory: Inventory) -> Iterator[Con
     if status.phase in {Phase.FAILED, Phase.STOPPED_EARLY}:
         advice = remedy(run, status, [state.id.step for state in inventory.in_use()])
         if last and last.outcome in FAILURES:
-            yield Concern(str(last.outcome), _why(last), f"{_to_its_log(run)}{advice}", gist=_gist(last))
+            yield Concern(
+                str(last.outcome), _why(last), f"{_to_its_log(run)}{advice}", gist=_gist(last), error=_error(last)
+            )
         else:
             yield Concern(str(status.phase), status.detail, advice, gist=status.detail)
     elif status.error or (status.phase is Phase.UNKNOWN and status.detail != JUST_SUBMITTED):
@@ -108,7 +112,7 @@ def _of_training(run: Run, status: Status, inventory: Inventory) -> Iterator[Con
     elif not status.phase.is_over and len(failures := _failures_in_a_row(status, inventory)) > 1:
         cause = f"{len(failures)} attempts in a row have failed with no new checkpoint. {_why(failures[-1])}"
         advice = f"{_to_its_log(run)}Once its code is put right: {launch_of(run.folder, option('--replace'))}"
-        yield Concern("keeps failing", cause, advice, gist=_gist(failures[-1]))
+        yield Concern("keeps failing", cause, advice, gist=_gist(failures[-1]), error=_error(failures[-1]))
 
 
 def _failures_in_a_row(status: Status, inventory: Inventory) -> list[Attempt]:
@@ -130,6 +134,11 @@ def _gist(attempt: Attempt) -> str:
     return (attempt.culprit and attempt.culprit.headline) or attempt.detail
 
 
+def _error(attempt: Attempt) -> str:
+    rank = attempt.culprit.rank if attempt.culprit else None
+    return _gist(attempt) if rank is None else f"rank {rank}: {_gist(attempt)}"
+
+
 def _to_its_log(run: Run) -> str:
     return "" if is_for_a_form() else f"To read its output: {command('logs', run.folder, '--tail 50')}\n"
 
@@ -139,12 +148,13 @@ def _of_publishing(run: Run, status: Status, inventory: Inventory, care: Care) -
         return problem.replace(inventory.url_of(checkpoint), "").replace(run.store_url, "")
 
     has_flow = care.is_watched is not False and not status.phase.is_over
-    again = "its flow tries again by itself" if has_flow else publish_of(run.folder)
+    by_hand = f"Once that is put right: {publish_of(run.folder)}"
     for task, label in _FAILING.items():
         if not (failed := [one for one in care.failed if one.task is task]):
             continue
         last, names = failed[-1], some_of([one.checkpoint for one in reversed(failed)])
-        advice = f"Once that is put right: {publish_of(run.folder) if last.needs_a_person else again}"
+        is_retried = has_flow and not last.needs_a_person
+        advice = "Once that is put right, its flow tries again by itself." if is_retried else by_hand
         if task is not TaskName.CONVERT and not is_for_a_form():
             advice = f"To test the store: {command('doctor', run.folder)}\n{advice}"
         yield Concern(label, f"{names}: {last.problem}", advice, gist=gist(last.problem, last.checkpoint))

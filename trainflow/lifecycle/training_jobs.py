@@ -18,6 +18,8 @@ from trainflow.jobs.slurm_queue import SlurmUnavailable, slurm
 from trainflow.jobs.waiting_line import WaitingLine
 from trainflow.jobs.watch import Phase, Status
 from trainflow.jobs.watcher import Watcher
+from trainflow.lifecycle.queueing import explain_wait, queued_since
+from trainflow.progress import SILENT_SECONDS as A_MOMENT
 from trainflow.records import warn_once
 from trainflow.runs.flow_records import watched_runs
 from trainflow.runs.launch import Action, Launch
@@ -192,6 +194,7 @@ class TrainingJobs:
         """By the run's folder."""
         self._line, self._is_delayed = WaitingLine(watched_runs, is_training=True), False
         self._next_look_at_stages = 0.0
+        self._explained_waits: set[str] = set()
         self._output = Follower(runs[0].jobs, attempt=len(statuses[0].attempts) or 1) if len(runs) == 1 else None
 
     def give_up(self, refusals: Mapping[Path, str]) -> None:
@@ -263,8 +266,20 @@ class TrainingJobs:
             for name, news in changed:
                 log.info("%s: %s", name, news)
         for job in self.of.values():
+            self._explain_wait(job)
             job.compare_packages()
             job.explain_attempts()
+
+    def _explain_wait(self, job: TrainingJob) -> None:
+        """Once for each of Slurm's reasons, and not for a wait that is over in a moment."""
+        status, now = job.status, time.time()
+        if status.phase is not Phase.QUEUED or not status.detail or status.detail in self._explained_waits:
+            return
+        if now - (queued_since(status) or now) > A_MOMENT:
+            self._explained_waits.add(status.detail)
+            wait = explain_wait(job.run, status, now)
+            level = logging.WARNING if wait.needs_a_person else logging.INFO
+            log.log(level, "%s: %s\n%s", job.run.name, wait.cause, wait.remedy)
 
 
 def _failed_to_launch(status: Status) -> bool:

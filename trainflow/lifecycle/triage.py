@@ -19,6 +19,7 @@ class Finding:
     cause: str
     remedy: str
     level: Level
+    error: str
 
     @property
     def title(self) -> str:
@@ -37,7 +38,8 @@ def findings(runs: Sequence[Overview], levels: Collection[Level] = tuple(Level))
             key = one["level"], one["label"], one["gist"] or one["cause"]
             groups.setdefault(key, (one, []))[1].append(label)
     found = [
-        Finding(names, one["label"], one["cause"], one["remedy"], Level(one["level"])) for one, names in groups.values()
+        Finding(names, one["label"], one["cause"], one["remedy"], Level(one["level"]), one["error"])
+        for one, names in groups.values()
     ]
     return [one for level in Level if level in levels for one in found if one.level is level]
 

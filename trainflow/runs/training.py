@@ -14,6 +14,7 @@ from trainflow.config.recovery import Recovery
 from trainflow.config.resources import Resources
 from trainflow.jobs.attempts import NEEDS_A_PERSON, Attempt, Outcome, fruitless_failures
 from trainflow.jobs.bad_nodes import bad_nodes
+from trainflow.jobs.culprit import Cause
 from trainflow.jobs.placement import Where, placement
 from trainflow.jobs.slurm_request import least_gpus, resource_flags, site_defaults
 from trainflow.jobs.spec import CurveSource, Guarding, Limits, Nodes, Spec, Training
@@ -99,7 +100,7 @@ def remedy(run: Run, status: Status, steps: Sequence[int]) -> str:
             f"To change its settings too, launch its experiment file with {accept}."
         )
     failures = fruitless_failures(status.series) if status.phase is Phase.FAILED else []
-    resumed = {one.resume_step if one.outcome is Outcome.CRASHED else None for one in failures}
+    resumed = {one.resume_step if _may_be_the_checkpoints(one) else None for one in failures}
     if len(resumed) == 1 and (step := resumed.pop()) is not None and (earlier := [one for one in steps if one < step]):
         return (
             f"Every attempt to resume from step {step} crashed. If that checkpoint is at fault, go back with: "
@@ -107,6 +108,11 @@ def remedy(run: Run, status: Status, steps: Sequence[int]) -> str:
             f"Otherwise fix the cause, and go on with: {retry}"
         )
     return f"To go on from its newest checkpoint: {retry}" if steps else f"To start it again: {retry}"
+
+
+def _may_be_the_checkpoints(failure: Attempt) -> bool:
+    is_out_of_memory = failure.culprit and failure.culprit.cause is Cause.OUT_OF_MEMORY
+    return failure.outcome is Outcome.CRASHED and not is_out_of_memory
 
 
 def take_back_futile(run: Run, status: Status) -> None:
