@@ -42,6 +42,7 @@ _NO_SECRET_VALUE = re.compile(
     r"(true|false|yes|no|on|off|none|null|auto|\?\?\?|[-+]?\d{0,5}(\.\d+)?(e[-+]?\d+)?|<[^<>]*>|\[\w*\]|\$[{(]?[a-z_].*)",
     re.IGNORECASE | re.DOTALL,
 )
+_PLACEHOLDER = re.compile(r"\{(\w+|params\.[^\s{}]+)\}")
 _LOOKS = {
     "HF_TOKEN": re.compile(HF_TOKEN),
     "WANDB_API_KEY": re.compile(WANDB_LOGIN),
@@ -177,7 +178,7 @@ def _is_ordinary(name: str) -> bool:
 def _is_no_secret(value: str) -> bool:
     # One of AWS's keys in 64 starts with a slash.
     is_path = re.fullmatch(r"(~|\.{0,2})/[\w./-]*", value) and not re.fullmatch(r"(?=.*[A-Z])[A-Za-z\d/]{40}", value)
-    return bool(is_path or _NO_SECRET_VALUE.fullmatch(value) or re.search(r"\{\w+\}", value) or MARKER.search(value))
+    return bool(is_path or _NO_SECRET_VALUE.fullmatch(value) or _PLACEHOLDER.search(value) or MARKER.search(value))
 
 
 def _is_secret_setting(name: str, value: str) -> bool:

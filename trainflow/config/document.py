@@ -6,7 +6,7 @@ here, and plain scalars get their meaning from the rules below.
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -104,7 +104,7 @@ def apply_override(document: Value, override: str) -> Value:
         raise InputError(f"--set {override}: write KEY=VALUE, such as --set resources.nodes=2.")
     place, text = f"--set {key}", text.strip()
     is_yaml = text.startswith(("[", "{", '"', "'")) and not re.match(r"\{\w+\}", text)
-    return document.set(keys, _parse(text, place, numbered=False) if is_yaml else Value(_scalar(text), place, text))
+    return document.set(keys, _parse(text, place, numbered=False) if is_yaml else Value(read_scalar(text), place, text))
 
 
 def dump_document(content: Any, *, for_editing: bool = False) -> str:
@@ -113,7 +113,17 @@ def dump_document(content: Any, *, for_editing: bool = False) -> str:
     return yaml.dump(content, Dumper=dumper, sort_keys=False, allow_unicode=True, width=120)
 
 
-def _scalar(text: str) -> Any:
+def texts_in(value: Any) -> Iterator[str]:
+    """Each text among plain values, however deep."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(item)
+
+
+def read_scalar(text: str) -> Any:
+    """What a word without quotes means."""
     if text in _WORDS:
         return _WORDS[text]
     if re.fullmatch(rf"[-+]?{_WHOLE}", text):
@@ -133,7 +143,7 @@ class _Dumper(yaml.SafeDumper):
         return True
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        style = None if _scalar(text) is text else "'"
+        style = None if read_scalar(text) is text else "'"
         # In single quotes, PyYAML writes the line break U+0085 so that it is read back as a space.
         return self.represent_scalar(f"{_STANDARD}str", text, style='"' if "\x85" in text else style)
 
@@ -208,7 +218,7 @@ class _Builder:
         if isinstance(node, yaml.SequenceNode) and tag == "seq":
             return Value([self.build(item, depth + 1) for item in node.value], place)
         if isinstance(node, yaml.ScalarNode) and tag in {_PLAIN, "str", "int", "float", "bool", "null"}:
-            content = node.value if tag == "str" else _scalar(node.value)
+            content = node.value if tag == "str" else read_scalar(node.value)
             return Value(float(node.value) if tag == "float" and type(content) is int else content, place, node.value)
         raise InputError(f"{place}: the tag {node.tag.replace(_STANDARD, '!!')} is not allowed. Write a plain value.")
 

@@ -22,7 +22,9 @@ class Program(Section):
     arguments: dict[str, str] = Field(default_factory=dict)
     """The entrypoint's own names for trainflow's values, such as `{cfg: params}`."""
     params: dict[str | int, Any] = Field(default_factory=dict)
-    """The program's own settings, handed over as the YAML file `{params}`."""
+    """The program's own settings, handed over as the YAML file `{params}`, or one by one as `{params.NAME}`."""
+    params_as_typed: dict[str, str] = Field(default_factory=dict, exclude_if=lambda typed: not typed)
+    """Written by trainflow into a run's settings, so that `{params.lr}` stays `1e-3` where those have 0.001."""
     env: dict[str, str] = Field(default_factory=dict)
     """Environment variables, on top of those of the shell or worker that launches."""
 

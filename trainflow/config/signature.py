@@ -54,6 +54,7 @@ def renewed_secrets(old: Experiment, new: Experiment) -> list[str]:
 
 def _settings(experiment: Experiment) -> dict[str, Any]:
     settings = experiment.model_dump(mode="json", include={"trainer", "data", "init_from"}, exclude_defaults=True)
+    settings["trainer"].pop("params_as_typed", None)
     if experiment.trainer.params:
         settings["trainer"]["params"] = experiment.trainer.params
     return settings

@@ -10,8 +10,10 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from trainflow.config.document import Value
+from trainflow.config.document import texts_in as texts_in
 from trainflow.config.experiment import Experiment
 from trainflow.config.fields import PathContext
+from trainflow.config.params import with_params_as_typed
 from trainflow.errors import InputError
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -30,6 +32,8 @@ def validate(
     model: type[Model], document: Value, base: Path | None, is_resolved: Callable[[str], bool] = lambda path: False
 ) -> Model:
     """`base` and `is_resolved` are those of a `PathContext`."""
+    if model is Experiment:
+        document = with_params_as_typed(document)
     while True:
         try:
             return model.model_validate(document.plain(), context=PathContext(base, is_resolved))
@@ -40,15 +44,6 @@ def validate(
             document = _reread(document, error)
         if document is before:
             raise InputError("\n".join(_explain(model, document, errors)))
-
-
-def texts_in(value: Any) -> Iterator[str]:
-    """Each text among plain values, however deep."""
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from texts_in(item)
 
 
 def _find(document: Value, location: Keys) -> tuple[Keys, Value]:

@@ -15,6 +15,7 @@ from trainflow.config.paths import escape
 from trainflow.config.validation import validate
 from trainflow.drill import trainer
 from trainflow.drill.shrinking import brief, shrunk
+from trainflow.placeholders import PARAM
 from trainflow.runs.run import Identity, Run
 
 NAME = "trainflow-drill"
@@ -62,11 +63,15 @@ class DrillRun:
         resources = shrunk(theirs.resources).model_dump(mode="json")
         if theirs.resources.setup:
             resources["setup"] = [f"echo {SETUP_BEGINS}", *theirs.resources.setup, f"echo {SETUP_ENDED}"]
+        command = ["{python}", "-I", "drill_trainer.py", recovery.signal]
+        trainer_settings: dict[str, Any] = {"command": command, "env": theirs.trainer.env}
+        if any(map(PARAM.search, theirs.trainer.env.values())):
+            trainer_settings |= theirs.trainer.model_dump(include={"params", "params_as_typed"})
         return {
             "name": name,
             "run_dir": escape(self.folder),
             "config_dir": escape(theirs.config_dir),
-            "trainer": {"command": ["{python}", "-I", "drill_trainer.py", recovery.signal], "env": theirs.trainer.env},
+            "trainer": trainer_settings,
             "code": {"root": escape(self.code), "node_local": theirs.code.node_local},
             "resources": resources,
             "checkpoints": {

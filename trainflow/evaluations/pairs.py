@@ -23,7 +23,7 @@ from trainflow.evaluations.scores import DEFINITION, CheckpointId, Score, output
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.spec import Limits, Spec
 from trainflow.jobs.watch import Status, observe
-from trainflow.jobs.work import Work, command_and_files, plain_and_secret_variables
+from trainflow.jobs.work import Work, command_and_files, plain_and_secret_params, plain_and_secret_variables
 from trainflow.records import read_if_there, write_record
 from trainflow.runs.code import Freezer
 from trainflow.runs.run import Run, pair_folders_in
@@ -61,6 +61,8 @@ class Pair:
         limits = Limits(max_requeues=recovery.max_requeues, timeout=evaluation.timeout)
         code = self.run.folder / "code" / (read_if_there(self.folder.path.parent / DEFINITION) or {})["code"]
         env, secrets = plain_and_secret_variables(evaluation)
+        params, secret_params = plain_and_secret_params(evaluation, values)
+        values, secrets = values | params, secrets | secret_params
         spec = Spec(command, str(code), env, values, limits, node_local=self.run.experiment.code.node_local)
         name, resources = f"{self.run.name}-{evaluation.name}-{checkpoint_id.name}", evaluation.resources or _HERE
         return Work(

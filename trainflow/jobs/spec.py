@@ -96,7 +96,7 @@ class Spec:
     work_dir: str
     env: dict[str, str] = field(default_factory=dict)
     values: dict[str, str] = field(default_factory=dict)
-    """Each is both a `{name}` placeholder and the variable `TRAINFLOW_NAME`."""
+    """Each is both a `{name}` placeholder and the variable `TRAINFLOW_NAME`. A `params.NAME` is no variable."""
     limits: Limits = field(default_factory=Limits)
     training: Training | None = None
     node_local: bool = False

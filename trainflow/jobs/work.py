@@ -2,21 +2,20 @@
 
 import json
 import os
-import re
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 from trainflow.config.document import dump_document
+from trainflow.config.params import filled_params, param_values
 from trainflow.config.program import Program
 from trainflow.config.resources import Resources
 from trainflow.jobs.folder import Executor, JobFolder
 from trainflow.jobs.spec import Spec
-from trainflow.placeholders import fill
-from trainflow.secret_values import holds_a_secret, secrets_in
+from trainflow.placeholders import SECRET_PARAMS, has_placeholder
+from trainflow.secret_values import hidden, holds_a_secret, secrets_in
 
 # What a job must not inherit: an enclosing job's place and size, and the way in to Prefect.
 _DROPPED_PREFIXES = (
@@ -90,15 +89,25 @@ def plain_and_secret_variables(program: Program) -> tuple[dict[str, str], dict[s
     return plain, secret | {f"TRAINFLOW_SECRET_{number}": value for number, value in enumerate(values, 1)}
 
 
+def plain_and_secret_params(program: Program, values: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+    """Its `{params.NAME}` as more `values` of a `Spec`, and as more `secrets` of a `Work`."""
+    if not (texts := param_values(program, values)):
+        return {}, {}
+    shown = param_values(program.model_copy(update=hidden({"params": program.params})), values)
+    secret = {name: text for name, text in texts.items() if text != shown[name]}
+    plain = {name: text for name, text in texts.items() if name not in secret}
+    return plain, {SECRET_PARAMS: json.dumps(secret)} if secret else {}
+
+
 def _can_go_unrecorded(name: str, value: str) -> bool:
     """Placeholders are filled in from the record. And Slurm's own variables would act on `sbatch`."""
     is_passed_on = is_inherited(name) and not name.startswith("SLURM")
-    return is_passed_on and not re.search(r"\{\w+\}", value) and holds_a_secret({"env": {name: value}})
+    return is_passed_on and not has_placeholder(value) and holds_a_secret({"env": {name: value}})
 
 
 def command_and_files(program: Program, values: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
     """How a trainer or an evaluation is started. `values` are filled into the texts among its params."""
-    params = _filled(program.params, values)
+    params = filled_params(program.params, values)
     inputs = {"params.yaml": dump_document(params)}
     if program.command:
         return list(program.command), inputs
@@ -106,11 +115,3 @@ def command_and_files(program: Program, values: Mapping[str, str]) -> tuple[list
     inputs["trainflow_call.py"] = files("trainflow.node").joinpath("call.py").read_text()
     inputs["trainflow_arguments.json"] = json.dumps({"format": 1, **call})
     return ["{python}", "{trainflow_call}"], inputs
-
-
-def _filled(params: Any, values: Mapping[str, str]) -> Any:
-    if isinstance(params, dict):
-        return {key: _filled(item, values) for key, item in params.items()}
-    if isinstance(params, list | tuple):
-        return [_filled(item, values) for item in params]
-    return fill(params, values) if isinstance(params, str) else params

@@ -1,11 +1,14 @@
 """A task's place in its job, in the variables that trainers read."""
 
+import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Self
 
 from trainflow.jobs.folder import Submission
+from trainflow.placeholders import SECRET_PARAMS, fill
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,23 @@ class Place:
             return cls(int(os.environ["RANK"]), int(os.environ["RANK"]), 0, submission.tasks)
         rank, local_rank, node_rank = (int(os.environ[f"SLURM_{name}"]) for name in ("PROCID", "LOCALID", "NODEID"))
         return cls(rank, local_rank, node_rank, len(os.environ["SLURM_GTIDS"].split(",")))
+
+
+def values_of(shared: Mapping[str, str], place: Place, heartbeat: Path) -> dict[str, str]:
+    """All that one rank's placeholders stand for."""
+    own = {name: str(number) for name, number in asdict(place).items()}
+    return {**shared, **own, "heartbeat": str(heartbeat), **json.loads(os.environ.get(SECRET_PARAMS, "{}"))}
+
+
+def environment_of(
+    values: Mapping[str, str], submission: Submission, work_dir: Path, error_file: Path
+) -> dict[str, str]:
+    """That of one rank's command."""
+    environment = {**default_variables(values, submission), **os.environ, "PWD": str(work_dir)}
+    environment |= {f"TRAINFLOW_{name.upper()}": value for name, value in values.items() if "." not in name}
+    environment |= torchrun_variables(values, submission) | step_as_job(submission)
+    environment["TORCHELASTIC_ERROR_FILE"] = str(error_file)
+    return environment | {name: fill(value, values) for name, value in submission.spec.env.items()}
 
 
 def torchrun_variables(values: Mapping[str, str], submission: Submission) -> dict[str, str]:

@@ -7,7 +7,6 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -21,7 +20,7 @@ from trainflow.node.errors import LINES_READ, describe_status, last_step, read_e
 from trainflow.node.insisting import insist
 from trainflow.node.local_code import local_copy
 from trainflow.node.news import NewsReader
-from trainflow.node.ranks import Place, default_variables, step_as_job, torchrun_variables
+from trainflow.node.ranks import Place, environment_of, values_of
 from trainflow.node.reports import SHORT_GRACE, Ending, Exit, Reports
 from trainflow.node.stacks import dump_stacks
 from trainflow.placeholders import fill
@@ -60,8 +59,7 @@ class Task:
         self.place = Place.of_this_task(self.submission)
         self.rank, self.node = self.place.rank, os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         self.start = self._insist(self.reports.start)
-        self.values = self.start.values | {name: str(number) for name, number in asdict(self.place).items()}
-        self.values["heartbeat"] = str(self.reports.heartbeat(self.rank))
+        self.values = values_of(self.start.values, self.place, self.reports.heartbeat(self.rank))
         self._command = self.spec.command
         if training := self.spec.training:
             self._command = self._command + (
@@ -174,13 +172,9 @@ class Task:
                 self.reports.write_unhealthy(self.rank, self.node, family.UNKILLABLE)
 
     def _spawn(self, command: list[str], work_dir: Path, log: BinaryIO) -> "subprocess.Popen[bytes]":
-        values = self.values
-        environment = {**default_variables(values, self.submission), **os.environ, "PWD": str(work_dir)}
-        environment |= {f"TRAINFLOW_{name.upper()}": value for name, value in values.items()}
-        environment |= torchrun_variables(values, self.submission) | step_as_job(self.submission)
-        environment["TORCHELASTIC_ERROR_FILE"] = str(self.log_path.with_name(f"error-{self.rank}.json"))
-        environment |= {name: fill(value, values) for name, value in self.spec.env.items()}
-        arguments = [fill(argument, values) for argument in command]
+        error_file = self.log_path.with_name(f"error-{self.rank}.json")
+        environment = environment_of(self.values, self.submission, work_dir, error_file)
+        arguments = [fill(argument, self.values) for argument in command]
         if self.rank == 0 and self.spec.training and command is self._command:
             record_python(self.folder, self.submission.number, arguments, environment, self.start.work_dir)
         return disk.patiently(

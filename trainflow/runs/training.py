@@ -18,7 +18,13 @@ from trainflow.jobs.placement import Where, placement
 from trainflow.jobs.slurm_request import least_gpus, resource_flags, site_defaults
 from trainflow.jobs.spec import CurveSource, Guarding, Limits, Nodes, Spec, Training
 from trainflow.jobs.watch import Phase, Status
-from trainflow.jobs.work import Work, command_and_files, executor_of, plain_and_secret_variables
+from trainflow.jobs.work import (
+    Work,
+    command_and_files,
+    executor_of,
+    plain_and_secret_params,
+    plain_and_secret_variables,
+)
 from trainflow.runs.run import Run
 from trainflow.runs.stages import read_init
 from trainflow.secret_values import holds_a_secret
@@ -36,6 +42,8 @@ def training_work(run: Run, code: Path, attempts: Sequence[Attempt] = (), counts
     env, secrets = plain_and_secret_variables(trainer)
     values = run.values | {"init_from": init.path if (init := read_init(run)) else "", "run_id": run.id}
     command, files = command_and_files(trainer, values)
+    params, secret_params = plain_and_secret_params(trainer, values)
+    values, secrets = values | params, secrets | secret_params
     training = Training(
         checkpoint_dir=str(experiment.checkpoint_dir),
         layout=experiment.checkpoints.layout_spec,
