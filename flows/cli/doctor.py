@@ -1,7 +1,7 @@
 """`trainflow doctor`."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -88,7 +88,7 @@ def doctor(
         if sample:
             report.add("metrics", check_sample(experiments[0] if experiments else None, sample))
         else:
-            for name, check in _checks(runs, connection, has_trainer=bool(config)):
+            for name, check in _checks(runs, connection, config, overrides):
                 report.add(name, _result_of(check))
             if config and (result := check_last_attempt(runs[0])):
                 report.add("metrics", result)
@@ -127,7 +127,7 @@ def _drill(run: "Run", report: _Report) -> Path | None:
     return None
 
 
-def _checks(runs: "list[Run]", connection: ExitStack, has_trainer: bool) -> Iterator[Check]:
+def _checks(runs: "list[Run]", connection: ExitStack, config: Path | None, overrides: Sequence[str]) -> Iterator[Check]:
     from tasks.credentials import credentials
     from tasks.notify import load_block
     from trainflow.home import home
@@ -139,8 +139,8 @@ def _checks(runs: "list[Run]", connection: ExitStack, has_trainer: bool) -> Iter
         yield "Slurm", _check_slurm
         return
     run, experiment = runs[0], runs[0].experiment
-    if has_trainer:
-        yield "run", partial(_check_run, runs)
+    if config:
+        yield "run", partial(_check_run, runs, config, overrides)
     wanted = {
         resources.model_dump_json(): (name, resources)
         for one in runs
@@ -152,7 +152,7 @@ def _checks(runs: "list[Run]", connection: ExitStack, has_trainer: bool) -> Iter
     yield "run folder", partial(checks.check_folder, run.folder)
     yield "checkpoint folder", partial(checks.check_checkpoint_folder, run)
     yield "store", partial(checks.check_store, run, credentials(experiment.store.credentials))
-    if has_trainer:
+    if config:
         yield "data", partial(checks.check_data, run)
     if experiment.init_from:
         yield "init_from", partial(_check_init, run)
@@ -160,11 +160,12 @@ def _checks(runs: "list[Run]", connection: ExitStack, has_trainer: bool) -> Iter
         yield "notify", partial(lambda name: f"{name} is a {load_block(name).get_block_type_name()} block", block)
 
 
-def _check_run(runs: "list[Run]") -> str:
+def _check_run(runs: "list[Run]", config: Path, overrides: Sequence[str]) -> str:
     from rich.filesize import decimal
 
     from trainflow.runs.changing import changes_of, refusal
     from trainflow.runs.code import Freezer
+    from trainflow.runs.command_checks import CommandChecks
     from trainflow.runs.named_paths import path_warnings
     from trainflow.runs.ownership import require_original, require_own_checkpoint_dirs
 
@@ -173,11 +174,13 @@ def _check_run(runs: "list[Run]") -> str:
         if (changes := changes_of(run)) and changes.need_consent:
             raise refusal(run, changes)
     require_own_checkpoint_dirs(runs)
-    experiment = runs[0].experiment
-    sources = Freezer([run.experiment for run in runs]).sources(experiment)
+    experiment, freezer = runs[0].experiment, Freezer([run.experiment for run in runs])
+    sources, commands = freezer.sources(experiment), CommandChecks(freezer, [config], overrides)
+    for run in runs:
+        commands.add(run)
     size = decimal(sum(file.st_size for file in sources.files.values()))
     found = f"its code is {len(sources.files)} files, {size}"
-    if warnings := path_warnings(experiment, sources):
+    if warnings := [*commands.warnings(), *path_warnings(experiment, sources)]:
         raise _Doubt("\n".join([found, *warnings]))
     return found
 

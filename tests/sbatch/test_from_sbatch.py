@@ -56,6 +56,8 @@ def test_scripts_in_the_manner_of_known_trainers_ask_for_what_they_did(
     fake_command("sbatch", "exit 1")
     text = (SCRIPTS / f"{name}.sbatch").read_text()
     (tmp_path / "job.sh").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    for script in "train.py", "main.py":
+        (tmp_path / script).touch()
     assert trainflow_cli("init", "--from-sbatch", tmp_path / "job.sh").returncode == 0
     done = trainflow_cli("pretrain", tmp_path / "experiment.yaml", "--dry-run", "--json")
     assert done.returncode == 0, done.stderr

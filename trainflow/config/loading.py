@@ -56,6 +56,19 @@ def load_experiments(
     return [experiment for _, experiment in by_folder.values()]
 
 
+def place_of(paths: Sequence[Path], overrides: Sequence[str], key: str, text: str) -> str:
+    """The file and line that give this dotted key this text, or nothing. An experiment does not know its places."""
+    keys = key.split(".")
+    if any(f"{key}.".startswith(f"{override.partition('=')[0].strip()}.") for override in overrides):
+        return "--set"
+    with suppress(InputError):
+        for _, document in _documents([path for path in paths if not disk.is_dir(path)], ()):
+            for found in document.at(keys), *_sweep(document).get(key, []):
+                if found and found.text == text:
+                    return found.place
+    return ""
+
+
 def relocated(experiment: Experiment, suffix: str) -> Experiment:
     """The experiment as another run, with folders of its own."""
     return _renamed(experiment, lambda path: Path(f"{path}-{suffix}"))

@@ -25,7 +25,15 @@ from pydantic import (
 from trainflow.config.fields import Section, Size, parse_duration
 from trainflow.config.gpus import GpuCount, GpuRequest, Gpus, Per, gpu_request
 from trainflow.config.paths import expand
-from trainflow.config.slurm_flags import Value, exports_all, flags_among, full_name, meaning
+from trainflow.config.slurm_flags import (
+    Value,
+    exports_all,
+    flags_among,
+    full_name,
+    is_container_flag,
+    meaning,
+    split_arguments,
+)
 
 # trainflow finds, requeues and reads a job through these, and the rest have a key of their own.
 _OUR_FLAGS = {"array", "chdir", "error", "export-file", "job-name", "open-mode", "output", "signal", "wrap"}
@@ -200,6 +208,12 @@ class Resources(Section):
         return {flag: meant for flag, value in named if (meant := meaning(flag, value)) is not False}
 
     @property
+    def has_container(self) -> bool:
+        """Or another program that `srun_args` wrap the command in, and that may show it other files."""
+        flags, wrapper = split_arguments(self.srun_args)
+        return bool(wrapper) or any(map(is_container_flag, [*self.further_flags, *(flag for flag, _, _ in flags)]))
+
+    @property
     def sbatch_gpus(self) -> list[GpuRequest]:
         return _gpu_requests(self.further_flags.items())
 
@@ -277,6 +291,16 @@ class Resources(Section):
             "gpus_per_node": str(gpus) if gpus.types else gpus.count or None,
             "sbatch": {flag: value for flag, value in self.further_flags.items() if flag not in in_all},
         }
+        return self.model_copy(update=changes)
+
+    def in_environment_of(self, other: "Resources") -> Self:
+        """With its setup before this one's own, and with its Python and its container unless this one has them."""
+        changes: dict[str, object] = {"setup": (*other.setup, *self.setup), "python": self.python or other.python}
+        if not self.has_container:
+            flags, wrapper = split_arguments(other.srun_args)
+            container = [word for flag, _, words in flags if is_container_flag(flag) for word in words]
+            sbatch = {flag: value for flag, value in other.further_flags.items() if is_container_flag(flag)}
+            changes |= {"srun_args": (*self.srun_args, *container, *wrapper), "sbatch": sbatch | self.sbatch}
         return self.model_copy(update=changes)
 
     def for_one_node(self) -> Self:

@@ -79,6 +79,21 @@ def meaning(flag: str, value: Value | None) -> Value:
     return value or False
 
 
+def is_container_flag(flag: str) -> bool:
+    return flag.startswith(("container", "no-container"))
+
+
+def split_arguments(arguments: Sequence[str]) -> tuple[list[tuple[str, str, list[str]]], list[str]]:
+    """Each flag of `srun` with its value and the words that give it, and then the program that wraps the command."""
+    flags, rest = [], list(arguments)
+    for flag, value in flags_among(arguments):
+        _, attached = next(flags_among(rest[:1]))
+        words = 1 if attached == value else 2
+        flags.append((flag, value, rest[:words]))
+        rest = rest[words:]
+    return flags, rest
+
+
 def flags_among(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Each flag of `srun` with its value, up to a program that wraps the command and has flags of its own."""
     rest = list(arguments)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from trainflow.config.gpus import Gpus, Per, gpu_request
 from trainflow.config.resources import Resources
-from trainflow.config.slurm_flags import Value, flags_among
+from trainflow.config.slurm_flags import Value, split_arguments
 from trainflow.jobs.slurm_queue import SlurmUnavailable, slurm
 
 MINUTES = 10
@@ -68,11 +68,8 @@ def _resized(flag: str, value: str, gpus: int, nodes: int) -> str:
 
 
 def _srun_args(arguments: Sequence[str], gpus: int, nodes: int) -> Iterator[str]:
-    rest = list(arguments)
-    for flag, value in flags_among(arguments):
-        _, attached = next(flags_among(rest[:1]))
-        words = 1 if attached == value else 2
-        written, rest = rest[:words], rest[words:]
+    flags, rest = split_arguments(arguments)
+    for flag, value, written in flags:
         if (resized := _resized(flag, value, gpus, nodes)) != value:
             yield f"--{flag}={resized}"
         elif flag not in _COUNTS:

@@ -21,6 +21,8 @@ from trainflow.jobs.watcher import poll_seconds
 from trainflow.records import is_on_record
 from trainflow.runs.changing import Changes, changes_of, lacks_a_job, listed, refusal
 from trainflow.runs.code import Freezer, copy_in_use
+from trainflow.runs.command_checks import CommandChecks
+from trainflow.runs.commands import Role
 from trainflow.runs.lineage import Successor, current_folder, last_successor, next_successor
 from trainflow.runs.named_paths import path_warnings
 from trainflow.runs.ownership import original_of, require_original, require_own_checkpoint_dirs
@@ -158,11 +160,17 @@ def decide(request: Request) -> Decision:
     statuses = observe([JobFolder(one.experiment.run_dir) for one in wanted])
     launches = [_launch(one, status, request) for one, status in zip(wanted, statuses, strict=True)]
     freezer, warnings = Freezer([launch.run.experiment for launch in launches]), list[str]()
+    checks = CommandChecks(freezer, request.paths, request.overrides)
     for launch, one in zip(launches, wanted, strict=True):
         launch.wanted, experiment = one, launch.run.experiment
         if launch.takes_code:
+            checks.add(launch.run)
             warnings += path_warnings(experiment, freezer.sources(experiment))
             warnings += unused_init_warning(experiment)
+        elif request.mode is not Mode.ATTACH:  # A flow that replaces a dead one has no one to correct its file.
+            checks.add(launch.run, [Role.EVALUATION], only_new=True)
+        if launch.action is not Action.ATTACH:
+            checks.add_newly_filled(launch.run)
         if not launch.is_new and experiment.secrets():
             keys = renewed_secrets(launch.run.accepted_experiment, experiment)
             warnings += [f"{key} has another value. It is taken for a secret, so that is no change." for key in keys]
@@ -172,7 +180,7 @@ def decide(request: Request) -> Decision:
                 "For the finished run's own code and settings, use --reproduce."
             )
     require_own_checkpoint_dirs([launch.run for launch in launches])
-    decision = Decision(request, launches, freezer, list(dict.fromkeys(warnings)))
+    decision = Decision(request, launches, freezer, list(dict.fromkeys([*checks.warnings(), *warnings])))
     decision.unfound = _give_inits(launches)
     submitted = [launch.run.experiment.resources for launch in launches if launch.action is not Action.ATTACH]
     for resources in {resources.model_dump_json(): resources for resources in submitted}.values():
