@@ -22,6 +22,7 @@ COMMANDS = {
     "restore": "Fetch a checkpoint from the store.",
     "status": "Show runs, their jobs and their uploads.",
     "logs": "Show a run's output.",
+    "shell": "Open one rank of a run, to debug in.",
     "save": "Ask a run for a checkpoint now.",
     "stop": "Have a run save and end, so that a later launch resumes it.",
     "cancel": "End a run now.",

@@ -23,10 +23,10 @@ def brief(resources: Resources) -> Resources:
     return resources.model_copy(update={"time": min(resources.time or MINUTES, MINUTES), "sbatch": sbatch})
 
 
-def shrunk(resources: Resources) -> Resources:
-    """At most two nodes with two tasks each, and a GPU for each task if the user asks for GPUs."""
-    nodes = min(resources.node_count or _MOST, _MOST)
-    tasks = min(resources.tasks // (resources.node_count or 1), resources.visible_gpus or _MOST, _MOST)
+def shrunk(resources: Resources, most: int = _MOST) -> Resources:
+    """At `most` so many nodes with as many tasks each, and a GPU for each task if the user asks for GPUs."""
+    nodes = min(resources.node_count or most, most)
+    tasks = min(resources.tasks // (resources.node_count or 1), resources.visible_gpus or most, most)
     gpus = _gpus_on_a_node(resources, tasks)
     changes: dict[str, object]
     if resources.node_count:

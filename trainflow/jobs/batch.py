@@ -53,15 +53,20 @@ class Batch:
             lines.append(
                 f'"$trainflow_python" -c "" 2>/dev/null || trainflow_python={shlex.quote(self.resources.python)}'
             )
-        if self.resources.setup:
-            lines += [f"cd {shlex.quote(str(self.first.launch_dir or self.first.spec.work_dir))} || exit"]
-            lines += ["set -e", *self.resources.setup, "set +e"]
-        return lines
+        return lines + setup_lines(self.first)
 
     def command(self, launcher: Sequence[str] = ()) -> str:
         """The shell line that hands over to the node runner, which starts the tasks through `launcher`."""
         runner = f'"$trainflow_python" -I "$trainflow_folder/jobs/{self.token}/{RUNNER}"'
         return f'exec {runner} job "$trainflow_folder" "$trainflow_submission" {shlex.join(launcher)}'.rstrip()
+
+
+def setup_lines(work: Work) -> list[str]:
+    """The user's `setup`, as shell lines."""
+    if not work.resources.setup:
+        return []
+    folder = shlex.quote(str(work.launch_dir or work.spec.work_dir))
+    return [f"cd {folder} || exit", "set -e", *work.resources.setup, "set +e"]
 
 
 @cache

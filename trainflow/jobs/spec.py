@@ -110,6 +110,12 @@ class Spec:
         guarding = fields.get("guarding") and Guarding.from_json(fields["guarding"])
         return cls(**{**fields, "limits": limits, "training": training, "nodes": nodes, "guarding": guarding})
 
+    def arguments(self, resumes: bool) -> list[str]:
+        """The whole command, with its placeholders."""
+        if not self.training:
+            return self.command
+        return self.command + (self.training.resume_args if resumes else self.training.start_args)
+
 
 def warning_seconds(grace: float, time_limit: float | None) -> float:
     """How long before its time limit a job is warned. A warning at the very start would never let it train."""

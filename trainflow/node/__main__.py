@@ -25,6 +25,10 @@ def main(role: str, path: str, number: str = "0", *launcher: str) -> int:
         from trainflow.node.recording import record
 
         return record(JobFolder(Path(path)))
+    if role == "shell":
+        from trainflow.node.shell import run_shell
+
+        return run_shell(Path(path))
     if role == "job":
         from trainflow.node.job import run_job
 

@@ -60,11 +60,7 @@ class Task:
         self.rank, self.node = self.place.rank, os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         self.start = self._insist(self.reports.start)
         self.values = values_of(self.start.values, self.place, self.reports.heartbeat(self.rank))
-        self._command = self.spec.command
-        if training := self.spec.training:
-            self._command = self._command + (
-                training.resume_args if self.values["resume_from"] else training.start_args
-            )
+        self._command = self.spec.arguments(resumes=bool(self.values["resume_from"]))
         self.mark = family.mark(folder.path, attempt, self.rank)
         self.log_path = folder.rank_log(attempt, self.rank)
         self._news = NewsReader(folder, self.submission, attempt, self.node)

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -46,14 +47,14 @@ def stored_step(asker: str, step: int | None, store: RunStore, run: Run | None =
     raise InputError(f"{asker}: {where}. {choice}")
 
 
-def copy_in(checkpoint: Checkpoint, run: Run) -> Checkpoint:
-    """A real copy: a trainer that saves in place would write through a link into the other run."""
+def copy_in(checkpoint: Checkpoint, run: Run, copy: Callable[[Path, Path], object] = shutil.copy2) -> Checkpoint:
+    """By default a real copy: a trainer that saves in place would write through a link into the other run."""
     scanner = run.scanner()
     staged = scanner.directory / ".trainflow-copying"
     shutil.rmtree(staged, ignore_errors=True)
     for name, path in checkpoint.files().items():
         (staged / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy2(path, staged / name)
+        copy(path, staged / name)
     checkpoint.require_present()
     return scanner.install(staged, split_repeat(checkpoint.name)[0])
 

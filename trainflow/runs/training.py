@@ -5,6 +5,7 @@ import os
 import shlex
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from trainflow.checkpoints.going_back import take_back
@@ -38,9 +39,30 @@ LEAST_HANG_TIMEOUT = 15 * 60
 def training_work(run: Run, code: Path, attempts: Sequence[Attempt] = (), counts_from: int = 0) -> Work:
     """`counts_from` is that of its `Limits`."""
     require_training_secrets(run)
+    work = trainer_work(run, code, training_values(run), counts_from)
+    resources, recovery, nodes = work.resources, run.experiment.recovery, work.spec.nodes
+    evidence = bad_nodes(attempts, nodes)
+    chosen = placement(list(evidence), nodes, resources.tasks, _where(resources))
+    for node, why in evidence.items():
+        verdict = "leaving out" if node in chosen.exclude else "cannot do without"
+        log.warning("%s: %s %s: %s", run.name, verdict, node, why)
+    if chosen.spares < recovery.spare_nodes:
+        log.warning("%s: there is room for %d of its %d spare nodes", run.name, chosen.spares, recovery.spare_nodes)
+    if chosen.exclude:
+        exclude = ",".join(filter(None, [resources.exclude, *chosen.exclude]))
+        resources = resources.model_copy(update={"exclude": exclude})
+    return replace(work, resources=resources, spares=chosen.spares)
+
+
+def training_values(run: Run) -> dict[str, str]:
+    """The placeholders of its trainer that are the same in every attempt."""
+    return run.values | {"init_from": init.path if (init := read_init(run)) else "", "run_id": run.id}
+
+
+def trainer_work(run: Run, code: Path, values: dict[str, str], counts_from: int = 0) -> Work:
+    """As `training_work`, before any node is chosen or left out."""
     experiment, trainer = run.experiment, run.experiment.trainer
     env, secrets = plain_and_secret_variables(trainer)
-    values = run.values | {"init_from": init.path if (init := read_init(run)) else "", "run_id": run.id}
     command, files = command_and_files(trainer, values)
     params, secret_params = plain_and_secret_params(trainer, values)
     values, secrets = values | params, secrets | secret_params
@@ -56,16 +78,6 @@ def training_work(run: Run, code: Path, attempts: Sequence[Attempt] = (), counts
     resources, recovery = experiment.resources, experiment.recovery
     limits, nodes = _limits(recovery, counts_from), _nodes(resources, recovery)
     spec = Spec(command, str(code), env, values, limits, training, experiment.code.node_local, nodes, guarding(run))
-    evidence = bad_nodes(attempts, nodes)
-    chosen = placement(list(evidence), nodes, resources.tasks, _where(resources))
-    for node, why in evidence.items():
-        verdict = "leaving out" if node in chosen.exclude else "cannot do without"
-        log.warning("%s: %s %s: %s", run.name, verdict, node, why)
-    if chosen.spares < recovery.spare_nodes:
-        log.warning("%s: there is room for %d of its %d spare nodes", run.name, chosen.spares, recovery.spare_nodes)
-    if chosen.exclude:
-        exclude = ",".join(filter(None, [resources.exclude, *chosen.exclude]))
-        resources = resources.model_copy(update={"exclude": exclude})
     return Work(
         run.jobs,
         run.name,
@@ -74,7 +86,6 @@ def training_work(run: Run, code: Path, attempts: Sequence[Attempt] = (), counts
         experiment.config_dir,
         files,
         secrets=secrets,
-        spares=chosen.spares,
         files_are_private=holds_a_secret(trainer.params),
     )
 
