@@ -7,9 +7,12 @@ if __name__ == "__main__":
     sys.argv.insert(1, "evaluate")
     runpy.run_module("flows.cli", run_name="__main__")
 
+import logging
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from httpx import HTTPError
 from prefect.runtime import flow_run
 
 from flows.base import form_flow, name_after
@@ -23,7 +26,9 @@ from tasks.watched_folder import WatchedFolder
 from trainflow.disk import patiently
 from trainflow.lifecycle.needs import Goal, Scoring
 from trainflow.lifecycle.summary import summarize_evaluations
-from trainflow.lifecycle.targets import runs_to_evaluate
+from trainflow.lifecycle.targets import evaluation_warnings, runs_to_evaluate
+
+log = logging.getLogger("trainflow")
 
 
 @form_flow(name="evaluate", flow_run_name=name_after("evaluate", "config"))
@@ -47,16 +52,25 @@ def evaluate(
     runs = patiently(runs_to_evaluate, config, overrides, use_fname_as_folder)
     if bring_back_for_evaluation(runs):
         runs = patiently(runs_to_evaluate, config, overrides, use_fname_as_folder)
+    for warning in patiently(evaluation_warnings, runs, config, overrides, force=force):
+        log.warning("%s", warning)
     asked = find_checkpoints(runs, checkpoint, force)
-    goal = Goal(uploads=False, scoring=Scoring.ALL, force=force)
-    watch = Watch(runs[0].name, [WatchedFolder(one.inventory, goal) for one in asked])
+    syncs = any(one.is_for_the_store for one in asked)
+    goal = Goal(uploads=False, scoring=Scoring.ALL, force=force, syncs=syncs)
+    # The name is that of its artifacts, which must not replace the run's.
+    watch = Watch(
+        runs[0].name if syncs else f"{runs[0].name}-others", [WatchedFolder(one.inventory, goal) for one in asked]
+    )
 
     jobs = [pair.folder.path for one in asked for pairs in one.missing.values() for pair in pairs]
-    with supervised(jobs=jobs), upkeep(watch):
+    with supervised(jobs=jobs), upkeep(watch) if syncs else nullcontext():
         for one in asked:
             patiently(fetch_missing, one)
         while due := await_checkpoint(watch):
             submit_due(watch, due)
         for one in asked:
             remove_restored(one)
+    if not syncs:
+        with suppress(HTTPError):
+            watch.artifacts.scores([score for one in asked for score in one.inventory.all_scores()])
     return summarize_evaluations([one.inventory for one in asked], watch.failures)

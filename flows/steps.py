@@ -87,7 +87,7 @@ def folder_steps(watch: Watch, due: DueWork, one: DueFolder) -> None:
         artifacts = watch.artifacts if watch.goal.draws_timeline else None
         watch.track(needs, write_report.submit(one.run, artifacts, **follows))
 
-    if needs := one.needs(TaskName.SYNC_LOGS):
+    if watch.goal.syncs and (needs := one.needs(TaskName.SYNC_LOGS)):
         # Once the store has failed one run of a sweep, the others do not each wait for it in turn.
         retry = not any(need.task is TaskName.SYNC_LOGS for need in watch.failures)
         path, scanner = one.folder.path, one.folder.scanner()

@@ -8,6 +8,7 @@ from prefect.runtime import task_run
 
 from tasks.due_work import DueWork
 from tasks.policy.retries import with_backoff
+from tasks.take_up import take_up_evaluations
 from tasks.watch import Watch
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 3
@@ -26,6 +27,7 @@ def await_checkpoint(watch: Watch) -> DueWork | None:
     while True:
         watch.wait(seconds)
         began = time.monotonic()
+        take_up_evaluations(watch)
         if (due := watch.poll()) or watch.is_over:
             return due
         if task_run.run_count > 1:  # Retries are for errors in a row, and one task run could last for days.

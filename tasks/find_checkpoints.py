@@ -19,12 +19,13 @@ from tasks.take_over import bring_back
 from trainflow import disk
 from trainflow.checkpoints import Checkpoint, identify
 from trainflow.config import vjepa
-from trainflow.errors import InputError, TrainflowError, TransientError
-from trainflow.evaluations.pairs import Pair, define_all, reads_only_the_model
+from trainflow.errors import TrainflowError, TransientError
+from trainflow.evaluations.pairs import Pair, define_all, reads_only_the_model, scores_of
+from trainflow.evaluations.scores import belongs_to
 from trainflow.jobs.watch import observe
 from trainflow.lifecycle.inventory import CheckpointState, Inventory
 from trainflow.lifecycle.keys import standing_export
-from trainflow.lifecycle.targets import Target, find_targets, usable_export
+from trainflow.lifecycle.targets import Target, find_targets, require_some, usable_export
 from trainflow.runs.code import Freezer, last_copy
 from trainflow.runs.launch import Wanted
 from trainflow.runs.run import Run, pair_folders, read_identity
@@ -49,6 +50,11 @@ class Asked:
             if unscored := [pair for pair in pairs if not inventory.is_scored(pair)]:
                 self.missing[target] = unscored
 
+    @property
+    def is_for_the_store(self) -> bool:
+        """Someone else's scores have no place there, and a file without a trainer must not take a run's name."""
+        return self.run.experiment.has_trainer and _are_its_own(self.run, self.targets)
+
     def scratch(self, target: Target) -> Path:
         """Where a copy of it is restored, and converted."""
         return self.run.folder / "restored" / target.id.name
@@ -64,19 +70,31 @@ class Asked:
 def find_checkpoints(runs: Sequence[Run], which: str | None, force: bool) -> list[Asked]:
     """`which` is `latest`, `all`, a step, a path or a URL."""
     found = {run: find_targets(run, which, credentials(run.experiment.store.credentials)) for run in runs}
-    if not any(found.values()):
-        experiment = runs[0].experiment
-        raise InputError(f"There is no complete checkpoint in {experiment.checkpoint_dir} or {runs[0].store_url}.")
+    require_some(found)
     freezer = Freezer([run.experiment for run in runs])
     for run, targets in found.items():
         if targets:
-            define_all(run, freezer, [target.id.name for target in targets], force=force)
+            define_all(
+                run,
+                freezer,
+                [target.id.name for target in targets],
+                force=force,
+                are_its_own=_are_its_own(run, targets),
+            )
     inventories = Inventory.of_runs(runs, [Results(run.folder).recall for run in runs])
+    for inventory, (run, targets) in zip(inventories, found.items(), strict=True):
+        if not _are_its_own(run, targets):
+            inventory.scores.clear()
+            inventory.replace_scores((), scores_of(run, run.experiment.evaluations, [one.id.name for one in targets]))
     asked = [Asked(inventory, run, found[run], force) for inventory, run in zip(inventories, runs, strict=True)]
     total = sum(len(one.targets) * len(one.run.experiment.evaluations) for one in asked)
     to_run = sum(len(pairs) for one in asked for pairs in one.missing.values())
     log.info("Pairs: %d to run, %d have a result", to_run, total - to_run)
     return asked
+
+
+def _are_its_own(run: Run, targets: Sequence[Target]) -> bool:
+    return all(belongs_to(run, target.id) for target in targets)
 
 
 def bring_back_for_evaluation(runs: Sequence[Run]) -> bool:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import copy_context
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,13 @@ from tasks.plan_shards import plan_shards, show_plan
 from tasks.policy.retries import with_backoff
 from tasks.take_over import bring_back
 from trainflow import disk
+from trainflow.errors import InputError
 from trainflow.evaluations.pairs import define_all, define_new
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.watch import Phase, observe
+from trainflow.lifecycle.later_evaluations import has_had
 from trainflow.records import read_record
+from trainflow.runs.flow_records import watched_runs
 from trainflow.runs.launch import Action, Decision, Launch, Mode, decide
 from trainflow.runs.preparing import data_to_plan, inherited_plan, prepare
 from trainflow.runs.registry import no_longer_listed
@@ -75,7 +79,10 @@ def prepare_runs(decision: Decision, plans: Plans) -> list[Run]:
     for launch in launches:
         run = launch.run
         plan = (plans.get(run.folder) or inherited_plan(run) or _plan_of(launch)) if launch.needs_plan else None
+        if launch.action is Action.ATTACH and not attaching:
+            _tell_of_new_evaluations(launch)
         disk.patiently(prepare, launch, plan, decision.freezer)
+        run.launched_from = launch.wanted.file if launch.wanted else None
         if attaching:
             define_new(run, decision.freezer)
         elif run.experiment.evaluations:
@@ -88,6 +95,18 @@ def prepare_runs(decision: Decision, plans: Plans) -> list[Run]:
             "%s is no longer listed, and was left as it is. To end it: trainflow cancel %s", folder.name, folder
         )
     return runs
+
+
+def _tell_of_new_evaluations(launch: Launch) -> None:
+    """Before this launch's settings replace those of the last."""
+    run = launch.run
+    with suppress(InputError):
+        last = Run.open(run.folder) if run.experiment.evaluations else run
+        if names := [one.name for one in run.experiment.evaluations if not has_had(last, one)]:
+            is_watched = any(folder.path == run.folder for folder in watched_runs())
+            others = " So does the flow that is watching it already, and nothing runs twice." if is_watched else ""
+            text = f"takes up {', '.join(names)}, for the checkpoints on the disk and those to come.{others}"
+            log.info("%s: this flow %s", run.name, text)
 
 
 def _lost_folders(launches: Sequence[Launch]) -> list[TakeOver]:

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 
 FIELDS = {
     "--accept-changes": "accept_changes: true",
+    "--checkpoint": "checkpoint",
     "--ended": "ended: true",
     "--force": "force: true",
     "--fresh": "mode: fresh",

@@ -171,7 +171,7 @@ def _check_run(runs: "list[Run]", config: Path, overrides: Sequence[str]) -> str
 
     for run in runs:
         require_original(run)
-        if (changes := changes_of(run)) and changes.need_consent:
+        if run.experiment.has_trainer and (changes := changes_of(run)) and changes.need_consent:
             raise refusal(run, changes)
     require_own_checkpoint_dirs(runs)
     experiment, freezer = runs[0].experiment, Freezer([run.experiment for run in runs])

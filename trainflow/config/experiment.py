@@ -24,6 +24,9 @@ from trainflow.secret_values import secrets_in, separated
 _MAY_HOLD_SECRETS = {"env", "params", "command", "start_args", "resume_args", "validate_command", "health_check"}
 _MAY_HOLD_SECRETS |= {"setup", "srun_args", "sbatch"}
 
+NO_TRAINER = "trainflow:no_trainer"
+"""The entrypoint that stands in where a file has only evaluations."""
+
 
 class Experiment(Section):
     """One training run, and what is to be done with its checkpoints."""
@@ -35,7 +38,7 @@ class Experiment(Section):
     config_dir: LocalPath
     """What `{config_dir}` stands for. The default is this file's folder."""
     trainer: Trainer
-    """What trains."""
+    """What trains. A file that is only for `trainflow evaluate` needs none."""
     init_from: Annotated[str | None, Trimmed] = Field(default=None, min_length=1)
     """The checkpoint that `{init_from}` stands for: `RUN`, `RUN@STEP`, a path or a store's URL."""
     code: Code
@@ -88,6 +91,10 @@ class Experiment(Section):
                 "recovery.spare_nodes needs the size of a node. Set resources.gpus_per_node or resources.nodes."
             )
         return self
+
+    @property
+    def has_trainer(self) -> bool:
+        return self.trainer.entrypoint != NO_TRAINER
 
     @property
     def checkpoint_dir(self) -> Path:

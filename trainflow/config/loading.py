@@ -11,7 +11,7 @@ from pathlib import Path
 from trainflow import disk
 from trainflow.config import vjepa
 from trainflow.config.document import Value, apply_override, read_document
-from trainflow.config.experiment import Experiment
+from trainflow.config.experiment import NO_TRAINER, Experiment
 from trainflow.config.extends import extended
 from trainflow.config.markers import filled
 from trainflow.config.paths import absolute, existing_path, naming, trim
@@ -67,6 +67,14 @@ def place_of(paths: Sequence[Path], overrides: Sequence[str], key: str, text: st
                 if found and found.text == text:
                     return found.place
     return ""
+
+
+def evaluation_names(path: Path) -> list[str]:
+    """Those that a file has now, without judging the rest of it."""
+    document = read_document(path)
+    listed = extended(document, path).get("evaluations") if isinstance(document.content, dict) else None
+    entries: list[Value] = listed.content if listed and isinstance(listed.content, list) else []
+    return [trim(name.text) for entry in entries if (name := entry.get("name")) and name.text]
 
 
 def relocated(experiment: Experiment, suffix: str) -> Experiment:
@@ -217,6 +225,8 @@ def _with_defaults(document: Value) -> Value:
         "code.root": ".",
         "store.url": "store",
     }
+    if document.get("evaluations") and not document.get("trainer"):
+        defaults["trainer.entrypoint"] = NO_TRAINER
     for key, default in defaults.items():
         *sections, last = keys = key.split(".")
         section = (document.get(sections[0]) if sections else document) or Value(None, document.place)

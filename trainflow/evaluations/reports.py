@@ -9,7 +9,8 @@ def write_scores(run: Run) -> list[Score]:
     """Bring the files up to date with what every flow has scored, and return that."""
     scores, record = read_scores([run])[run.folder], run.reports / "evaluations.json"
     document = {"scores": [score.to_json() for score in scores]}
-    if not scores or read_if_there(record) == document:
+    # With none, an earlier release's may still list someone else's checkpoint.
+    if (read_if_there(record) or {"scores": []}) == document:
         return scores
     from trainflow.evaluations.plot import plot_scores  # matplotlib takes a second to import.
 

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from trainflow import disk
+from trainflow.config import vjepa
 from trainflow.config.checkpoints import Best
 from trainflow.evaluations.metrics import BadMetrics, read_metrics, strict
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.watch import Phase, Status, observe
 from trainflow.records import read_if_there
-from trainflow.runs.run import Run, pair_folders_in
+from trainflow.runs.run import Run, pair_folders_in, read_identity
 
 DEFINITION, GONE = "definition.json", "gone.json"
 SCORE = "score.json"
@@ -72,6 +73,14 @@ class Score:
         outcome = {"state": self.state, "metrics": strict(self.metrics), "problem": self.problem or None}
         return {"run": self.run, **checkpoint, "evaluation": self.evaluation, **outcome, "warnings": [*self.warnings]}
 
+    @classmethod
+    def from_json(cls, row: Mapping[str, Any]) -> Self:
+        """To show it. Someone else's checkpoint has its path or URL for a name."""
+        checkpoint = CheckpointId(row["checkpoint"], row["step"], row["checkpoint"] if "/" in row["checkpoint"] else "")
+        metrics = {name: float(value) for name, value in row["metrics"].items()}
+        outcome = row["state"], metrics, row["problem"] or "", tuple(row["warnings"])
+        return cls(row["run"], row["evaluation"], checkpoint, *outcome)
+
     def to_record(self) -> dict[str, Any]:
         """What its pair's folder does not say by its path."""
         checkpoint = {"step": self.checkpoint.step, "origin": self.checkpoint.origin}
@@ -124,15 +133,23 @@ def score_of(run: Run, status: Status) -> Score | None:
     return Score(*known, "failed", problem=f"{problem}\n{status.log_tail()}".strip())
 
 
+def belongs_to(run: Run, checkpoint: CheckpointId) -> bool:
+    """Whether its scores go into the run's tables. A file that trains nothing is there to score others' checkpoints."""
+    if not checkpoint.origin:
+        return True
+    return (vjepa.only_evaluates(run.experiment) or not run.experiment.has_trainer) and not read_identity(run.folder)
+
+
 def read_scores(runs: Sequence[Run], only: Collection[str] | None = None) -> dict[Path, list[Score]]:
     """By run folder and then by step: the scores of each evaluation, in the form that it was last used in.
 
-    `only` names the checkpoints to read them for.
+    `only` names the checkpoints to read them for. Someone else's are left out.
     """
     pairs = [(run, folder) for run in runs for form in _current(run) for folder in pair_folders_in(form, only)]
     scores: dict[Path, list[Score]] = {run.folder: [] for run in runs}
     for (run, _), status in zip(pairs, observe([folder for _, folder in pairs]), strict=True):
-        scores[run.folder] += filter(None, [score_of(run, status)])
+        if (score := score_of(run, status)) and belongs_to(run, score.checkpoint):
+            scores[run.folder].append(score)
     return {folder: in_order(found) for folder, found in scores.items()}
 
 

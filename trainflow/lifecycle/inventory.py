@@ -7,7 +7,7 @@ did. `pretrain`, `publish`, `evaluate`, `prune` and `status` all decide from thi
 import logging
 import re
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
@@ -287,6 +287,13 @@ class Inventory:
         """Have these run again."""
         for pair in pairs:
             self.scores.pop((pair.evaluation.name, pair.checkpoint_id.name), None)
+
+    def replace_scores(self, evaluations: Collection[str], scores: Iterable[Score]) -> None:
+        """The evaluations of these names have other settings now, and these are their scores."""
+        for key in [key for key in self.scores.copy() if key[0] in evaluations]:
+            del self.scores[key]
+        for score in scores:
+            self.add_score(score)
 
     def add_score(self, score: Score) -> None:
         """An evaluation has begun or ended."""

@@ -32,6 +32,8 @@ class Goal:
     draws_timeline: bool = False
     force: bool = False
     """Its tasks replace what is there."""
+    syncs: bool = True
+    """The folder's logs and records go to its store."""
 
 
 def checkpoint_needs(inventory: Inventory, goal: Goal, *, is_last_try: bool = False) -> Iterator[Need]:

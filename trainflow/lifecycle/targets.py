@@ -7,14 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainflow import disk
+from trainflow.advice import option
 from trainflow.checkpoints import Checkpoint, identify
 from trainflow.config import Experiment, load_experiments, vjepa
 from trainflow.config.paths import existing_location, existing_path, naming, trim
 from trainflow.errors import InputError
+from trainflow.evaluations.pairs import is_defined
 from trainflow.evaluations.scores import CheckpointId
 from trainflow.jobs.submit import check_resources
 from trainflow.jobs.watch import observe
 from trainflow.lifecycle.keys import made_with
+from trainflow.lifecycle.later_evaluations import has_had, how_to_take_up
+from trainflow.runs.code import Freezer
+from trainflow.runs.command_checks import CommandChecks
 from trainflow.runs.lineage import current
 from trainflow.runs.ownership import require_original
 from trainflow.runs.run import Identity, Run, read_identity
@@ -48,8 +53,38 @@ def runs_to_evaluate(config: Path, overrides: Sequence[str], use_fname_as_folder
             raise InputError(f"{config} has no `evaluations`. Add one, with a name and a command.")
         for evaluation in run.experiment.evaluations:
             if evaluation.resources:
-                check_resources(evaluation.resources)
+                check_resources(evaluation.resources_beside(run.experiment.resources))
     return runs
+
+
+def evaluation_warnings(runs: Sequence[Run], config: Path, overrides: Sequence[str], *, force: bool) -> list[str]:
+    """Raises InputError for a command that is sure to fail. One that has run before keeps its copy of the code."""
+    config = existing_path(config)
+    checks, warnings = CommandChecks(Freezer([run.experiment for run in runs]), [config], overrides), []
+    for run in runs:
+        names = [one.name for one in run.experiment.evaluations if force or not is_defined(run, one)]
+        checks.add_evaluations(run, names)
+        if read_identity(run.folder) and (later := _left_to_pretrain(run)):
+            what = f"{run.name} is still training, and its later checkpoints will not get {', '.join(later)}."
+            warnings.append(f"{what} {how_to_take_up(config)}")
+    return [*checks.warnings(), *warnings[:1]]
+
+
+def _left_to_pretrain(run: Run) -> list[str]:
+    """The evaluations that a live run was not launched with."""
+    launched = Run.open(run.folder)
+    names = [one.name for one in run.experiment.evaluations if not has_had(launched, one)]
+    return names if names and not observe([run.jobs])[0].phase.is_over else []
+
+
+def require_some(found: Mapping[Run, Sequence[Target]]) -> None:
+    """Raises InputError if none of these runs has a checkpoint."""
+    if not any(found.values()):
+        run = next(iter(found))
+        where = f"{run.experiment.checkpoint_dir} or {run.store_url}"
+        raise InputError(
+            f"There is no complete checkpoint in {where}. Name any other with {option('--checkpoint', 'PATH')}."
+        )
 
 
 def find_targets(run: Run, which: str | None, credentials: Credentials | None) -> list[Target]:
@@ -85,7 +120,11 @@ def _run_of(experiment: Experiment, overrides: Sequence[str]) -> Run:
     if not read_identity(experiment.run_dir) or vjepa.only_evaluates(experiment):
         return Run(experiment, read_identity(experiment.run_dir) or Identity.of(experiment))
     run = Run.open(experiment.run_dir, [one for one in overrides if one.startswith("store.")])
-    checkpoints = {name: getattr(experiment.checkpoints, name) for name in ("convert", "best")}
+    # A file of evaluations alone does not describe the run, so its silence is no wish for the defaults.
+    given = {"convert", "best"} if experiment.has_trainer else experiment.checkpoints.model_fields_set
+    checkpoints: dict[str, object] = {
+        name: getattr(experiment.checkpoints, name) for name in ("convert", "best") if name in given
+    }
     changes = {name: getattr(experiment, name) for name in ("evaluations", "code", "config_dir")}
     changes["checkpoints"] = run.experiment.checkpoints.model_copy(update=checkpoints)
     return Run(run.experiment.model_copy(update=changes), run.identity)
@@ -93,13 +132,21 @@ def _run_of(experiment: Experiment, overrides: Sequence[str]) -> Run:
 
 def _own(run: Run, open_store: Callable[[], RunStore], step: int | None) -> list[Target]:
     local = {one.name: one for one in _local(run)}
-    targets = [Target(CheckpointId(one.name, one.step), one) for one in local.values()]
+    are_others = _names_another_folder(run)
+    targets = [_others(one) if are_others else Target(CheckpointId(one.name, one.step), one) for one in local.values()]
     if all(one.step != step for one in local.values()):
         store, set_aside = open_store(), run.scanner().aside.set_aside()
         published = store.published()
         manifests = store.manifests(exports=False, among=published.keys() - set(map(escape, {*local, *set_aside})))
         targets += [_stored(store, manifest, published) for manifest in manifests]
     return sorted(targets, key=lambda target: (target.id.step, target.id.name), reverse=True)
+
+
+def _names_another_folder(run: Run) -> bool:
+    """Whether an override has put other checkpoints in place of those of a run that was launched."""
+    if not read_identity(run.folder):
+        return False
+    return Run.open(run.folder).experiment.checkpoint_dir.resolve() != run.experiment.checkpoint_dir.resolve()
 
 
 def _local(run: Run) -> list[Checkpoint]:
@@ -114,9 +161,13 @@ def _stored(store: RunStore, manifest: Manifest, published: Mapping[str, str]) -
 
 def _at_path(run: Run, path: Path) -> Target:
     checkpoint = identify(path)
-    for own in _local(run):
+    for own in [] if _names_another_folder(run) else _local(run):
         if own.path.resolve() == checkpoint.path.resolve():
             return Target(CheckpointId(own.name, own.step), own)
+    return _others(checkpoint)
+
+
+def _others(checkpoint: Checkpoint) -> Target:
     return Target(_other(checkpoint.name, checkpoint.step, str(checkpoint.path), checkpoint.fingerprint()), checkpoint)
 
 

@@ -37,7 +37,9 @@ def all_resources(experiment: Experiment) -> Iterator[tuple[str, Resources]]:
     if experiment.recovery.spare_nodes and executor_of(training) == "slurm":
         training = training.with_spares(experiment.recovery.spare_nodes)
     wanted = {"training": training, "conversion": convert and convert.resources}
-    wanted |= {"uploads": experiment.store.resources, **{one.name: one.resources for one in experiment.evaluations}}
+    scoring = [one for one in experiment.evaluations if one.resources or one.like_trainer]
+    wanted |= {"uploads": experiment.store.resources}
+    wanted |= {one.name: one.resources_beside(experiment.resources) for one in scoring}
     return ((name, resources) for name, resources in wanted.items() if resources)
 
 

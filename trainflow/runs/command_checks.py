@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from trainflow.config.evaluation import Evaluation
 from trainflow.config.experiment import Experiment
 from trainflow.config.loading import place_of
 from trainflow.config.params import words_of
@@ -37,6 +38,13 @@ class CommandChecks:
             is_new = not any(_is_same(command, other) for other in earlier)
             if is_new or not only_new:
                 self._faults |= dict.fromkeys(self._faults_of(command, experiment, earlier, is_new))
+
+    def add_evaluations(self, run: Run, names: Collection[str]) -> None:
+        """Check these, which are about to take the code as it is now."""
+        earlier = _of_last_launch(run) if names else []
+        for command in commands_of(run.experiment):
+            if isinstance(command.program, Evaluation) and command.program.name in names:
+                self._faults |= dict.fromkeys(self._faults_of(command, run.experiment, earlier, is_new=True))
 
     def add_newly_filled(self, run: Run) -> None:
         """For a run that is about to get a job."""
@@ -78,7 +86,8 @@ def _is_same(one: UsersCommand, other: UsersCommand) -> bool:
 
 def _outside_its_container(command: UsersCommand, experiment: Experiment) -> Iterator[Fault]:
     is_here = executor_of(command.resources) == "local" and executor_of(experiment.resources) == "slurm"
-    if getattr(command.program, "like_trainer", False) and is_here and experiment.resources.has_container:
+    is_like_trainer = isinstance(command.program, Evaluation) and command.program.like_trainer
+    if is_like_trainer and is_here and experiment.resources.has_container:
         problem = "only a job gets the trainer's container, and this runs on the flow's machine. Give it `resources`."
         yield Fault(command.key_of("like_trainer"), "true", problem)
 

@@ -47,7 +47,8 @@ class Fault:
 
 
 def commands_of(experiment: Experiment) -> Iterator[UsersCommand]:
-    yield UsersCommand(Role.TRAINER, "trainer", experiment.trainer, experiment.resources)
+    if experiment.has_trainer:
+        yield UsersCommand(Role.TRAINER, "trainer", experiment.trainer, experiment.resources)
     for number, evaluation in enumerate(experiment.evaluations):
         resources = evaluation.resources_beside(experiment.resources)
         yield UsersCommand(Role.EVALUATION, f"evaluations.{number}", evaluation, resources)

@@ -143,6 +143,8 @@ class Wanted:
     sweep: Path | None
     is_a_folder: bool = False
     """It was named by its folder, which stands for that very run."""
+    file: Path | None = None
+    """Otherwise the file that named it."""
 
     @property
     def experiment(self) -> Experiment:
@@ -204,11 +206,15 @@ def wanted_runs(request: Request) -> list[Wanted]:
         else:
             experiments = load_experiments([path], request.overrides, request.use_fname_as_folder)
             sweep = path if len(experiments) > 1 else None
-            members = [Wanted(one, last_successor(one.run_dir), sweep) for one in experiments]
+            members = [Wanted(one, last_successor(one.run_dir), sweep, file=path) for one in experiments]
         for member in members:
             if vjepa.only_evaluates(member.named):
                 raise InputError(
                     f"{path} is a V-JEPA 2 evaluation, and trains nothing. Give it to `trainflow evaluate`."
+                )
+            if not member.named.has_trainer:
+                raise InputError(
+                    f"{path}: trainer: is required to train. Add it, or give this to `trainflow evaluate`."
                 )
             if found.setdefault(member.experiment.run_dir, member).experiment != member.experiment:
                 raise InputError(f"{path}: two runs would share {member.experiment.run_dir}. Give each its own name.")

@@ -109,6 +109,8 @@ class Run:
         self.jobs = JobFolder(self.folder)
         self.plan_file, self.reports = self.folder / PLAN, self.folder / "reports"
         self.changes = read_changes(self.folder)
+        self.launched_from: Path | None = None
+        """The experiment file, for the flow that has launched it."""
         remember([*experiment.secrets(), *read_secret_file(self.folder).seen])
 
     def __repr__(self) -> str:
@@ -250,6 +252,12 @@ def is_run_folder(folder: Path) -> bool:
 def pair_folders(run_dir: Path, only: Collection[str] | None = None) -> list[JobFolder]:
     """The job folders of every evaluation that the run has had, for each checkpoint or `only` for these."""
     return [folder for form in disk.glob(run_dir, "evaluations/*/*/") for folder in pair_folders_in(form, only)]
+
+
+def pair_folders_of_others(run_dir: Path) -> list[Path]:
+    """Those in which `evaluate` has scored a checkpoint that is not the run's."""
+    folders = map(JobFolder, disk.glob(run_dir, f"evaluations/*/*/*-{'[0-9a-f]' * 8}/"))
+    return [one.path for one in folders if (last := one.current_submission()) and last.spec.values.get("origin")]
 
 
 def pair_folders_in(definition: Path, only: Collection[str] | None = None) -> list[JobFolder]:

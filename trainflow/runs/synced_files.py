@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trainflow.checkpoints import Scanner
 from trainflow.runs.event_files import event_files, event_files_in_code
-from trainflow.runs.run import OWN_FOLDERS, is_run_folder
+from trainflow.runs.run import OWN_FOLDERS, is_run_folder, pair_folders_of_others
 from trainflow.store.run_store import RunStore
 from trainflow.store.sync import select
 
@@ -22,6 +22,7 @@ def run_files(
     if is_run_folder(folder):
         files |= event_files_in_code(folder, exclude, skip)
         skip += [folder / name for name in OWN_FOLDERS]
+        skip += pair_folders_of_others(folder)
     files |= select(folder, include, exclude, ended=ended, skip=[*skip, scanner.directory])
     files |= event_files(folder, exclude, [*skip, scanner.directory])
     if scanner.directory.resolve() != folder.resolve():

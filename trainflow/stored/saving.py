@@ -94,6 +94,8 @@ def _scores(run: Run, stored: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         if is_done and known["token"] == token:
             continue
         score = score_of(run, as_recorded(folder))
+        if score and score.checkpoint.origin:
+            continue
         if score and not score.is_under_way and (score.state == "done" or not is_done):
             yield name, {"format": FORMAT, "token": token, **hidden(score.to_record())}
 

@@ -120,10 +120,10 @@ def write_folder_summary(store: RunStore, owner: Owner) -> None:
 
 
 def current_scores(records: Records) -> list[Score]:
-    """Of each evaluation, in the form that it was last used in."""
+    """Of the run's own checkpoints: those of each evaluation, in the form that it was last used in."""
     forms = {Path(path).parent: one["used"] for path, one in records.files.items() if Path(path).name == DEFINITION}
     current = {form.parent: form for form in sorted(forms, key=forms.__getitem__)}
-    return in_order(_scores_in(records, set(current.values())))
+    return in_order(one for one in _scores_in(records, set(current.values())) if not one.checkpoint.origin)
 
 
 def _scores_in(records: Records, forms: set[Path]) -> Iterator[Score]:
