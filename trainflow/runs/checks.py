@@ -36,7 +36,7 @@ def all_resources(experiment: Experiment) -> Iterator[tuple[str, Resources]]:
     convert, training = experiment.checkpoints.convert, experiment.resources
     if experiment.recovery.spare_nodes and executor_of(training) == "slurm":
         training = training.with_spares(experiment.recovery.spare_nodes)
-    wanted = {"training": training, "conversion": convert and convert.resources}
+    wanted = {"training": training if experiment.has_trainer else None, "conversion": convert and convert.resources}
     scoring = [one for one in experiment.evaluations if one.resources or one.like_trainer]
     wanted |= {"uploads": experiment.store.resources}
     wanted |= {one.name: one.resources_beside(experiment.resources) for one in scoring}
