@@ -9,6 +9,7 @@ from pathlib import Path
 FIELDS = {
     "--accept-changes": "accept_changes: true",
     "--credentials": "credentials",
+    "--checkpoint": "checkpoint",
     "--ended": "ended: true",
     "--force": "force: true",
     "--fresh": "mode: fresh",

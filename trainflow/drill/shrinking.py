@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from trainflow.config.gpus import Gpus, Per, gpu_request
 from trainflow.config.resources import Resources
-from trainflow.config.slurm_flags import Value, flags_among
+from trainflow.config.slurm_flags import Value, split_arguments
 from trainflow.jobs.slurm_queue import SlurmUnavailable, slurm
 
 MINUTES = 10
@@ -23,10 +23,10 @@ def brief(resources: Resources) -> Resources:
     return resources.model_copy(update={"time": min(resources.time or MINUTES, MINUTES), "sbatch": sbatch})
 
 
-def shrunk(resources: Resources) -> Resources:
-    """At most two nodes with two tasks each, and a GPU for each task if the user asks for GPUs."""
-    nodes = min(resources.node_count or _MOST, _MOST)
-    tasks = min(resources.tasks // (resources.node_count or 1), resources.visible_gpus or _MOST, _MOST)
+def shrunk(resources: Resources, most: int = _MOST) -> Resources:
+    """At `most` so many nodes with as many tasks each, and a GPU for each task if the user asks for GPUs."""
+    nodes = min(resources.node_count or most, most)
+    tasks = min(resources.tasks // (resources.node_count or 1), resources.visible_gpus or most, most)
     gpus = _gpus_on_a_node(resources, tasks)
     changes: dict[str, object]
     if resources.node_count:
@@ -68,11 +68,8 @@ def _resized(flag: str, value: str, gpus: int, nodes: int) -> str:
 
 
 def _srun_args(arguments: Sequence[str], gpus: int, nodes: int) -> Iterator[str]:
-    rest = list(arguments)
-    for flag, value in flags_among(arguments):
-        _, attached = next(flags_among(rest[:1]))
-        words = 1 if attached == value else 2
-        written, rest = rest[:words], rest[words:]
+    flags, rest = split_arguments(arguments)
+    for flag, value, written in flags:
         if (resized := _resized(flag, value, gpus, nodes)) != value:
             yield f"--{flag}={resized}"
         elif flag not in _COUNTS:

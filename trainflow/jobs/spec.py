@@ -96,7 +96,7 @@ class Spec:
     work_dir: str
     env: dict[str, str] = field(default_factory=dict)
     values: dict[str, str] = field(default_factory=dict)
-    """Each is both a `{name}` placeholder and the variable `TRAINFLOW_NAME`."""
+    """Each is both a `{name}` placeholder and the variable `TRAINFLOW_NAME`. A `params.NAME` is no variable."""
     limits: Limits = field(default_factory=Limits)
     training: Training | None = None
     node_local: bool = False
@@ -109,6 +109,12 @@ class Spec:
         limits, nodes = Limits(**fields["limits"]), Nodes(**fields.get("nodes", {}))
         guarding = fields.get("guarding") and Guarding.from_json(fields["guarding"])
         return cls(**{**fields, "limits": limits, "training": training, "nodes": nodes, "guarding": guarding})
+
+    def arguments(self, resumes: bool) -> list[str]:
+        """The whole command, with its placeholders."""
+        if not self.training:
+            return self.command
+        return self.command + (self.training.resume_args if resumes else self.training.start_args)
 
 
 def warning_seconds(grace: float, time_limit: float | None) -> float:

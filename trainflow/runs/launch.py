@@ -21,6 +21,8 @@ from trainflow.jobs.watcher import poll_seconds
 from trainflow.records import is_on_record
 from trainflow.runs.changing import Changes, changes_of, lacks_a_job, listed, refusal
 from trainflow.runs.code import Freezer, copy_in_use
+from trainflow.runs.command_checks import CommandChecks
+from trainflow.runs.commands import Role
 from trainflow.runs.dropping import way_back
 from trainflow.runs.lineage import Successor, current_folder, last_successor, next_successor
 from trainflow.runs.named_paths import path_warnings
@@ -146,6 +148,8 @@ class Wanted:
     is_a_folder: bool = False
     """It was named by its folder, which stands for that very run."""
     swept: Swept = field(default_factory=dict)
+    file: Path | None = None
+    """Otherwise the file that named it."""
 
     @property
     def experiment(self) -> Experiment:
@@ -164,11 +168,17 @@ def decide(request: Request) -> Decision:
     launches = [_launch(one, status, request) for one, status in zip(wanted, statuses, strict=True)]
     freezer, warnings = Freezer([launch.run.experiment for launch in launches]), list[str]()
     warnings += _of_dropped(launches, request)
+    checks = CommandChecks(freezer, request.paths, request.overrides)
     for launch, one in zip(launches, wanted, strict=True):
         launch.wanted, experiment = one, launch.run.experiment
         if launch.takes_code:
+            checks.add(launch.run)
             warnings += path_warnings(experiment, freezer.sources(experiment))
             warnings += unused_init_warning(experiment)
+        elif request.mode is not Mode.ATTACH:  # A flow that replaces a dead one has no one to correct its file.
+            checks.add(launch.run, [Role.EVALUATION], only_new=True)
+        if launch.action is not Action.ATTACH:
+            checks.add_newly_filled(launch.run)
         if not launch.is_new and experiment.secrets():
             keys = renewed_secrets(launch.run.accepted_experiment, experiment)
             warnings += [f"{key} has another value. It is taken for a secret, so that is no change." for key in keys]
@@ -178,7 +188,7 @@ def decide(request: Request) -> Decision:
                 "For the finished run's own code and settings, use --reproduce."
             )
     require_own_checkpoint_dirs([launch.run for launch in launches])
-    decision = Decision(request, launches, freezer, list(dict.fromkeys(warnings)))
+    decision = Decision(request, launches, freezer, list(dict.fromkeys([*checks.warnings(), *warnings])))
     decision.unfound = _give_inits(launches)
     submitted = [launch.run.experiment.resources for launch in launches if launch.action is not Action.ATTACH]
     for resources in {resources.model_dump_json(): resources for resources in submitted}.values():
@@ -202,6 +212,10 @@ def wanted_runs(request: Request) -> list[Wanted]:
             if vjepa.only_evaluates(member.named):
                 raise InputError(
                     f"{path} is a V-JEPA 2 evaluation, and trains nothing. Give it to `trainflow evaluate`."
+                )
+            if not member.named.has_trainer:
+                raise InputError(
+                    f"{path}: trainer: is required to train. Add it, or give this to `trainflow evaluate`."
                 )
             if found.setdefault(member.experiment.run_dir, member).experiment != member.experiment:
                 raise InputError(f"{path}: two runs would share {member.experiment.run_dir}. Give each its own name.")
@@ -238,7 +252,7 @@ def _of_file(path: Path, request: Request) -> list[Wanted]:
     members = load_members([path], request.overrides, request.use_fname_as_folder)
     sweep = path if len(members) > 1 else None
     return [
-        Wanted(member.experiment, last_successor(member.experiment.run_dir), sweep, swept=values)
+        Wanted(member.experiment, last_successor(member.experiment.run_dir), sweep, swept=values, file=path)
         for member, values in zip(members, values_of_members(members), strict=True)
     ]
 

@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from trainflow.advice import launch_of, option, retry_of
@@ -19,7 +20,13 @@ from trainflow.jobs.placement import Where, placement
 from trainflow.jobs.slurm_request import least_gpus, resource_flags, site_defaults
 from trainflow.jobs.spec import CurveSource, Guarding, Limits, Nodes, Spec, Training
 from trainflow.jobs.watch import Phase, Status
-from trainflow.jobs.work import Work, command_and_files, executor_of, plain_and_secret_variables
+from trainflow.jobs.work import (
+    Work,
+    command_and_files,
+    executor_of,
+    plain_and_secret_params,
+    plain_and_secret_variables,
+)
 from trainflow.runs.run import Run
 from trainflow.runs.stages import read_init
 from trainflow.secret_values import holds_a_secret
@@ -33,10 +40,33 @@ LEAST_HANG_TIMEOUT = 15 * 60
 def training_work(run: Run, code: Path, attempts: Sequence[Attempt] = (), counts_from: int = 0) -> Work:
     """`counts_from` is that of its `Limits`."""
     require_training_secrets(run)
+    work = trainer_work(run, code, training_values(run), counts_from)
+    resources, recovery, nodes = work.resources, run.experiment.recovery, work.spec.nodes
+    evidence = bad_nodes(attempts, nodes)
+    chosen = placement(list(evidence), nodes, resources.tasks, _where(resources))
+    for node, why in evidence.items():
+        verdict = "leaving out" if node in chosen.exclude else "cannot do without"
+        log.warning("%s: %s %s: %s", run.name, verdict, node, why)
+    if chosen.spares < recovery.spare_nodes:
+        log.warning("%s: there is room for %d of its %d spare nodes", run.name, chosen.spares, recovery.spare_nodes)
+    if chosen.exclude:
+        exclude = ",".join(filter(None, [resources.exclude, *chosen.exclude]))
+        resources = resources.model_copy(update={"exclude": exclude})
+    return replace(work, resources=resources, spares=chosen.spares)
+
+
+def training_values(run: Run) -> dict[str, str]:
+    """The placeholders of its trainer that are the same in every attempt."""
+    return run.values | {"init_from": init.path if (init := read_init(run)) else "", "run_id": run.id}
+
+
+def trainer_work(run: Run, code: Path, values: dict[str, str], counts_from: int = 0) -> Work:
+    """As `training_work`, before any node is chosen or left out."""
     experiment, trainer = run.experiment, run.experiment.trainer
     env, secrets = plain_and_secret_variables(trainer)
-    values = run.values | {"init_from": init.path if (init := read_init(run)) else "", "run_id": run.id}
     command, files = command_and_files(trainer, values)
+    params, secret_params = plain_and_secret_params(trainer, values)
+    values, secrets = values | params, secrets | secret_params
     training = Training(
         checkpoint_dir=str(experiment.checkpoint_dir),
         layout=experiment.checkpoints.layout_spec,
@@ -49,16 +79,6 @@ def training_work(run: Run, code: Path, attempts: Sequence[Attempt] = (), counts
     resources, recovery = experiment.resources, experiment.recovery
     limits, nodes = _limits(recovery, counts_from), _nodes(resources, recovery)
     spec = Spec(command, str(code), env, values, limits, training, experiment.code.node_local, nodes, guarding(run))
-    evidence = bad_nodes(attempts, nodes)
-    chosen = placement(list(evidence), nodes, resources.tasks, _where(resources))
-    for node, why in evidence.items():
-        verdict = "leaving out" if node in chosen.exclude else "cannot do without"
-        log.warning("%s: %s %s: %s", run.name, verdict, node, why)
-    if chosen.spares < recovery.spare_nodes:
-        log.warning("%s: there is room for %d of its %d spare nodes", run.name, chosen.spares, recovery.spare_nodes)
-    if chosen.exclude:
-        exclude = ",".join(filter(None, [resources.exclude, *chosen.exclude]))
-        resources = resources.model_copy(update={"exclude": exclude})
     return Work(
         run.jobs,
         run.name,
@@ -67,7 +87,6 @@ def training_work(run: Run, code: Path, attempts: Sequence[Attempt] = (), counts
         experiment.config_dir,
         files,
         secrets=secrets,
-        spares=chosen.spares,
         files_are_private=holds_a_secret(trainer.params),
     )
 
