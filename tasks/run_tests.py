@@ -29,6 +29,7 @@ from trainflow.testrun.suite import Suite
 log = logging.getLogger("trainflow")
 
 LOST_NODE_RETRIES = 3
+_IF_PAUSED = "Tests cannot pause, so they were ended. Resume runs the suite again."
 
 
 class NodesLost(TransientError):
@@ -49,7 +50,7 @@ def run_here(suite: Suite, files: list[str], folder: Path) -> None:
             pool.interrupted = True
         return 0.1
 
-    with supervised(), repeating(pass_on_a_cancel):
+    with supervised(if_paused=_IF_PAUSED), repeating(pass_on_a_cancel):
         pool.run()
         pause()
 
@@ -66,7 +67,7 @@ def run_on_nodes(suite: Suite, files: list[str], folder: Path, resources: Resour
     done, _ = read_results(folder)
     members = member_works(suite, [file for file in files if file not in done], folder, resources)
     endings: dict[Path, Status] = {}
-    with supervised(jobs=list(members)), _relaying([work.folder for work, _ in members.values()]):
+    with supervised(jobs=list(members), if_paused=_IF_PAUSED), _relaying([work.folder for work, _ in members.values()]):
         try:
             for work, ending in run_jobs([work for work, _ in members.values()], again=lambda _: False):
                 if isinstance(ending, InputError):

@@ -31,20 +31,24 @@ from trainflow.runs.flow_records import TOUCH_SECONDS, FlowRecord, flow_record
 log = logging.getLogger("trainflow")
 
 POLL_SECONDS = 3
+_TRAINER_PAUSES = "Paused. The trainer saves and stops, and Resume goes on from there."
+_JOBS_GO_ON = "Paused. Its jobs cannot pause, and go on. Resume finds them again."
+_WORK_PAUSES = "Paused. Resume goes on with what is left."
 
 
 @contextmanager
-def supervised(runs: Sequence[Path] = (), jobs: Sequence[Path] = ()) -> Iterator[list[Path]]:
+def supervised(runs: Sequence[Path] = (), jobs: Sequence[Path] = (), if_paused: str = "") -> Iterator[list[Path]]:
     """While the block runs, this flow looks after these runs and jobs. If it dies, `reconcile` finds the record.
 
     Gives a list for the runs that the block ends owing uploads to. `reconcile` starts another flow for those too.
+    `if_paused` says what a Pause does to the block's work, where that is not the usual.
     """
-    with last_rounds_awaited(), _on_record(runs, jobs) as owed:
+    with last_rounds_awaited(), _on_record(runs, jobs, if_paused) as owed:
         yield owed
 
 
 @contextmanager
-def _on_record(runs: Sequence[Path], jobs: Sequence[Path]) -> Iterator[list[Path]]:
+def _on_record(runs: Sequence[Path], jobs: Sequence[Path], if_paused: str) -> Iterator[list[Path]]:
     earlier, began, owed = flow_record(str(flow_run.id)), time.time(), list[Path]()
     record = FlowRecord(str(flow_run.id), list(map(str, runs)), list(map(str, jobs)))
     if earlier:
@@ -86,7 +90,7 @@ def _on_record(runs: Sequence[Path], jobs: Sequence[Path]) -> Iterator[list[Path
             if isinstance(ending, Exception):
                 raise FlowCancelled("The flow run was cancelled in Prefect.") from None
         elif isinstance(ending, Pause) or (isinstance(ending, Exception) and _surely(StateType.PAUSED, record)):
-            raise _carry_out_pause(record) from None
+            raise _carry_out_pause(record, if_paused) from None
         elif isinstance(ending, InputError) or (isinstance(ending, Exception) and not record.runs):
             record.remove()  # No other flow is to follow.
         elif isinstance(ending, Exception):
@@ -129,14 +133,9 @@ def _surely(wish: StateType, record: FlowRecord) -> bool:
     return False
 
 
-def _carry_out_pause(record: FlowRecord) -> Pause:
+def _carry_out_pause(record: FlowRecord, message: str) -> Pause:
     """No task can run in a paused flow, so what the trainers now save is left to `reconcile`, or to the Resume."""
-    if record.runs:
-        message = "Paused. The trainer saves and stops, and Resume goes on from there."
-    elif record.jobs:
-        message = "Paused. Its jobs cannot pause, and go on. Resume finds them again."
-    else:
-        message = "Paused. Resume goes on with what is left."
+    message = message or (_TRAINER_PAUSES if record.runs else _JOBS_GO_ON if record.jobs else _WORK_PAUSES)
     # Without the dialog's timeout, after which Prefect would not resume the flow run, but fail it.
     state: State = Paused(name="Suspended", reschedule=True, message=message)
     with suppress(Exception), get_client(sync_client=True) as client:

@@ -21,13 +21,14 @@ def test_advice_names_the_flag_in_a_terminal_and_the_field_in_a_form():
 
 
 def test_each_field_that_advice_names_is_in_a_form():
+    from flows.evaluate import evaluate
     from flows.pretrain import pretrain
     from flows.publish import publish
     from flows.test_parallel import test_parallel as suite
     from trainflow.runs.launch import Mode
     from trainflow.testrun.settings import Settings
 
-    fields = {name for flow in (pretrain, publish, suite) for name in inspect.signature(flow.fn).parameters}
+    fields = {name for flow in (pretrain, evaluate, publish, suite) for name in inspect.signature(flow.fn).parameters}
     fields |= {f"settings.{name}" for name in Settings.model_fields}
     for field, _, value in (text.partition(": ") for text in FIELDS.values()):
         assert field in fields and (field != "mode" or Mode(value))

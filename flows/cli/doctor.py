@@ -64,7 +64,7 @@ def doctor(
     Parameters
     ----------
     config
-        An experiment file. Of a sweep, the first run is checked in full.
+        An experiment file, or a run's folder. Of a sweep, the first run is checked in full.
     drill
         Then take a tiny job through a save, a requeue, a crash, a resume and an upload, and remove it.
     sample
@@ -72,10 +72,17 @@ def doctor(
     """
     from flows.cli.doctor_metrics import check_last_attempt, check_sample
     from trainflow.config import load_experiments
+    from trainflow.config.paths import existing_path, naming
     from trainflow.runs.lineage import current
     from trainflow.runs.run import Identity, Run, read_identity
 
-    experiments = list(map(current, load_experiments([config], overrides))) if config else []
+    experiments = []
+    with naming("CONFIG"):
+        folder = config and existing_path(config)
+    if folder and read_identity(folder):
+        experiments = [Run.open(folder, overrides).experiment]
+    elif config:
+        experiments = list(map(current, load_experiments([config], overrides)))
     if sample and drill:
         raise InputError("--sample only reads a file, and --drill submits a job. Give one at a time.")
     if drill and not config:

@@ -67,6 +67,7 @@ def ending(client, flow_run):
 
 def artifacts(client, flow_run):
     found = client.read_artifacts(flow_run_filter=FlowRunFilter(id=FlowRunFilterId(any_=[flow_run])))
+    found = [one for one in found if one.key]  # Prefect keeps a flow's error as one.
     assert len({one.key for one in found}) == len(found), "an artifact has doubled"
     return {one.key.partition("-")[0]: json.loads(one.data) if one.type == "table" else one.data for one in found}
 
