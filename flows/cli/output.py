@@ -4,12 +4,13 @@ import json
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
@@ -46,6 +47,8 @@ RunOrUrl = Annotated[
     str, Parameter(name="RUN", help="A config file, a run's folder, a name, a signature, a job id, or URL/NAME.")
 ]
 
+_SENTENCE = 30
+"""A longer cell may be broken between its words."""
 _STYLES = dict.fromkeys(
     ["failed", "crashed", "hung", "changed", "damaged", "stopped early", "diverged", "NaN"], "red"
 ) | {"finished": "green"}
@@ -69,20 +72,52 @@ def progress() -> "Progress":
     return Progress(*columns, console=err, transient=True, disable=not err.is_terminal, redirect_stdout=False)
 
 
-def print_table(table: Sequence[Mapping[str, str]]) -> None:
-    """Print rows of text, without the columns that are empty."""
+def print_table(table: Sequence[Mapping[str, str]], dispensable: Sequence[str] = ()) -> None:
+    """Print rows of text, without the columns that are empty. Only long sentences are broken over lines.
+
+    Where a terminal is too narrow, the `dispensable` columns are left out, the first one first.
+    """
     from rich import box
+    from rich.segment import Segments
     from rich.table import Column, Table
 
     from trainflow.lifecycle.tables import without_empty_columns
 
-    if rows := without_empty_columns([dict(row) for row in table]):
-        # A metric's name breaks after the evaluation's, which keeps its column narrow.
-        columns = [Column(Text(name.replace("/", "/\n", 1)), overflow="fold") for name in rows[0]]
-        drawn = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        for row in rows:
-            drawn.add_row(*(Text(cell, style=_STYLES.get(cell.partition(":")[0], "")) for cell in row.values()))
-        out.print(drawn)
+    if not (rows := without_empty_columns([dict(row) for row in table])):
+        return
+    # A metric's name breaks after the evaluation's, which keeps its column narrow.
+    heads = {name: name.replace("/", "/\n", 1) for name in rows[0]}
+    widths = {name: _widths(head, [row[name] for row in rows]) for name, head in heads.items()}
+    fitted = _fit(widths, out.width, dispensable if out.is_terminal else ())
+    columns = [Column(Text(heads[name]), width=width, overflow="fold") for name, width in fitted.items()]
+    drawn = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for row in rows:
+        drawn.add_row(*(Text(row[name], style=_STYLES.get(row[name].partition(":")[0], "")) for name in fitted))
+    out.print(Segments(out.render(drawn, out.options.update_width(_total(fitted.values())))), crop=False)
+    if left_out := [name for name in heads if name not in fitted]:
+        out.print(f"A wider terminal also shows: {', '.join(left_out)}.", style="dim")
+
+
+def _widths(head: str, cells: Sequence[str]) -> tuple[int, int]:
+    """A column's least width, and the one at which nothing of it is broken."""
+    of_head = max(map(cell_len, head.split()), default=0)
+    lines = [line for cell in cells for line in cell.split("\n")]
+    least = max(min(cell_len(line), _SENTENCE) if " " in line else cell_len(line) for line in lines)
+    return max(of_head, least), max(of_head, *map(cell_len, lines))
+
+
+def _fit(widths: Mapping[str, tuple[int, int]], room: int, dispensable: Sequence[str]) -> dict[str, int]:
+    fitted = {name: least for name, (least, _) in widths.items()}
+    for name in dispensable:
+        if _total(fitted.values()) > room:
+            fitted.pop(name, None)
+    for name in fitted:
+        fitted[name] = min(widths[name][1], fitted[name] + max(0, room - _total(fitted.values())))
+    return fitted
+
+
+def _total(widths: Collection[int]) -> int:
+    return sum(widths) + 2 * (len(widths) - 1)
 
 
 class TerminalHandler(logging.Handler):

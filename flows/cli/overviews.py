@@ -36,7 +36,7 @@ def print_runs(runs: Sequence[tables.Overview]) -> None:
     for table in tables.history_table(runs), tables.attempts_table(runs), tables.checkpoints_table(runs):
         if table:
             out.print()
-            print_table(table)
+            print_table(table, ["class", "job", "pruned", "export", "saved"])
     if run["state"] != "finished" and (culprit := tables.last_culprit(run)):
         out.print(f"\n{culprit}", soft_wrap=True)
     places = {"folder": run["folder"], "store": run["store"]}
@@ -60,7 +60,10 @@ def print_list(runs: Sequence[tables.Overview]) -> None:
     if found := findings(runs, [Level.TROUBLE, Level.WAIT]):
         _print_findings(found)
         out.print()
-    print_table(tables.runs_table(runs))
+    scores = list(dict.fromkeys(name for run in runs for name in run["metrics"]))
+    print_table(
+        tables.runs_table(runs), ["steps a second", *scores[:0:-1], "job", "why", "loss", "time left", *scores[:1]]
+    )
 
 
 def _print_findings(found: Sequence[Finding]) -> None:

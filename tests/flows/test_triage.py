@@ -10,6 +10,7 @@ import sys
 import time
 
 import pytest
+from rich.console import Console
 
 from tests.support.project import evaluation
 from tests.support.three_runs import OUT_OF_MEMORY, three_runs
@@ -55,7 +56,7 @@ def test_three_runs_from_the_first_screen_to_their_causes_and_remedies(screen, t
         assert flows[0].wait() == 1
         wait_for(lambda: "not uploaded" in flows[2].said(), "the upload to fail")
         wait_for(lambda: runs.queued.status().expected_start, "Slurm's guess")
-        print(first := screen())
+        first = screen()
         assert re.findall("^[!~] .*", first, re.MULTILINE) == [
             "! long: uploads fail",
             "! large: crashed",
@@ -80,7 +81,7 @@ def test_three_runs_from_the_first_screen_to_their_causes_and_remedies(screen, t
 
         flows[2].send_signal(signal.SIGHUP)  # As when ssh drops.
         flows[2].wait()
-        print(alone := screen())
+        alone = screen()
         assert "running (no flow)" in row(alone, "long")
         runs.blocker.unlink()
         assert trainflow_cli(*command_in(entry(alone, "! long: uploads fail"), "publish")).returncode == 0
@@ -131,7 +132,7 @@ def test_sweep_shows_its_values_each_scores_step_and_a_common_fault_once(screen,
         recovery={"max_failures": 1, "fall_back": 0},
     )
     launch(status=1)
-    print(shown := screen())
+    shown = screen()
     assert shown.count("no such layer") == 1 and "The same goes for toy-" in shown
     runs = json.loads(screen("--json"))["runs"]
     assert sorted(run["swept"]["trainer.params.lr"] for run in runs) == [0.25, 0.5]
@@ -172,3 +173,16 @@ def test_slow_slurm_is_said_to_be_waited_for(on_slurm, fake_command, trainflow_c
     monkeypatch.setattr("trainflow.progress.SILENT_SECONDS", 0.1)
     fake_command("squeue", 'sleep 1; real "$@"')
     assert trainflow_cli("status", on_slurm.config).stderr.count("Waiting for Slurm to answer squeue") == 1
+
+
+@pytest.mark.parametrize("width", [40, 80, 120])
+def test_narrow_terminal_loses_columns_and_breaks_no_name(width, monkeypatch, capsys):
+    from flows.cli import output
+
+    monkeypatch.setattr(output, "out", Console(width=width, force_terminal=True, color_system=None))
+    cells = {"run": "a-long-name-3f9a1c2e", "state": "running (no flow)", "job": "1234567_12", "why": "word " * 20}
+    output.print_table([cells | {"extra": "x" * 30}], ["extra", "job"])
+    shown = capsys.readouterr().out
+    assert cells["run"] in shown and cells["state"] in shown and shown.count("word") == 20
+    assert ("xxx" in shown, cells["job"] in shown, "also shows" in shown) == (width > 100, width > 100, width < 100)
+    assert width == 40 or max(map(len, shown.splitlines())) <= width

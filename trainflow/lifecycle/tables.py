@@ -35,7 +35,7 @@ def runs_table(runs: Sequence[Overview]) -> Table:
             **training_cells(run),
             "uploaded": run["last_upload"]["checkpoint"] if run["last_upload"] else "unknown" * ("store_error" in run),
             **_scored_cells(run, names),
-            "why": "" if run.get("attention") else run["detail"] or _left_diverged(run),
+            "why": _left_diverged(run) if run.get("attention") else run["detail"] or _left_diverged(run),
         }
         for run in runs
     ]
