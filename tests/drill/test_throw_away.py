@@ -3,6 +3,7 @@
 import pytest
 
 from trainflow.config import load_experiment
+from trainflow.config.params import param_values
 from trainflow.config.resources import Resources
 from trainflow.drill import trainer
 from trainflow.drill.gpus import RankView, judge_gpus
@@ -95,3 +96,9 @@ def test_gpus_are_told_apart_by_uuid_where_nvidia_smi_gives_one(fake_command, mo
     assert trainer.visible_gpus() == ["GPU-bb"]
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     assert trainer.visible_gpus() == ["GPU-aa", "GPU-bb"]
+
+
+def test_variable_that_names_a_param_has_its_value_in_the_drill(project, tmp_path):
+    project.configure(trainer={"env": {"NCCL_SOCKET_IFNAME": "{params.link}"}, "params": {"link": "ib0"}})
+    drill = DrillRun(load_experiment(project.config), tmp_path)
+    assert param_values(drill.run.experiment.trainer, {}) == {"params.link": "ib0"}

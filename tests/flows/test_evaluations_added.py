@@ -95,8 +95,9 @@ def test_file_with_no_trainer_scores_any_checkpoint_or_a_runs_own(project, prefe
     done = trainflow_cli("pretrain", file)
     assert done.returncode == 2 and "trainer: is required" in done.stderr
 
-    done = trainflow_cli("evaluate", file, "--set", "name=later")
-    assert done.returncode == 2 and "--checkpoint PATH" in done.stderr
+    file.write_text(dump_document({"evaluations": [evaluation()]}))
+    done = trainflow_cli("evaluate", file)
+    assert done.returncode == 2 and "runs/scoring/checkpoints" in done.stderr and "--checkpoint PATH" in done.stderr
     for step in 1, 2:
         checkpoint = project.run_dir / f"checkpoints/opt_step-{step}"
         assert trainflow_cli("evaluate", file, "--set", "name=later", "--checkpoint", checkpoint).returncode == 0

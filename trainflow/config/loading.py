@@ -46,6 +46,8 @@ def load_experiments(
             document = vjepa.translate(document, path, use_fname_as_folder)
         elif use_fname_as_folder:
             raise InputError(f"{path}: --use_fname_as_folder is for V-JEPA 2's files. Set run_dir instead.")
+        if _only_evaluates(document) and not document.get("name"):
+            document = document.set(["name"], Value(path.stem, document.place, path.stem))
         for experiment in _members(document, overrides, absolute(path).parent):
             first, other = by_folder.setdefault(experiment.run_dir, (path, experiment))
             if other != experiment:
@@ -216,6 +218,10 @@ def _sweep(document: Value) -> dict[str, list[Value]]:
     return axes
 
 
+def _only_evaluates(document: Value) -> bool:
+    return bool(document.get("evaluations")) and not document.get("trainer")
+
+
 def _with_defaults(document: Value) -> Value:
     """Add the defaults that depend on the name or on the file's folder."""
     name = document.get("name")
@@ -225,7 +231,7 @@ def _with_defaults(document: Value) -> Value:
         "code.root": ".",
         "store.url": "store",
     }
-    if document.get("evaluations") and not document.get("trainer"):
+    if _only_evaluates(document):
         defaults["trainer.entrypoint"] = NO_TRAINER
     for key, default in defaults.items():
         *sections, last = keys = key.split(".")
