@@ -1,5 +1,6 @@
 """The artifacts of `publish` and `test-parallel`. While a flow runs they bear the time, so a kill leaves them true."""
 
+import textwrap
 import threading
 import time
 from collections import Counter
@@ -18,7 +19,7 @@ from trainflow.testrun.session import Session
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 2, 30
 _MOST_ROWS, _MOST_FAILURES, _MOST_IN_BRIEF = 1000, 20, 3
-_LONGEST_DETAIL = 6000
+_LONGEST_DETAIL, _COLUMNS = 6000, 72
 
 
 @contextmanager
@@ -63,7 +64,7 @@ class PublishArtifacts(Artifacts):
         counts = Counter(row["status"] for row in rows)
         headline = f"{state}: {', '.join(f'{n} {status}' for status, n in counts.items()) or 'no checkpoints'}."
         failed = [f"{row['name']}: {row['reason']}" for row in rows if row["status"] == "failed"]
-        notes = [*summary.notes(watch.failures), *failed[:_MOST_FAILURES]]
+        notes = list(map(_wrapped, [*summary.notes(watch.failures), *failed[:_MOST_FAILURES]]))
         brief = "\n\n".join([headline, *map(_as_text, notes[:_MOST_IN_BRIEF])])
         text = "\n\n".join([f"**{headline}**", "To:", _as_text(watched.inventory.folder.url), *map(_as_text, notes)])
         self._show("publish", "markdown", text, brief)
@@ -72,7 +73,7 @@ class PublishArtifacts(Artifacts):
         if planned := summary.to_publish:
             done = sum(row["name"] in planned and row["status"] in {"published", "skipped"} for row in rows)
             percent = round(100 * done / len(planned), 1)
-            self._show("publish-progress", "progress", percent, "The share of the missing checkpoints that is done.")
+            self._show("publish-progress", "progress", percent, "Missing checkpoints that are done.")
 
 
 class SuiteArtifacts:
@@ -92,13 +93,11 @@ class SuiteArtifacts:
         else:
             headline = summary.headline if self._session.is_over else f"Ended early. {summary.headline}"
         failures = summary.failures(_MOST_FAILURES)
-        parts = [summary.markdown(headline)]
-        parts += ["### Why they failed"] * bool(failures)
-        parts += [_as_text(f"{one}\n\n{masked_text(one.detail)[-_LONGEST_DETAIL:]}") for one in failures]
+        details = [_as_text(f"{one}\n\n{masked_text(one.detail)[-_LONGEST_DETAIL:]}") for one in failures]
         brief = "\n\n".join([headline, *(_as_text(str(one)) for one in failures[:_MOST_IN_BRIEF])])
-        self._summary.show("markdown", masked_text("\n\n".join(parts)), brief)
+        self._summary.show("markdown", masked_text(summary.markdown(headline, details)), brief)
         percent = round(100 * summary.done / len(summary.results), 1)
-        self._progress.show("progress", percent, "The share of the test files that have a result.")
+        self._progress.show("progress", percent, "Test files with a result.")
 
 
 class _OfTests(Artifacts):
@@ -110,6 +109,12 @@ class _OfTests(Artifacts):
 
 def _as_of_now() -> str:
     return time.strftime("As of %Y-%m-%d %H:%M %Z")
+
+
+def _wrapped(text: str) -> str:
+    """The UI breaks no line of a fenced block."""
+    lines = masked_text(text).splitlines()
+    return "\n".join(textwrap.fill(line, _COLUMNS, break_long_words=False, break_on_hyphens=False) for line in lines)
 
 
 def _as_text(text: str) -> str:

@@ -54,6 +54,11 @@ settings.load_profile("seeded")
 
 def pytest_unconfigure():
     if OWNS_HOME:
+        # A flow that has only just ended has lines left to send, which would be retried for minutes at exit.
+        if handlers := sys.modules.get("prefect.logging.handlers"):
+            handlers.APILogWorker.drain_all(timeout=10)
+        if events := sys.modules.get("prefect.events.worker"):
+            events.EventsWorker.drain_all(timeout=10)
         server.stop()
         shutil.rmtree(os.environ["TRAINFLOW_TEST_HOME"], ignore_errors=True)
 

@@ -79,7 +79,7 @@ def _show(ranking: Ranking, files: Sequence[Path]) -> None:
     first = {criterion.metric, TRAINING_LOSS, *headline((name for name in metrics if name != TRAINING_LOSS), most=4)}
     shown = [name for name in metrics if name in first]
     print_table(masked_texts(ranking_table.rounded_table(ranking, shown)))
-    lines = [f"{ranking_table.caption(ranking)} That metric ranks {criterion.reason}."]
+    lines = [f"{ranking_table.caption(ranking)} It is that metric because {criterion.reason}."]
     if unranked := sum(row.rank is None for row in ranking.rows):
         lines.append(f"{unranked} of {len(ranking.rows)} have no rank there. --step and --metric choose otherwise.")
     if hidden := len(metrics) - len(shown):

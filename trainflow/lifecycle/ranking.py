@@ -51,13 +51,12 @@ def criterion_for(
         raise InputError("None of these runs has a score or a logged loss to be ranked by. See `trainflow status`.")
     configured = best and _among(best.metric, scores)
     if metric:
-        chosen, reason = _asked_for(metric, known), "as --metric says"
+        chosen, reason = _asked_for(metric, known), "--metric names it"
     elif configured:
-        chosen, reason = configured, "as checkpoints.best says"
+        chosen, reason = configured, "checkpoints.best names it"
     else:
         chosen = next((name for name in known if direction_of(name)), known[0])
-        lack = f"no run has {best.metric} yet" if best else "checkpoints.best is not set"
-        reason = f"since {lack}"
+        reason = f"no run has {best.metric} yet" if best else "checkpoints.best is not set"
     if not (direction := mode or (best.mode if best and chosen == configured else direction_of(chosen))):
         raise InputError(f"{chosen}: its name does not say whether less is better. Add --mode min or --mode max.")
     return Criterion(chosen, direction, reason)

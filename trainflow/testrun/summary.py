@@ -100,11 +100,14 @@ class Summary:
         lines += [f"Replay this order with {option('--seed', self.seed)}."] if self.seed is not None else []
         return "\n".join(map(printable, [*lines, self.headline]))
 
-    def markdown(self, headline: str = "") -> str:
+    def markdown(self, headline: str = "", details: Sequence[str] = ()) -> str:
+        """`details` are blocks of Markdown, each about one failure."""
         lines = [f"**{headline or self.headline}**", "", f"Logs: {_code(str(self.folder))}", ""]
         if self.seed is not None:
             seed = option("--seed", self.seed)
             lines += [f"Replay this order with {seed if is_for_a_form() else f'`{seed}`'}.", ""]
+        if details:
+            lines += ["### What failed", "", "\n\n".join(details), ""]
         slowest = sorted(
             (each for each in self.results if each.outcome is FileOutcome.PASSED), key=lambda r: -r.seconds
         )
