@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from time import thread_time
 from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 from cyclopts import Parameter
@@ -119,9 +120,9 @@ def _chunks(
     if tail is not None:
         reader.skip_to_last(tail, look.attempts)
     while follow and not look.is_over:
-        began = time.thread_time()
+        began = thread_time()
         yield from reader.read(look.attempts, look.whole)
-        time.sleep(max(output.pause, min(10 * (time.thread_time() - began), _STORE_SECONDS)))  # For many ranks.
+        time.sleep(max(output.pause, min(10 * (thread_time() - began), _STORE_SECONDS)))  # For many ranks.
         look = output.look()
     yield from reader.read(look.attempts, whole=max(look.attempts, default=0))
 

@@ -117,3 +117,15 @@ def test_commands_take_several_runs_and_a_wrong_name_or_a_whole_sweep_acts_on_no
     assert trainflow_cli("cancel", third, second, third).stdout == f"{third}: cancelled\n{second}: cancelled\n"
     assert trainflow_cli("save", first, second).returncode == 2 and not runs[0].jobs.save_request()
     assert json.loads(trainflow_cli("save", first, "toy", "--json").stdout) == {"asked": [first]}
+
+
+def test_members_of_an_array_are_dropped_whether_they_run_or_wait(on_slurm, slurm, trainflow_cli):
+    on_slurm.configure(sweep={LR: [1, 2, 3]}, resources={"array_parallelism": 1})
+    on_slurm.script(hold=2)
+    running, kept, waiting = runs = on_slurm.submit()
+    await_holds(on_slurm, 1)
+    assert trainflow_cli("drop", running.folder, waiting.folder).returncode == 0
+    assert phases([running, waiting]) == ["dropped", "dropped"]
+    on_slurm.script(hold=None)
+    wait_for(lambda: phases(runs) == ["dropped", "finished", "dropped"], "the other member's end")
+    assert {start["run"] for start in on_slurm.starts()} == {running.name, kept.name}
