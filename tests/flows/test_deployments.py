@@ -355,7 +355,8 @@ def test_bad_parameters_fail_with_the_command_lines_message(client, project, tra
     typo = start(client, "pretrain/trainflow", config=str(project.config), overrides=["resources.node=2"])
     relative = start(client, "pretrain/trainflow", config="experiment.yaml")
     message = trainflow_cli("pretrain", project.config, "--set", "resources.node=2").stderr
-    assert "Did you mean nodes?" in message and message.removeprefix("error: ").strip() in ending(client, typo).message
+    assert "Did you mean nodes?" in message and message.startswith("error: --set: ")
+    assert message.replace("error: --set", "`overrides`").strip() in ending(client, typo).message
     assert "relative path" in ending(client, relative).message
     assert not project.run_dir.exists()
 

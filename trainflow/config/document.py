@@ -15,6 +15,7 @@ from typing import Any
 import yaml
 
 from trainflow import disk
+from trainflow.advice import option
 from trainflow.errors import InputError
 
 LARGEST = 4 * 2**20
@@ -38,6 +39,11 @@ class Value:
     place: str
     text: str | None = None
     """A scalar as it was typed, for a key that wants text: `1.10` is not `1.1`."""
+
+    @property
+    def is_override(self) -> bool:
+        """Whether it was given beside the file, and not in one."""
+        return self.place.startswith(option("--set").removesuffix("`"))
 
     def plain(self) -> Any:
         if isinstance(self.content, dict):
@@ -101,8 +107,10 @@ def apply_override(document: Value, override: str) -> Value:
     """Apply `KEY=VALUE`. The value is YAML if it opens with a bracket or a quote, and otherwise one scalar."""
     key, equals, text = override.partition("=")
     if not equals or not all(keys := key.strip().split(".")):
-        raise InputError(f"--set {override}: write KEY=VALUE, such as --set resources.nodes=2.")
-    place, text = f"--set {key}", text.strip()
+        raise InputError(
+            f"{option('--set', override)}: write KEY=VALUE, such as {option('--set', 'resources.nodes=2')}."
+        )
+    place, text = option("--set", key), text.strip()
     is_yaml = text.startswith(("[", "{", '"', "'")) and not re.match(r"\{\w+\}", text)
     return document.set(keys, _parse(text, place, numbered=False) if is_yaml else Value(read_scalar(text), place, text))
 

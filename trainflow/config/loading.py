@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainflow import disk
+from trainflow.advice import option
 from trainflow.config import vjepa
 from trainflow.config.document import Value, apply_override, read_document
 from trainflow.config.experiment import NO_TRAINER, Experiment
@@ -42,7 +43,9 @@ def load_experiment(path: Path | str, overrides: Sequence[str] = ()) -> Experime
     """The one experiment of a file. Each override is `KEY=VALUE`."""
     experiments = load_experiments([path], overrides)
     if len(experiments) > 1:
-        raise InputError(f"{path} describes {len(experiments)} runs, and this takes one. Pick it with --set.")
+        raise InputError(
+            f"{path} describes {len(experiments)} runs, and this takes one. Pick it with {option('--set')}."
+        )
     return experiments[0]
 
 
@@ -62,7 +65,7 @@ def load_members(
         if vjepa.is_launcher_file(document):
             document = vjepa.translate(document, path, use_fname_as_folder)
         elif use_fname_as_folder:
-            raise InputError(f"{path}: --use_fname_as_folder is for V-JEPA 2's files. Set run_dir instead.")
+            raise InputError(f"{path}: {option('--use_fname_as_folder')} is for V-JEPA 2's files. Set run_dir instead.")
         if _only_evaluates(document) and not document.get("name"):
             document = document.set(["name"], Value(path.stem, document.place, path.stem))
         for experiment, swept in _members(document, overrides, absolute(path).parent):
@@ -79,7 +82,7 @@ def place_of(paths: Sequence[Path], overrides: Sequence[str], key: str, text: st
     """The file and line that give this dotted key this text, or nothing. An experiment does not know its places."""
     keys = key.split(".")
     if any(f"{key}.".startswith(f"{override.partition('=')[0].strip()}.") for override in overrides):
-        return "--set"
+        return option("--set")
     with suppress(InputError):
         for _, document in _documents([path for path in paths if not disk.is_dir(path)], ()):
             for found in document.at(keys), *_sweep(document).get(key, []):

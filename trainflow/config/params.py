@@ -66,7 +66,7 @@ def _as_typed(program: Value) -> Iterator[tuple[str, str]]:
         usual, noted = _usual(value.content), program.at([_AS_TYPED, name])
         if value.text and value.text != usual:
             yield name, value.text
-        elif noted and noted.text and not value.place.startswith("--set") and _usual(read_scalar(noted.text)) == usual:
+        elif noted and noted.text and not value.is_override and _usual(read_scalar(noted.text)) == usual:
             yield name, noted.text
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from trainflow.advice import option
 from trainflow.config.document import Value
 from trainflow.config.document import texts_in as texts_in
 from trainflow.config.experiment import Experiment
@@ -84,7 +85,7 @@ def _explain(model: type[BaseModel], document: Value, errors: list[ErrorDetails]
             problem = _WRONG_SHAPE.get(error["type"], error["msg"].replace("Input should", "should"))
             problem += "." if value.text is None else f", not {value.text!r}."
         name = ".".join(map(str, keys))
-        place = "--set" if value.place.startswith("--set") else value.place
+        place = option("--set") if value.is_override else value.place
         lines.setdefault(keys, f"{place}: {name}: {problem}" if name else f"{place}: {problem}")
     # A wrong member of a list or a union is also reported as a fault of the whole.
     yield from (line for keys, line in lines.items() if not any(keys == other[: len(keys)] != other for other in lines))
@@ -97,7 +98,7 @@ def _unknown_key(model: type[BaseModel], keys: Keys, document: Value) -> str:
         others = [name for name in known if name not in alike and document.at((*keys[:-1], name))]
         return f"unknown key beside {' and '.join(others) or 'the other keys'}. Remove one of them."
     if model is Experiment and keys[-1] in _READ_FIRST:
-        return "this is read only at the top level of a file, before any --set or sweep. Write it there."
+        return "this is read only at the top level of a file, before any override or sweep. Write it there."
     if model is Experiment and len(keys) == 1:
         known += _READ_FIRST
     close = get_close_matches(str(keys[-1]), known, n=1)
@@ -106,11 +107,11 @@ def _unknown_key(model: type[BaseModel], keys: Keys, document: Value) -> str:
 
 def _other_files(section: Value, problem: str) -> str:
     """Where the keys that a section's problem names are set, if one of them comes from a shared file."""
-    if not isinstance(section.content, dict) or section.place.startswith("--set"):
+    if not isinstance(section.content, dict) or section.is_override:
         return ""
 
     def is_shared(value: Value) -> bool:
-        return not value.place.startswith("--set") and _file_of(value) != _file_of(section)
+        return not value.is_override and _file_of(value) != _file_of(section)
 
     found = {word: section.at(word.split(".")) for word in re.findall(r"\w+(?:[.-]\w+)*", problem)}
     named = {word: value for word, value in found.items() if value and value.content is not None}

@@ -62,7 +62,7 @@ class SaveWatcher:
         assert self.lower
         return (
             f"the trainer was given step {self._given(self.lower)}, and then saved step {self.lower.step}, so "
-            "it did not resume. Put its flag for that into trainer.resume_args, and launch with --accept-changes"
+            "it did not resume. Put its flag for that into trainer.resume_args, and accept that change"
         )
 
     def undo(self, attempt: int) -> None:

@@ -8,6 +8,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from trainflow import disk
+from trainflow.advice import option
 from trainflow.config import vjepa
 from trainflow.config.experiment import Experiment
 from trainflow.config.loading import before_relocation, load_members, relocated
@@ -159,11 +160,13 @@ class Wanted:
 def decide(request: Request) -> Decision:
     """Raises InputError for whatever can be refused without a store or a scheduler. See also `require_inits`."""
     if request.from_step is not None and request.mode not in {Mode.LAUNCH, Mode.FRESH}:
-        raise InputError(f"--from makes a new run, so it does not go with {request.mode}. Give one of them.")
+        raise InputError(
+            f"{option('--from')} makes a new run, so it does not go with {request.mode}. Give one of them."
+        )
     poll_seconds()
     wanted = wanted_runs(request)
     if request.from_step is not None and len(wanted) > 1:
-        raise InputError(f"--from takes one run, and these are {len(wanted)}. Name its folder.")
+        raise InputError(f"{option('--from')} takes one run, and these are {len(wanted)}. Name its folder.")
     statuses = observe([JobFolder(one.experiment.run_dir) for one in wanted])
     launches = [_launch(one, status, request) for one, status in zip(wanted, statuses, strict=True)]
     freezer, warnings = Freezer([launch.run.experiment for launch in launches]), list[str]()
@@ -184,8 +187,8 @@ def decide(request: Request) -> Decision:
             warnings += [f"{key} has another value. It is taken for a secret, so that is no change." for key in keys]
         if request.mode is Mode.REPLACE_DONE and launch.successor:
             warnings.append(
-                f"--replace-done runs the code as it is now, in {experiment.code.root}. "
-                "For the finished run's own code and settings, use --reproduce."
+                f"{option('--replace-done')} runs the code as it is now, in {experiment.code.root}. "
+                f"For the finished run's own code and settings, use {option('--reproduce')}."
             )
     require_own_checkpoint_dirs([launch.run for launch in launches])
     decision = Decision(request, launches, freezer, list(dict.fromkeys([*checks.warnings(), *warnings])))
@@ -307,7 +310,7 @@ def _going_on(run: Run, status: Status, action: Action, request: Request) -> Lau
     if status.phase.is_live and action is not Action.REPLACE:
         raise InputError(
             f"{run.name} is {status}, with other settings:{listed(changes)}\n"
-            "To have that job save and stop, and go on with these, add --replace."
+            f"To have that job save and stop, and go on with these, add {option('--replace')}."
         )
     if action not in {Action.REPLACE, Action.RESUBMIT}:
         action = Action.RESUBMIT if changes.need_consent else Action.SUBMIT
@@ -325,7 +328,10 @@ def _new_run(wanted: Wanted, status: Status, from_step: int | None) -> Launch:
                 f"End it first: trainflow stop {shlex.quote(str(other.folder.path))}"
             )
     if from_step is not None and not read_identity(old):
-        raise InputError(f"--from: there is no run in {old} to start from. If its store has it, add --take-over.")
+        raise InputError(
+            f"{option('--from')}: there is no run in {old} to start from. "
+            f"If its store has it, add {option('--take-over')}."
+        )
     origin = None if from_step is None else Origin(str(old), from_step)
     successor = next_successor(base, origin)
     experiment = relocated(wanted.named, successor.suffix)

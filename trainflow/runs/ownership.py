@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainflow import disk
+from trainflow.advice import launch_of, option
 from trainflow.checkpoints import Scanner
 from trainflow.config.experiment import Experiment
 from trainflow.errors import InputError, TrainflowError
@@ -37,7 +38,7 @@ def require_original(run: Run) -> None:
         raise moved_away(run.folder, original)
     raise InputError(
         f"{run.folder} is a copy of the run in {original}, whose jobs and uploads it must not touch. Name that folder, "
-        f"or make a run of its own from the copy: trainflow pretrain {shlex.quote(str(run.folder))} --from STEP\n"
+        f"or make a run of its own from the copy: {launch_of(run.folder, option('--from', 'STEP'))}\n"
         "If the copy is to replace the original, rename or delete that first."
     )
 
@@ -45,7 +46,7 @@ def require_original(run: Run) -> None:
 def moved_away(old: Path, new: Path) -> InputError:
     return InputError(
         f"run_dir: the run in {old} was moved to {new}. Go on with `trainflow pretrain {shlex.quote(str(new))}`, "
-        "or make another with --fresh."
+        f"or make another with {option('--fresh')}."
     )
 
 
@@ -158,7 +159,7 @@ def _claims(experiment: Experiment) -> tuple[Path, Path, Path]:
 def _taken(run: Run, other: Path) -> InputError:
     return InputError(
         f"checkpoints.dir: {run.experiment.checkpoint_dir} belongs to the run {other.name}, in {other}. "
-        f"Choose another folder. To start from a step of it: trainflow pretrain {shlex.quote(str(other))} --from STEP"
+        f"Choose another folder. To start from a step of it: {launch_of(other, option('--from', 'STEP'))}"
     )
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainflow import disk
+from trainflow.advice import option
 from trainflow.config.data import Data
 from trainflow.errors import InputError
 from trainflow.records import read_if_there
@@ -76,7 +77,9 @@ def prepare(launch: Launch, plan: Mapping[str, Any] | None, freezer: Freezer) ->
         raise
     if plan:
         if steps != run.steps:
-            raise InputError(f"{run.plan_file} is lost, and the data now give another plan. Restore it, or use --from.")
+            raise InputError(
+                f"{run.plan_file} is lost, and the data now give another plan. Restore it, or use {option('--from')}."
+            )
         run.freeze_plan(plan)
     if launch.action is not Action.ATTACH:
         disk.make_folder(run.experiment.checkpoint_dir)
@@ -99,5 +102,5 @@ def discard(launch: Launch) -> None:
 def code_in_use(run: Run) -> Path:
     """The copy that the last job started in."""
     if not (copy := copy_in_use(run.folder, run.jobs.current_submission())):
-        raise InputError(f"{run.folder} has no copy of its code. Launch it with --retry.")
+        raise InputError(f"{run.folder} has no copy of its code. Launch it with {option('--retry')}.")
     return copy

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainflow import disk
+from trainflow.advice import option
 from trainflow.checkpoints import Checkpoint, CheckpointGone, Scanner, identify
 from trainflow.checkpoints.aside import split_repeat
 from trainflow.checkpoints.checkpoint import SLASH
@@ -28,7 +29,7 @@ def local_origin(origin: Origin) -> Checkpoint | None:
 
 def stored_origin(origin: Origin, store: RunStore) -> Manifest:
     folder = Path(origin.folder)
-    return stored_step("--from", origin.step, store, Run.open(folder) if read_identity(folder) else None)
+    return stored_step(option("--from"), origin.step, store, Run.open(folder) if read_identity(folder) else None)
 
 
 def stored_step(asker: str, step: int | None, store: RunStore, run: Run | None = None) -> Manifest:

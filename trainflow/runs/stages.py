@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from trainflow import disk
+from trainflow.advice import launch_of, option
 from trainflow.config import Experiment, load_experiments
 from trainflow.config.paths import location
 from trainflow.config.validation import texts_in
@@ -125,8 +126,9 @@ def why_wait(init: Init, status: Status) -> str | None:
         )
     if status.phase in _GIVEN_UP:
         raise InputError(
-            f"init_from: {parent.name} has {status.phase}, and did not {goal}. Go on with it first (trainflow pretrain "
-            f"{shlex.quote(init.source)} --retry), or name a step that it has, as in {parent.name}@STEP."
+            f"init_from: {parent.name} has {status.phase}, and did not {goal}. Go on with it first "
+            f"({launch_of(Path(init.source), option('--retry'))}), "
+            f"or name a step that it has, as in {parent.name}@STEP."
         )
     return f"for {parent.name} to {goal}" + ", and that is stopped" * (status.phase is Phase.STOPPED)
 
