@@ -43,7 +43,7 @@ def evaluate(
 
     Args:
         config: An experiment file, a V-JEPA 2 evaluation file, or a run's folder. A deployment needs an absolute path.
-        checkpoint: `latest` (the default), `all`, a step, a path, or a URL in a store.
+        checkpoint: `latest` (the default), `all`, a step, a checkpoint's name, a path, or a URL in a store.
         overrides: Changes to the file, each as KEY=VALUE, such as evaluations.0.timeout=2h.
         force: Repeat those that have a result, with the code as it is now.
         use_fname_as_folder: For V-JEPA 2's files: add each file's name to its `folder`.

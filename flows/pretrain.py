@@ -24,7 +24,7 @@ from tasks.await_checkpoint import await_checkpoint
 from tasks.naming import show_name
 from tasks.plan_shards import plan_shards
 from tasks.policy.heartbeats import tag_this_flow_run
-from tasks.policy.history import Start, first_began, this_start
+from tasks.policy.history import Occasion, first_began, this_start
 from tasks.policy.stopping import pause
 from tasks.prepare_runs import prepare_runs
 from tasks.submit_job import submit_job
@@ -67,7 +67,7 @@ def pretrain(
             now. The difference is recorded with the step.
         take_over: Go on here with the run that the store has. Its old folder can then neither train nor publish.
         force: Take it over although its old owner shows signs of life.
-        reproduce: Start a new run from a stored one's own code and settings.
+        reproduce: Occasion a new run from a stored one's own code and settings.
     """
     configs = config if isinstance(config, list) else [config]
     request = Request(configs, overrides, mode, from_step, use_fname_as_folder, accept_changes)
@@ -114,9 +114,9 @@ def train(request: Request, after_export: Sequence[OwnTask] = ()) -> dict[str, A
 
 def _for_this_start(request: Request) -> Request:
     """Only a person's Retry resubmits a run that has failed. No later start replaces or reruns anything again."""
-    if (start := this_start()) is Start.FIRST:
+    if (start := this_start()) is Occasion.FIRST:
         return request
-    mode = {Start.RETRIED: Mode.RETRY, Start.RESUMED: Mode.LAUNCH, Start.REPEATED: Mode.ATTACH}[start]
+    mode = {Occasion.RETRIED: Mode.RETRY, Occasion.RESUMED: Mode.LAUNCH, Occasion.REPEATED: Mode.ATTACH}[start]
     request = patiently(request_again, request, mode, first_began())
     await_stops(request, pause)
     return request

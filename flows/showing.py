@@ -18,7 +18,7 @@ from trainflow.errors import TrainflowError
 from trainflow.jobs.attempts import FAILURES
 from trainflow.jobs.folder import Wish, tail
 from trainflow.jobs.watch import Status, observe
-from trainflow.lifecycle.concerns import Care, Level
+from trainflow.lifecycle.concerns import Care, Urgency
 from trainflow.lifecycle.failing import failed_work
 from trainflow.lifecycle.overview import overview
 from trainflow.lifecycle.tables import Overview
@@ -57,7 +57,7 @@ def draw(watch: Watch, *, has_ended: bool = False) -> None:
                 runs = _overviews(watch, has_ended)
             found, jobs = findings(runs), list(watch.jobs.of.values())
             notes = _notes(found, len(runs), has_ended)
-            is_trouble = not has_ended and any(one.level is Level.TROUBLE for one in found)
+            is_trouble = not has_ended and any(one.level is Urgency.TROUBLE for one in found)
             show_name(title_of([job.run for job in jobs]), notes, is_trouble)
             artifacts.attention(found, has_ended)
             artifacts.runs(runs, watch.fraction_done())
@@ -140,7 +140,7 @@ def _notes(found: Sequence[Finding], size: int, has_ended: bool) -> list[str]:
     """For the flow run's name, which is all that its first page has room for. An ended one keeps only its failure."""
     counts = Counter[str]()
     for one in found:
-        if one.error or (one.level is not Level.NOTE and not has_ended):
+        if one.error or (one.level is not Urgency.NOTE and not has_ended):
             error = one.error and size == 1 and textwrap.shorten(one.error, _LONGEST_ERROR, placeholder="...")
             counts[f"{one.label}, {error}" if error else one.label] += len(one.runs)
     return [note if size == 1 else f"{note}: {count}" for note, count in counts.items()][:_MOST_NOTES]

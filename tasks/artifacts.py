@@ -23,7 +23,7 @@ from trainflow.jobs.watch import Status
 from trainflow.lifecycle import tables
 from trainflow.lifecycle.triage import Finding, by_urgency
 from trainflow.runs.goodput import Goodput
-from trainflow.runs.sweeps import Swept
+from trainflow.runs.sweeps import Swept, labels
 from trainflow.secret_values import masked_text, masked_texts
 
 _MOST_ROWS, _MOST_CULPRITS = 1000, 20
@@ -110,7 +110,7 @@ class Artifacts:
         if len(done) != len(self._plotted) or any(a is not b for a, b in zip(done, self._plotted, strict=True)):
             from trainflow.evaluations.plot import plot_scores  # matplotlib takes a second to import.
 
-            if image := plot_scores(done):
+            if image := plot_scores(done, labels(swept or {})):
                 self._picture("curves", image, "Each metric against steps.")
             self._plotted = done
 

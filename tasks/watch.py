@@ -74,7 +74,7 @@ class Watch:
         """It has been drawn for the last time, so a round that was still under way must not show it as live."""
         self.is_paused = False
         self.running: dict[Need, Future] = {}
-        self._awaited: tuple[set[Need], float] = set(), 0
+        self._awaited: tuple[set[Need], float] = set(), time.monotonic()
         self._open = dict(self.folders)
         self._handed_out: list[Need] = []
         self._ended: set[Future] = set()

@@ -14,6 +14,7 @@ from trainflow.errors import FlowFailed, InputError
 if TYPE_CHECKING:
     from trainflow.evaluations.scores import Score
     from trainflow.runs.run import Run
+    from trainflow.runs.sweeps import Swept
 
 
 def evaluate(
@@ -43,7 +44,7 @@ def evaluate(
     config
         An experiment file, which needs no trainer, a V-JEPA 2 evaluation file, or a run's folder.
     checkpoint
-        latest (the default), all, a step, a path, or a URL in a store.
+        latest (the default), all, a step, a checkpoint's name, a path, or a URL in a store.
     force
         Repeat those that have a result, with the code as it is now.
     dry_run
@@ -64,6 +65,7 @@ def evaluate(
     from trainflow.evaluations.scores import Score
     from trainflow.lifecycle.tables import scores_table
     from trainflow.lifecycle.targets import evaluation_warnings, runs_to_evaluate
+    from trainflow.runs.sweeps import swept_by_name
 
     if not (path := config or fname) or (config and fname):
         raise InputError("Name one experiment file: trainflow evaluate CONFIG.")
@@ -91,10 +93,10 @@ def evaluate(
             raise
         finally:
             if csv and summary:
-                write_csv(csv, list(map(Score.from_json, summary["scores"])))
+                write_csv(csv, list(map(Score.from_json, summary["scores"])), swept_by_name(runs))
 
     def show(summary: Mapping[str, Any]) -> None:
-        print_table(scores_table(list(map(Score.from_json, summary["scores"]))))
+        print_table(scores_table(list(map(Score.from_json, summary["scores"])), swept_by_name(runs)))
         for name, best in summary["best"].items():
             out.print(f"\nThe best checkpoint of {name} is {best}.")
 
@@ -140,11 +142,11 @@ def _dry_run(runs: "Sequence[Run]", which: str | None, warnings: Sequence[str], 
     return out.print("\nThis was a dry run. Nothing was written or submitted.")
 
 
-def write_csv(path: Path, scores: "Sequence[Score]") -> None:
-    """For `--csv`."""
+def write_csv(path: Path, scores: "Sequence[Score]", swept: "Mapping[str, Swept] | None" = None) -> None:
+    """For `--csv`. `swept` has the values of a sweep's members, by name."""
     from trainflow.evaluations.scores import as_csv
 
     try:
-        path.write_text(as_csv(scores), encoding="utf-8", errors="replace")
+        path.write_text(as_csv(scores, swept), encoding="utf-8", errors="replace")
     except OSError as error:
         raise InputError(f"--csv: {path}: {error.strerror}.") from None

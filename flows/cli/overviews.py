@@ -7,13 +7,13 @@ from flows.cli.chart import chart
 from flows.cli.output import out, print_table
 from trainflow.export_check import Check
 from trainflow.lifecycle import tables
-from trainflow.lifecycle.concerns import Level
+from trainflow.lifecycle.concerns import Urgency
 from trainflow.lifecycle.triage import Finding, by_urgency, findings
 from trainflow.runs.sweeps import labels
 
 _LINEAGE = {"succeeds": "succeeds", "succeeded by": "succeeded_by"}
-_MARKS = {Level.TROUBLE: "!", Level.WAIT: "~", Level.NOTE: "-"}
-_STYLES = {Level.TROUBLE: "bold red", Level.WAIT: "bold yellow", Level.NOTE: "bold"}
+_MARKS = {Urgency.TROUBLE: "!", Urgency.WAIT: "~", Urgency.NOTE: "-"}
+_STYLES = {Urgency.TROUBLE: "bold red", Urgency.WAIT: "bold yellow", Urgency.NOTE: "bold"}
 _PACKAGES = "python", "torch", "jax", "transformers", "deepspeed"
 
 
@@ -57,7 +57,7 @@ def print_runs(runs: Sequence[tables.Overview]) -> None:
 def print_list(runs: Sequence[tables.Overview]) -> None:
     """What needs attention, and then a row for each run."""
     runs = by_urgency(runs)
-    if found := findings(runs, [Level.TROUBLE, Level.WAIT]):
+    if found := findings(runs, [Urgency.TROUBLE, Urgency.WAIT]):
         _print_findings(found)
         out.print()
     scores = list(dict.fromkeys(name for run in runs for name in run["metrics"]))

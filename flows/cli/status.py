@@ -53,7 +53,7 @@ def status(
     for url in urls:
         _add_stored(url, credentials, found, scores)
     if csv:
-        write_csv(csv, scores)
+        write_csv(csv, scores, {run["name"]: run["swept"] for run in found})
     if json:
         return emit({"runs": found})
     if is_one:

@@ -11,7 +11,7 @@ from prefect.context import FlowRunContext
 from prefect.runtime import flow_run
 
 
-class Start(Enum):
+class Occasion(Enum):
     """Why a flow's body is running."""
 
     FIRST = auto()
@@ -40,9 +40,9 @@ def may_have_run_before() -> bool:
     return bool(flow_run.id) and (flow_run.run_count > 1 or on_a_worker())
 
 
-def this_start() -> Start:
+def this_start() -> Occasion:
     """Ask before the flow does anything else."""
-    return start_after(history(flow_run.id)) if may_have_run_before() else Start.FIRST
+    return start_after(history(flow_run.id)) if may_have_run_before() else Occasion.FIRST
 
 
 def first_began() -> float:
@@ -52,15 +52,15 @@ def first_began() -> float:
     return began.timestamp() if began else 0
 
 
-def start_after(states: Sequence[StateType]) -> Start:
+def start_after(states: Sequence[StateType]) -> Occasion:
     """The last Running is the present one."""
     starts = [place for place, state in enumerate(states) if state is StateType.RUNNING]
     if len(starts) < 2:
-        return Start.FIRST
+        return Occasion.FIRST
     between = set(states[starts[-2] : starts[-1]])
     if between & TERMINAL_STATES:
-        return Start.RETRIED
-    return Start.RESUMED if StateType.PAUSED in between else Start.REPEATED
+        return Occasion.RETRIED
+    return Occasion.RESUMED if StateType.PAUSED in between else Occasion.REPEATED
 
 
 def ends_in(wish: StateType, states: Sequence[StateType]) -> bool:

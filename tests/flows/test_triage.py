@@ -1,5 +1,6 @@
 """Coming back to several runs in a terminal: from `trainflow status` to each one's cause and remedy."""
 
+import csv
 import json
 import os
 import re
@@ -134,11 +135,20 @@ def test_sweep_shows_its_values_each_scores_step_and_a_common_fault_once(screen,
     launch(status=1)
     shown = screen()
     assert shown.count("no such layer") == 1 and "The same goes for toy-" in shown
-    runs = json.loads(screen("--json"))["runs"]
+    runs = json.loads(screen("--json", "--csv", table := project.folder / "scores.csv"))["runs"]
+    assert {one["lr"] for one in csv.DictReader(table.read_text().splitlines())} == {"0.25", "0.5"}
     assert sorted(run["swept"]["trainer.params.lr"] for run in runs) == [0.25, 0.5]
     for run in runs:
         assert re.match(rf"\S+ +{run['swept']['trainer.params.lr']} +failed .* @2", row(shown, run["name"]))
         assert set(run["metric_steps"].values()) == {2}
+
+
+def test_evaluate_takes_a_checkpoint_by_the_name_that_its_tables_show(project, trainflow_cli, prefect_server):
+    project.configure(evaluations=[evaluation()])
+    project.submit()
+    project.await_end()
+    assert trainflow_cli("evaluate", project.config, "--checkpoint", "opt_step-2").returncode == 0
+    assert [event["step"] for event in project.events("evaluate")] == [2]
 
 
 def test_gpu_hours_are_those_of_the_report(own_list, on_slurm, trainflow_cli):

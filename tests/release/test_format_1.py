@@ -36,9 +36,15 @@ def submitted(monkeypatch):
     return names
 
 
+def runs_in(done):
+    """Less the keys that have been added since. All others have to be just as they were."""
+    added = {"attention", "created", "ended", "gpu_hours", "metric_steps", "swept"}
+    return [{key: value for key, value in run.items() if key not in added} for run in json.loads(done.stdout)["runs"]]
+
+
 def test_status_and_report_say_what_the_release_said(released, trainflow_cli, monkeypatch):
     monkeypatch.setenv("TRAINFLOW_HOME", str(ROOT / "home"))
-    assert json.loads(trainflow_cli("status", "--json").stdout)["runs"] == released["status"]
+    assert runs_in(trainflow_cli("status", "--json")) == released["status"]
     assert {run["state"] for run in released["status"]} == {"finished", "stopped", "failed"}
     for run in released["status"]:
         report = json.loads(trainflow_cli("report", run["folder"], "--json").stdout)
@@ -62,7 +68,7 @@ def test_launch_attaches_and_sends_nothing_twice(released, trainflow_cli, prefec
     for name in "finished", "pruned", "sweep", "evaluated", "failed":
         done = trainflow_cli("pretrain", ROOT / name / "experiment.yaml", "--json")
         assert done.returncode == (name == "failed"), done.stderr
-        assert all(run in released["status"] for run in json.loads(done.stdout)["runs"])
+        assert all(run in released["status"] for run in runs_in(done))
     assert trainflow_cli("evaluate", ROOT / "evaluated/experiment.yaml").returncode == 0
     done = trainflow_cli("publish", ROOT / "foreign", "--to", STORE, "--dtype", "bf16", "--json")
     assert {row["reason"] for row in json.loads(done.stdout)["checkpoints"]} == {"already published"}
@@ -97,7 +103,7 @@ def test_run_that_was_moved_since_opens_too(released, trainflow_cli, prefect_ser
     done = trainflow_cli("pretrain", moved, "--json")
     assert done.returncode == 0, done.stderr
     [then] = [run for run in released["status"] if run["name"] == "evaluated"]
-    assert json.loads(done.stdout)["runs"] == [then | {"folder": moved}]
+    assert runs_in(done) == [then | {"folder": moved}]
     assert tree(STORE / "evaluated" / "manifests") == before
 
 

@@ -5,7 +5,7 @@ import time
 import pytest
 from prefect.client.schemas.objects import StateType
 
-from tasks.policy.history import Start, start_after
+from tasks.policy.history import Occasion, start_after
 from trainflow.runs.again import request_again
 from trainflow.runs.launch import Mode, Request
 
@@ -13,15 +13,15 @@ from trainflow.runs.launch import Mode, Request
 @pytest.mark.parametrize(
     ("states", "start"),
     [
-        ("scheduled pending running", Start.FIRST),
-        ("scheduled pending crashed scheduled pending running", Start.FIRST),
-        ("pending running failed scheduled pending running", Start.RETRIED),
-        ("pending running cancelling cancelled scheduled pending running", Start.RETRIED),
-        ("pending running paused failed scheduled pending running", Start.RETRIED),
-        ("pending running paused paused scheduled pending running", Start.RESUMED),
-        ("pending running failed scheduled running paused scheduled running", Start.RESUMED),
-        ("pending running scheduled running", Start.REPEATED),
-        ("pending running failed scheduled running scheduled running", Start.REPEATED),
+        ("scheduled pending running", Occasion.FIRST),
+        ("scheduled pending crashed scheduled pending running", Occasion.FIRST),
+        ("pending running failed scheduled pending running", Occasion.RETRIED),
+        ("pending running cancelling cancelled scheduled pending running", Occasion.RETRIED),
+        ("pending running paused failed scheduled pending running", Occasion.RETRIED),
+        ("pending running paused paused scheduled pending running", Occasion.RESUMED),
+        ("pending running failed scheduled running paused scheduled running", Occasion.RESUMED),
+        ("pending running scheduled running", Occasion.REPEATED),
+        ("pending running failed scheduled running scheduled running", Occasion.REPEATED),
     ],
 )
 def test_why_a_flow_starts(states, start):

@@ -30,7 +30,7 @@ _FAILING = {
 }
 
 
-class Level(StrEnum):
+class Urgency(StrEnum):
     TROUBLE = "trouble"
     """It needs its user."""
     WAIT = "wait"
@@ -47,7 +47,7 @@ class Concern:
     """A few words, such as `uploads fail`."""
     cause: str
     remedy: str
-    level: Level = Level.TROUBLE
+    level: Urgency = Urgency.TROUBLE
     gist: str = ""
     """Its cause without what differs from run to run. Concerns with one label and gist are told together."""
     error: str = ""
@@ -170,7 +170,7 @@ def _of_publishing(run: Run, status: Status, inventory: Inventory, care: Care) -
     elif status.phase.is_over and care.is_watched is False and (newest := not_uploaded(inventory)):
         cause = f"It is {status.phase}, and its newest checkpoint, {newest}, is only on the disk."
         if care.is_paused:
-            yield Concern("not uploaded", cause, "A worker starts a flow for that within minutes.", Level.WAIT)
+            yield Concern("not uploaded", cause, "A worker starts a flow for that within minutes.", Urgency.WAIT)
         else:
             yield Concern("not uploaded", cause, f"To upload it: {publish_of(run.folder)}")
 
@@ -212,7 +212,7 @@ def _of_results(run: Run, status: Status, inventory: Inventory, standing: Standi
 def _of_waiting(run: Run, status: Status) -> Iterator[Concern]:
     if status.phase in {Phase.QUEUED, Phase.WAITING} and status.wish in {Wish.RUN, Wish.DETACH}:
         wait = explain_wait(run, status, time.time())
-        level = Level.TROUBLE if wait.needs_a_person else Level.WAIT
+        level = Urgency.TROUBLE if wait.needs_a_person else Urgency.WAIT
         yield Concern(str(status.phase), wait.cause, wait.remedy, level, gist=status.detail)
 
 
@@ -224,6 +224,6 @@ def _of_its_end(run: Run, status: Status, inventory: Inventory, care: Care) -> I
     # An administrator's scancel, or a job that has vanished, is news to its user.
     is_asked_for = status.wish in {Wish.STOP, Wish.CANCEL}
     cause = saved if is_asked_for else f"{status.detail[:1].upper()}{status.detail[1:]}. {saved}".removeprefix(". ")
-    level = Level.NOTE if is_asked_for else Level.TROUBLE
+    level = Urgency.NOTE if is_asked_for else Urgency.TROUBLE
     advice = "To go on: press Resume" if care.is_paused else remedy(run, status, steps)
     yield Concern(str(status.phase), cause, advice, level, gist=status.detail)

@@ -7,8 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trainflow.advice import command
 from trainflow.evaluations.scores import Score
 from trainflow.jobs.watch import Phase, Status, as_recorded
+from trainflow.lifecycle.concerns import Care
 from trainflow.lifecycle.contenders import Contender
 from trainflow.lifecycle.folder import CheckpointFolder
 from trainflow.lifecycle.inventory import Inventory
@@ -32,7 +34,11 @@ def stored_overview(stored: StoredRun) -> tuple[dict[str, Any], list[Score]]:
         exports = stored.store.manifests(among=filter(inventory.tags.get, map(export_name, inventory.checkpoints)))
         for manifest in exports:
             inventory.checkpoints[manifest.name.removeprefix(export_name(""))].check = manifest.check
-        found = overview(run, status, inventory, now=stored.summary.time)
+        found = overview(run, status, inventory, care=Care(is_watched=None), now=stored.summary.time)
+    # Any other concern is for its own site to see, and its remedy would name a folder that is not here.
+    failure = found["attention"][:1] if status.phase in {Phase.FAILED, Phase.STOPPED_EARLY} else []
+    go_on = command("pretrain", stored.url, "--take-over", "--retry")
+    found["attention"] = [one | {"remedy": f"To go on with it here: {go_on}"} for one in failure]
     for row in found["checkpoints"]:
         row["pruned"] = None  # Only its own site knows.
     later = successor_of(stored, family(stored.store.backend.above(), base_name(stored)))

@@ -62,7 +62,7 @@ def overview(
         history["queue"] = {"since": since, "expected_start": status.expected_start}
     of_care: dict[str, Any] = {}
     if care:
-        of_care["watched"] = care.is_watched
+        of_care |= {} if status.phase.is_over else {"watched": care.is_watched}
         of_care["attention"] = [one.to_json() for one in concerns(run, status, inventory, standing, care)]
     return {
         "name": run.name,

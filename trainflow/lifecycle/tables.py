@@ -51,7 +51,7 @@ def run_labels(runs: Sequence[Overview]) -> list[str]:
 
 def state_of(run: Overview, aside: str = " ({})") -> str:
     """A live run that no flow looks after is not plainly running."""
-    is_alone = run.get("watched") is False and run.get("ended") is None and run["state"] != "new"
+    is_alone = run.get("watched") is False and run["state"] != "new"
     how = "detached" if run["detached"] else "no flow" if is_alone else ""
     return f"{run['state']}{how and aside.format(how)}"
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainflow import disk
-from trainflow.advice import option
+from trainflow.advice import is_for_a_form, option
 from trainflow.checkpoints import Checkpoint, identify
 from trainflow.config import Experiment, load_experiments, vjepa
 from trainflow.config.paths import existing_location, existing_path, naming, trim
@@ -88,10 +88,12 @@ def require_some(found: Mapping[Run, Sequence[Target]]) -> None:
 
 
 def find_targets(run: Run, which: str | None, credentials: Credentials | None) -> list[Target]:
-    """`which` is `latest`, `all`, a step, a path or a URL. Newest first."""
+    """`which` is `latest`, `all`, a step, a checkpoint's name, a path or a URL. Newest first."""
     which = trim(which or "") or vjepa.named_checkpoint(run.experiment) or "latest"
     if which not in {"latest", "all"} and not which.isdecimal():
-        with naming("--checkpoint"):
+        if "/" not in which and (named := _named(run, which, credentials)):
+            return named
+        with naming(option("--checkpoint")):
             which = existing_location(which)
         is_stored = "://" in which or disk.is_dir(Path(which, "manifests"))
         return [_at_url(run, which, credentials) if is_stored else _at_path(run, Path(which))]
@@ -99,7 +101,9 @@ def find_targets(run: Run, which: str | None, credentials: Credentials | None) -
     if which.isdecimal():
         steps = ", ".join(map(str, sorted(target.id.step for target in own)[-10:])) or "none"
         if not (own := [target for target in own if target.id.step == int(which)]):
-            raise InputError(f"--checkpoint: {run.name} has no checkpoint of step {which}. Its last are: {steps}.")
+            raise InputError(
+                f"{option('--checkpoint')}: {run.name} has no checkpoint of step {which}. Its last are: {steps}."
+            )
     return own if which == "all" else own[:1]
 
 
@@ -142,6 +146,14 @@ def _own(run: Run, open_store: Callable[[], RunStore], step: int | None) -> list
     return sorted(targets, key=lambda target: (target.id.step, target.id.name), reverse=True)
 
 
+def _named(run: Run, name: str, credentials: Credentials | None) -> list[Target]:
+    """The run's own checkpoint of this name, as its tables show it. What the current folder has comes first."""
+    if not is_for_a_form() and disk.exists(Path(name)):
+        return []
+    step = next((one.step for one in _local(run) if one.name == name), None)
+    return [one for one in _own(run, lambda: RunStore(run.store_url, credentials), step) if one.id.name == name]
+
+
 def _names_another_folder(run: Run) -> bool:
     """Whether an override has put other checkpoints in place of those of a run that was launched."""
     if not read_identity(run.folder):
@@ -175,7 +187,7 @@ def _at_url(run: Run, url: str, credentials: Credentials | None) -> Target:
     try:
         store, manifest = RunStore.find(url, credentials)
     except NotFound as error:
-        raise InputError(f"--checkpoint: {error}") from None
+        raise InputError(f"{option('--checkpoint')}: {error}") from None
     stored, url = _stored(store, manifest, store.published()), store.url_of(manifest.name)
     if store.url == RunStore(run.store_url, credentials).url and not manifest.is_export:
         local = next((one for one in _local(run) if one.name == manifest.name), None)

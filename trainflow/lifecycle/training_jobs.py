@@ -35,6 +35,8 @@ _LAUNCH_FAILED = "launch failed requeued held"
 _RELEASE_SECONDS = 60
 _MOST_LINES = 20
 _STAGE_SECONDS = _CURVE_SECONDS = 2
+_DROP_SECONDS = 10
+_SETTLED = {Phase.FINISHED, Phase.DROPPED}
 
 
 class TrainingJob:
@@ -58,7 +60,8 @@ class TrainingJob:
         self._said = ""
         self._compared = 0
         # The end of a run that is over is told again, to whoever attaches.
-        self._explained = max(0, _ended_attempts(status) - 1) if status.phase.is_over else _ended_attempts(status)
+        is_told_again = status.phase.is_over and status.phase is not Phase.DROPPED
+        self._explained = max(0, _ended_attempts(status) - 1) if is_told_again else _ended_attempts(status)
         self._failed_at: float | None = None
         self._failed_submissions = 0
         self._released_after: int | None = None
@@ -193,7 +196,7 @@ class TrainingJobs:
         self.of = {run.folder: TrainingJob(run, status) for run, status in zip(runs, statuses, strict=True)}
         """By the run's folder."""
         self._line, self._is_delayed = WaitingLine(watched_runs, is_training=True), False
-        self._next_look_at_stages = 0.0
+        self._next_look_at_stages = self._next_look_at_drops = 0.0
         self._explained_waits: set[str] = set()
         self._output = Follower(runs[0].jobs, attempt=len(statuses[0].attempts) or 1) if len(runs) == 1 else None
 
@@ -212,6 +215,7 @@ class TrainingJobs:
                 job.update(status)
                 job.release_failed_launch()
         enforce_wishes([job.status for job in live])
+        self._note_drops()
         self._note_delay([job for job in live if job.is_held_up])
         with suppress(OSError):  # The next poll goes on from there.
             self._relay_output()
@@ -219,6 +223,17 @@ class TrainingJobs:
         for status in self._line.admit([(job.run.experiment.resources, job.status) for job in live]):
             self.of[status.folder.path].is_admitted = True
         self._admit_held([job for job in live if job.status.is_held and not job.is_admitted])
+
+    def _note_drops(self) -> None:
+        """A run that has failed is not looked at again, and is the very kind that gets dropped."""
+        if time.monotonic() < self._next_look_at_drops:
+            return
+        self._next_look_at_drops = time.monotonic() + _DROP_SECONDS
+        for job in self.of.values():
+            with suppress(TrainflowError, OSError):
+                if job.is_over and job.status.phase not in _SETTLED and job.run.jobs.is_dropped():
+                    job.problem = ""
+                    job.update(self._watcher.poll([job.run.jobs], now=True)[0])
 
     def _admit_held(self, held: Sequence[TrainingJob]) -> None:
         """Those whose `init_from` is there, or never will be. `submit_job` finds out which."""

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from trainflow.lifecycle.concerns import Level
+from trainflow.lifecycle.concerns import Urgency
 from trainflow.lifecycle.tables import Overview, run_labels, some_of
 
 FOLD_DAYS = 7
@@ -18,7 +18,7 @@ class Finding:
     label: str
     cause: str
     remedy: str
-    level: Level
+    level: Urgency
     error: str
 
     @property
@@ -30,7 +30,7 @@ class Finding:
         return f"The same goes for {some_of(self.runs[1:])}." if self.runs[1:] else ""
 
 
-def findings(runs: Sequence[Overview], levels: Collection[Level] = tuple(Level)) -> list[Finding]:
+def findings(runs: Sequence[Overview], levels: Collection[Urgency] = tuple(Urgency)) -> list[Finding]:
     """Trouble first. What several runs have in common is found once."""
     groups: dict[tuple[str, str, str], tuple[Mapping[str, str], list[str]]] = {}
     for run, label in zip(runs, run_labels(runs), strict=True):
@@ -38,14 +38,14 @@ def findings(runs: Sequence[Overview], levels: Collection[Level] = tuple(Level))
             key = one["level"], one["label"], one["gist"] or one["cause"]
             groups.setdefault(key, (one, []))[1].append(label)
     found = [
-        Finding(names, one["label"], one["cause"], one["remedy"], Level(one["level"]), one["error"])
+        Finding(names, one["label"], one["cause"], one["remedy"], Urgency(one["level"]), one["error"])
         for one, names in groups.values()
     ]
-    return [one for level in Level if level in levels for one in found if one.level is level]
+    return [one for level in Urgency if level in levels for one in found if one.level is level]
 
 
 def troubles(run: Overview) -> list[str]:
-    return [one["label"] for one in run.get("attention", ()) if one["level"] == Level.TROUBLE]
+    return [one["label"] for one in run.get("attention", ()) if one["level"] == Urgency.TROUBLE]
 
 
 def by_urgency(runs: Sequence[Overview]) -> list[Overview]:
