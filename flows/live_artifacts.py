@@ -6,9 +6,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
-from tasks.artifacts import Artifacts, _fenced
+from tasks.artifacts import Artifacts, fenced
 from tasks.policy.stopping import last_rounds_awaited, repeating
 from tasks.watch import Watch
 from trainflow.advice import is_for_a_form
@@ -72,8 +71,7 @@ class PublishArtifacts(Artifacts):
         self._table("publish-checkpoints", table[:_MOST_ROWS], "Each checkpoint, newest first.")
         if planned := summary.to_publish:
             done = sum(row["name"] in planned and row["status"] in {"published", "skipped"} for row in rows)
-            percent = round(100 * done / len(planned), 1)
-            self._show("publish-progress", "progress", percent, "Missing checkpoints that are done.")
+            self.progress("publish-progress", done / len(planned), "Missing checkpoints that are done.")
 
 
 class SuiteArtifacts:
@@ -82,7 +80,7 @@ class SuiteArtifacts:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._news = SuiteNews() if is_for_a_form() else None  # A terminal has the tests' own output.
-        self._summary, self._progress = _OfTests("summary"), _OfTests("progress")
+        self._artifacts = Artifacts("")
 
     def draw(self, has_ended: bool) -> None:
         summary = self._session.so_far()
@@ -95,16 +93,9 @@ class SuiteArtifacts:
         failures = summary.failures(_MOST_FAILURES)
         details = [_as_text(f"{one}\n\n{masked_text(one.detail)[-_LONGEST_DETAIL:]}") for one in failures]
         brief = "\n\n".join([headline, *(_as_text(str(one)) for one in failures[:_MOST_IN_BRIEF])])
-        self._summary.show("markdown", masked_text(summary.markdown(headline, details)), brief)
-        percent = round(100 * summary.done / len(summary.results), 1)
-        self._progress.show("progress", percent, "Test files with a result.")
-
-
-class _OfTests(Artifacts):
-    """The artifact `test-SUBJECT`."""
-
-    def show(self, kind: str, data: Any, description: str) -> None:
-        self._show("test", kind, data, description)
+        self._artifacts.markdown("test-summary", masked_text(summary.markdown(headline, details)), brief)
+        share = summary.done / len(summary.results)
+        self._artifacts.progress("test-progress", share, "Test files with a result.")
 
 
 def _as_of_now() -> str:
@@ -118,4 +109,4 @@ def _wrapped(text: str) -> str:
 
 
 def _as_text(text: str) -> str:
-    return _fenced(masked_text(text).encode(errors="backslashreplace").decode())
+    return fenced(masked_text(text).encode(errors="backslashreplace").decode())

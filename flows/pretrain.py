@@ -9,6 +9,7 @@ if __name__ == "__main__":
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,13 @@ from tasks.policy.history import Occasion, first_began, this_start
 from tasks.policy.stopping import pause
 from tasks.prepare_runs import prepare_runs
 from tasks.submit_job import submit_job
-from tasks.supervision import supervised
+from tasks.supervision import pausable, supervised
 from tasks.watch import OwnTask, Watch, require_exports
 from trainflow.disk import patiently
 from trainflow.lifecycle.due import TaskName
 from trainflow.runs.again import await_stops, request_again
 from trainflow.runs.launch import Mode, Request, decide
+from trainflow.runs.pausing import read_pause
 from trainflow.runs.preparing import data_to_plan
 from trainflow.stored.finding import require_fitting
 
@@ -73,7 +75,7 @@ def pretrain(
     request = Request(configs, overrides, mode, from_step, use_fname_as_folder, accept_changes)
     require_fitting(request, take_over=take_over, force=force, reproduce=reproduce)
     if take_over:
-        request = stored.take_over(request, force and flow_run.run_count == 1)
+        request = stored.take_over(request, force and this_start() is Occasion.FIRST)
     if reproduce:
         request = stored.reproduce(request)
     return train(request)
@@ -92,10 +94,11 @@ def train(request: Request, after_export: Sequence[OwnTask] = ()) -> dict[str, A
     require_exports(decision.launches, after_export)
 
     plans: dict[Path, Any] = {}
-    for (data, ranks), folders in data_to_plan(decision.launches).items():
-        plan = opaque(plan_shards(data, ranks))  # Or Prefect would look through every shard's name for futures.
-        plans |= dict.fromkeys(folders, plan)
-    runs = prepare_runs(decision, plans, **after(request))
+    with pausable([launch.run.folder for launch in decision.launches if not launch.is_new]):
+        for (data, ranks), folders in data_to_plan(decision.launches).items():
+            plan = opaque(plan_shards(data, ranks))  # Or Prefect would look through every shard's name for futures.
+            plans |= dict.fromkeys(folders, plan)
+        runs = prepare_runs(decision, plans, **after(request))
 
     with ExitStack() as last, supervised([run.folder for run in runs]) as owed:
         refusals = submit_job(decision.launches, **after(runs))
@@ -114,9 +117,15 @@ def train(request: Request, after_export: Sequence[OwnTask] = ()) -> dict[str, A
 
 def _for_this_start(request: Request) -> Request:
     """Only a person's Retry resubmits a run that has failed. No later start replaces or reruns anything again."""
-    if (start := this_start()) is Occasion.FIRST:
+    start, paused = this_start(), None
+    if start is Occasion.RESUMED:
+        paused = read_pause(flow_run.id)
+    if start is Occasion.FIRST or (start is Occasion.RESUMED and not paused):
         return request
-    mode = {Occasion.RETRIED: Mode.RETRY, Occasion.RESUMED: Mode.LAUNCH, Occasion.REPEATED: Mode.ATTACH}[start]
-    request = patiently(request_again, request, mode, first_began())
     await_stops(request, pause)
-    return request
+    if paused:
+        request = replace(request, resumed=paused.to_resume())
+        if not paused.has_launched:
+            return request
+    mode = Mode.RETRY if start is Occasion.RETRIED else Mode.ATTACH
+    return patiently(request_again, request, mode, first_began())

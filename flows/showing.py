@@ -100,7 +100,7 @@ def _see_it_end(watch: Watch) -> None:
             time.sleep(1)
             _look(watch)
     for one in findings(_overviews(watch, has_ended=True)):
-        log.warning("%s", _in_words(one))
+        log.warning("%s", "\n".join([one.title, *one.lines]))
 
     def draw_all() -> None:
         draw(watch, has_ended=True)
@@ -108,10 +108,6 @@ def _see_it_end(watch: Watch) -> None:
             _draw_timeline(watch, ending[0].run, ending[0].status)
 
     at_most(2 * _LAST_LOOK_SECONDS, draw_all)
-
-
-def _in_words(one: Finding) -> str:
-    return "\n".join(filter(None, [f"{one.title}. {one.cause}", one.remedy, one.others]))
 
 
 def _look(watch: Watch) -> None:

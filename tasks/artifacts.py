@@ -5,19 +5,16 @@ import json
 import re
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 from uuid import UUID
 
-from prefect import get_client
-from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRunId
 from prefect.runtime import flow_run
 
 from tasks.policy.history import may_have_run_before
-from tasks.policy.settings import changed_settings
+from tasks.policy.settings import impatient_client
 from trainflow.evaluations.scores import Score
 from trainflow.jobs.watch import Status
 from trainflow.lifecycle import tables
@@ -66,24 +63,23 @@ class Artifacts:
     def runs(self, runs: Sequence[tables.Overview], fraction_done: float | None) -> None:
         """Show how the runs stand, with their checkpoints and attempts."""
         if fraction_done is not None:
-            percent = round(100 * fraction_done, 1)
-            self._show("progress", "progress", percent, "How much of the plan is saved in checkpoints.")
+            self.progress("progress", fraction_done, "How much of the plan is saved in checkpoints.")
         self._table("state", tables.runs_table(by_urgency(runs))[:_MOST_ROWS], "The job, and why it waits or ended.")
         newest_first = sorted(tables.checkpoints_table(runs), key=lambda row: -int(row["step"]))[:_MOST_ROWS]
         self._table("checkpoints", newest_first, "What has become of each checkpoint.")
         self._table("attempts", tables.attempts_table(runs), "Each start of the trainer, and why it ended.")
         if culprits := [masked_text(f"{run['name']}. {text}") for run in runs if (text := tables.last_culprit(run))]:
-            shown = "\n\n".join(map(_fenced, culprits[:_MOST_CULPRITS]))
+            shown = "\n\n".join(map(fenced, culprits[:_MOST_CULPRITS]))
             self._show("culprit", "markdown", shown, "The rank that made the last failed attempt fail.")
         if warnings := [f"{run['name']}: {text}" for run in runs for text in tables.training_warnings(run)]:
-            shown = "\n\n".join(_fenced(masked_text(text)) for text in warnings[:_MOST_CULPRITS])
+            shown = "\n\n".join(fenced(masked_text(text)) for text in warnings[:_MOST_CULPRITS])
             self._show("training", "markdown", shown, "The last divergence and slowdown.")
         self._table("history", tables.history_table(runs), "What it came from, and each change of its settings.")
 
     def output(self, text: str, description: str = "The end of rank 0's log.") -> None:
         """Show the end of the trainer's output."""
         if text:
-            self._show("output", "markdown", _fenced(masked_text(text)[-(2**14) :]), description)
+            self._show("output", "markdown", fenced(masked_text(text)[-(2**14) :]), description)
 
     def curve(self, image: bytes | None) -> None:
         """Show the training loss, of one run or of all the members of a sweep."""
@@ -117,11 +113,14 @@ class Artifacts:
     def markdown(self, name: str, text: str, description: str) -> None:
         self._show(name, "markdown", text, description)
 
+    def progress(self, name: str, fraction: float, description: str) -> None:
+        self._show(name, "progress", round(100 * fraction, 1), description)
+
     def _show(self, name: str, kind: str, data: Any, description: str) -> None:
         known, shown = self._known().get(key := self._key(name), (None, None))
         if (data, description) == shown:
             return
-        with _client() as client:
+        with impatient_client() as client:
             if known:
                 client.update_artifact(known, ArtifactUpdate(data=data, description=description))
             else:
@@ -138,7 +137,7 @@ class Artifacts:
         with self._reading:
             if self._has_earlier:
                 own = ArtifactFilter(flow_run_id=ArtifactFilterFlowRunId(any_=[UUID(self.flow_run)]))
-                with _client() as client:
+                with impatient_client() as client:
                     self._shown = {
                         one.key: (one.id, None) for one in client.read_artifacts(artifact_filter=own) if one.key
                     }
@@ -155,24 +154,16 @@ class Artifacts:
         self._show(name, "markdown", f"{link}\n\n{masked_text(text)}".strip(), description)
 
 
-def _fenced(text: str) -> str:
+def fenced(text: str) -> str:
     """Markdown in which the text stays text."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}text\n{text}\n{fence}"
 
 
 def _finding(one: Finding) -> str:
-    text = "\n".join(filter(None, [one.cause, one.remedy, one.others]))
-    return "\n\n".join([f"**{_plain(one.title)}**", *map(_plain, text.splitlines())])
+    return "\n\n".join([f"**{_plain(one.title)}**", *map(_plain, one.lines)])
 
 
 def _plain(text: str) -> str:
     """Markdown in which a line stays text, and still wraps."""
     return re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", text.strip())
-
-
-@contextmanager
-def _client() -> Iterator[SyncPrefectClient]:
-    """The last sync of the logs comes after these, and must not wait minutes for a server that is down."""
-    with changed_settings(client={"max_retries": 2}), get_client(sync_client=True) as client:
-        yield client

@@ -4,15 +4,17 @@ Its state cannot say that it is in trouble: setting one would count as another r
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from uuid import UUID
 
+import httpx
 from prefect import get_client
 from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
 
 from tasks.policy.history import on_a_worker
-from tasks.policy.settings import changed_settings
+from tasks.policy.settings import impatient_client
 from trainflow.secret_values import masked_text
 
 ATTENTION = "needs-attention"
@@ -47,7 +49,8 @@ def first_name(title: str) -> str:
     given = run.labels.get(GIVEN_NAME)
     if given is None and on_a_worker() and not run.auto_scheduled and not run.parent_task_run_id:
         given = run.name if run.run_count <= 1 else ""
-        context.client.update_flow_run_labels(run.id, {GIVEN_NAME: given})
+        with suppress(httpx.HTTPError):
+            context.client.update_flow_run_labels(run.id, {GIVEN_NAME: given})
     name = _names[run.id] = _Name(title, str(given or ""), is_tagged=ATTENTION in run.tags)
     name.shown = name.text()
     return name.shown
@@ -70,13 +73,13 @@ def show_name(title: str, notes: Sequence[str] = (), is_trouble: bool = False) -
     name.title = title if name.is_ours else name.title
     if (text := name.text(notes, is_trouble)) == name.shown and is_trouble == name.is_tagged:
         return
-    with changed_settings(client={"max_retries": 2}), get_client(sync_client=True) as client:
+    with suppress(httpx.HTTPError), impatient_client() as client:  # A name is no reason to fail a launch.
         if is_trouble == name.is_tagged:
             client.update_flow_run(run.id, name=text)
         else:
             others = [tag for tag in client.read_flow_run(run.id).tags if tag != ATTENTION]
             client.update_flow_run(run.id, name=text, tags=[*others, ATTENTION] if is_trouble else others)
-    name.shown, name.is_tagged = text, is_trouble
+        name.shown, name.is_tagged = text, is_trouble
 
 
 def _plain(name: str) -> str:

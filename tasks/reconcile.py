@@ -25,13 +25,14 @@ from tasks.naming import GIVEN_NAME, drop_notes
 from tasks.notify import notify
 from tasks.policy.heartbeats import has_heartbeat
 from tasks.policy.ownership import TAG, add_tag, is_our_deployment
-from tasks.supervision import stop_runs, was_cancelled
+from tasks.supervision import was_cancelled
 from trainflow.errors import InputError
 from trainflow.jobs.folder import JobFolder, Wish
 from trainflow.jobs.watch import Phase, observe
 from trainflow.lifecycle.due import rest_after
 from trainflow.lifecycle.notices import Notice
 from trainflow.runs.flow_records import FlowRecord, flow_record, flow_records
+from trainflow.runs.pausing import pause_runs
 from trainflow.runs.run import Run, read_identity
 
 log = logging.getLogger("trainflow")
@@ -64,6 +65,8 @@ def verdict(
         return Verdict.LEAVE
     if state is StateType.FAILED and not started:
         return Verdict.FORGET  # It was refused, and so would the next be.
+    if state is StateType.PAUSED and not started:
+        return Verdict.REPLACE
     if alive is None and state in {None, StateType.RUNNING, StateType.PAUSED}:
         return Verdict.LEAVE  # If it has died, the automation will mark it as crashed.
     return Verdict.REPLACE
@@ -75,6 +78,8 @@ def examine(record: FlowRecord) -> Verdict:
     state = run.state if run else None
     if alive is None and run and _died_untagged(run):
         alive = False
+    if record.ended and state and state.is_running() and state.timestamp.timestamp() > record.ended:
+        alive = None  # It has been started again, and has yet to write its new record.
     return verdict(
         started=bool(record.process),
         alive=alive,
@@ -109,7 +114,7 @@ def replace_flow(record: FlowRecord, covered: Collection[str], pool: str) -> lis
     """Start a flow for those of its runs that no other flow looks after, and that the user has not cancelled."""
     folders = [Path(folder) for folder in record.runs if folder not in covered and read_identity(Path(folder))]
     if not record.ended and _is_paused(record):  # It died before it could carry that out.
-        stop_runs(list(map(str, folders)))
+        pause_runs(record.flow_run, list(map(str, folders)))
     statuses = observe([JobFolder(folder) for folder in folders])
     cancelled = [one for one in statuses if one.wish is Wish.CANCEL or one.phase is Phase.CANCELLED]
     if runs := [str(one.folder.path) for one in statuses if record.owes_uploads or one not in cancelled]:
@@ -119,7 +124,7 @@ def replace_flow(record: FlowRecord, covered: Collection[str], pool: str) -> lis
                 parameters={"config": runs, "mode": "attach"},
                 tags=[TAG],
                 labels={GIVEN_NAME: ""},
-                idempotency_key=f"replaces-{record.flow_run}",
+                idempotency_key=f"replaces-{record.flow_run}-{_ending_of(record)}",
             )
         replace(record, flow_run=str(new.id), runs=runs, process=None, ended=None).write(unless_there=True)
         if record.ended and record.owes_uploads:
@@ -193,6 +198,11 @@ def _close(record: FlowRecord, final: State) -> None:
             add_tag(client, run)  # Its record shows that one of the first release is ours too.
             client.set_flow_run_state(run.id, final, force=True)
     record.remove()
+
+
+def _ending_of(record: FlowRecord) -> str:
+    """Tells one end of a flow run from the next. It keeps its id through a Retry or a Resume."""
+    return f"{record.process.pid}-{record.process.born}-{record.ended}" if record.process else "unstarted"
 
 
 def _is_paused(record: FlowRecord) -> bool:

@@ -6,6 +6,7 @@ flow run's history on the server does, so nothing else ever ends a job.
 
 import logging
 import shlex
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -21,12 +22,12 @@ from prefect.states import Paused, Running
 
 from tasks.policy.history import ends_in, history, on_a_worker
 from tasks.policy.stopping import interruptible, last_rounds_awaited, repeating, signals_unmasked
-from trainflow.errors import FlowCancelled, InputError, TransientError
-from trainflow.jobs import control
+from trainflow.errors import FlowCancelled, InputError
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.watch import observe
 from trainflow.lifecycle.due import LONGEST_REST
 from trainflow.runs.flow_records import TOUCH_SECONDS, FlowRecord, flow_record
+from trainflow.runs.pausing import pause_runs
 
 log = logging.getLogger("trainflow")
 
@@ -53,11 +54,11 @@ def _on_record(runs: Sequence[Path], jobs: Sequence[Path], if_paused: str) -> It
     record = FlowRecord(str(flow_run.id), list(map(str, runs)), list(map(str, jobs)))
     if earlier:
         record = replace(record, failures=earlier.failures)
-    if (
-        earlier and not earlier.process
-    ):  # `reconcile` wrote it. After a Retry or a Resume, all its runs may train again.
+    # One with no process is from `reconcile`. After a Retry or a Resume, all the flow's runs may train again.
+    if earlier and not earlier.process:
         record = _less_forgiven(replace(record, owes_uploads=earlier.owes_uploads))
     record.write()
+    paused = threading.Event()
 
     def leave_to_reconcile(record: FlowRecord) -> None:
         in_a_row = record.failures if time.time() - began < LONGEST_REST else 0
@@ -66,11 +67,16 @@ def _on_record(runs: Sequence[Path], jobs: Sequence[Path], if_paused: str) -> It
     try:
         with signals_unmasked(), interruptible() as stop:
 
-            def look_for_a_cancel() -> float:
+            def look_for_a_wish() -> float:
                 # Nothing else tells a flow that no worker started.
                 states = history(record.flow_run)
-                if ends_in(StateType.CANCELLING, states) or ends_in(StateType.PAUSED, states):
+                if ends_in(StateType.CANCELLING, states):
                     stop.set()
+                elif ends_in(StateType.PAUSED, states) and not paused.is_set():
+                    paused.set()
+                    stop.set()
+                    if states[-1] is StateType.PAUSED:  # Now, since the flow may take long to wind up.
+                        pause_runs(record.flow_run, record.runs)
                 elif states[-1] is StateType.CRASHED and not stop.is_set():  # Or the crash may be our own.
                     _come_back(record.flow_run)
                 return POLL_SECONDS
@@ -79,17 +85,17 @@ def _on_record(runs: Sequence[Path], jobs: Sequence[Path], if_paused: str) -> It
                 record.touch()
                 return TOUCH_SECONDS
 
-            with repeating(look_for_a_cancel, first_delay=POLL_SECONDS), repeating(show_life, TOUCH_SECONDS):
+            with repeating(look_for_a_wish, first_delay=POLL_SECONDS), repeating(show_life, TOUCH_SECONDS):
                 yield owed
     except BaseException as ending:
         if isinstance(ending, KeyboardInterrupt) and not on_a_worker():
             _detach(record)
-        elif _surely(StateType.CANCELLING, record):
+        elif _surely_cancelled(record.flow_run):
             log.warning("Cancelled in Prefect. Ended %d job(s).", len(record.cancel()))
             record.remove()
             if isinstance(ending, Exception):
                 raise FlowCancelled("The flow run was cancelled in Prefect.") from None
-        elif isinstance(ending, Pause) or (isinstance(ending, Exception) and _surely(StateType.PAUSED, record)):
+        elif isinstance(ending, Pause) or (isinstance(ending, Exception) and paused.is_set()):
             raise _carry_out_pause(record, if_paused) from None
         elif isinstance(ending, InputError) or (isinstance(ending, Exception) and not record.runs):
             record.remove()  # No other flow is to follow.
@@ -103,10 +109,14 @@ def _on_record(runs: Sequence[Path], jobs: Sequence[Path], if_paused: str) -> It
         record.remove()
 
 
-def stop_runs(runs: Sequence[str]) -> None:
-    """Have their trainers save and exit."""
-    with suppress(TransientError):  # The wishes are written, and each job reads its own.
-        control.stop([status for status in observe([JobFolder(Path(run)) for run in runs]) if status.submission])
+@contextmanager
+def pausable(runs: Sequence[Path]) -> Iterator[None]:
+    """For the tasks that come before `supervised`. A run that exists may be training meanwhile."""
+    try:
+        yield
+    except Pause:
+        record = FlowRecord(str(flow_run.id), list(map(str, runs)))
+        raise _carry_out_pause(record, "", has_launched=False) from None
 
 
 def was_cancelled(flow_run_id: str) -> bool:
@@ -127,13 +137,13 @@ def _come_back(flow_run_id: str) -> None:
         client.set_flow_run_state(UUID(flow_run_id), Running(message="It was only cut off."), force=True)
 
 
-def _surely(wish: StateType, record: FlowRecord) -> bool:
+def _surely_cancelled(flow_run_id: str) -> bool:
     with suppress(Exception):
-        return ends_in(wish, history(record.flow_run))
+        return was_cancelled(flow_run_id)
     return False
 
 
-def _carry_out_pause(record: FlowRecord, message: str) -> Pause:
+def _carry_out_pause(record: FlowRecord, message: str, has_launched: bool = True) -> Pause:
     """No task can run in a paused flow, so what the trainers now save is left to `reconcile`, or to the Resume."""
     message = message or (_TRAINER_PAUSES if record.runs else _JOBS_GO_ON if record.jobs else _WORK_PAUSES)
     # Without the dialog's timeout, after which Prefect would not resume the flow run, but fail it.
@@ -142,7 +152,7 @@ def _carry_out_pause(record: FlowRecord, message: str) -> Pause:
         if history(record.flow_run)[-1] not in {StateType.PAUSED, StateType.FAILED}:
             return Pause(state=state)  # It has been resumed already, and the next process takes the record over.
         client.set_flow_run_state(UUID(record.flow_run), state, force=True)
-    stop_runs(record.runs)
+    pause_runs(record.flow_run, record.runs, has_launched)
     if record.runs:
         replace(record, failures=0, ended=time.time(), owes_uploads=True).write()
     else:

@@ -37,6 +37,7 @@ LONGEST = [
         "interruptions",
         "in_place",
         "spares",
+        "ui",
         "long_runs",
         "stages",
         "starter",

@@ -69,7 +69,7 @@ def print_list(runs: Sequence[tables.Overview]) -> None:
 def _print_findings(found: Sequence[Finding]) -> None:
     for one in found:
         out.print(f"{_MARKS[one.level]} {one.title}", style=_STYLES[one.level], soft_wrap=True)
-        for line in "\n".join(filter(None, [one.cause, one.remedy, one.others])).splitlines():
+        for line in one.lines:
             out.print(f"    {line}", soft_wrap=True)
 
 

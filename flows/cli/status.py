@@ -48,8 +48,9 @@ def status(
     if credentials and not urls:
         raise InputError("--credentials is for a URL. A run that is here is read with its own store.credentials.")
     here = find_all(name for name in names if name not in urls) if names else all_runs()
+    folding = not (names or every or json)
     is_one = bool(names) and len(here) + len(urls) == 1
-    found, scores = _of_folders(here, in_full=json or is_one, with_warnings=bool(csv))
+    found, scores = _of_folders(here, in_full=json or is_one, with_warnings=bool(csv), folding=folding and not csv)
     for url in urls:
         _add_stored(url, credentials, found, scores)
     if csv:
@@ -58,11 +59,11 @@ def status(
         return emit({"runs": found})
     if is_one:
         return print_runs(found)
-    if not found:
+    if not found and not here:
         return out.print("No runs yet. For a first one: trainflow pretrain --demo")
-    shown = [run for run in found if names or every or not is_old_news(run, time.time())]
+    shown = [run for run in found if not (folding and is_old_news(run, time.time()))]
     print_list(shown)
-    if folded := len(found) - len(shown):
+    if folded := len(here) + len(urls) - len(shown):
         out.print(
             "\n" * bool(shown) + f"{folded} more ended over {FOLD_DAYS} days ago. To list them: trainflow status --all",
             style="dim",
@@ -71,7 +72,7 @@ def status(
 
 
 def _of_folders(
-    runs: "Sequence[Run]", *, in_full: bool, with_warnings: bool
+    runs: "Sequence[Run]", *, in_full: bool, with_warnings: bool, folding: bool
 ) -> "tuple[list[dict[str, Any]], list[Score]]":
     from contextlib import ExitStack
 
@@ -81,7 +82,7 @@ def _of_folders(
         keys = {
             block: stack.enter_context(access(block)) for block in {one.experiment.store.credentials for one in runs}
         }
-        seen = survey(runs, keys, in_full)
+        seen = survey(runs, keys, in_full, folding)
     for one in seen:
         for warning in *one.warnings, *(one.score_warnings() if in_full or with_warnings else ()):
             err.print(f"warning: {one.overview['name']}: {warning}", style="yellow")

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from enum import Enum, auto
+from itertools import pairwise
 from uuid import UUID
 
 from prefect import get_client
@@ -53,11 +54,16 @@ def first_began() -> float:
 
 
 def start_after(states: Sequence[StateType]) -> Occasion:
-    """The last Running is the present one."""
-    starts = [place for place, state in enumerate(states) if state is StateType.RUNNING]
+    """A flow that was only cut off, or that waited for an approval, is Running again with no new start."""
+    starts = [
+        place
+        for place, (before, state) in enumerate(pairwise(states), 1)
+        if state is StateType.RUNNING and before in {StateType.SCHEDULED, StateType.PENDING}
+    ]
     if len(starts) < 2:
         return Occasion.FIRST
-    between = set(states[starts[-2] : starts[-1]])
+    last_running = max(place for place in range(starts[-1]) if states[place] is StateType.RUNNING)
+    between = set(states[last_running : starts[-1]])
     if between & TERMINAL_STATES:
         return Occasion.RETRIED
     return Occasion.RESUMED if StateType.PAUSED in between else Occasion.REPEATED

@@ -14,11 +14,10 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import copy_context
 from typing import Any, TypeVar
 
-from prefect import get_client
 from prefect.runtime import flow_run
 
 from tasks.policy.leases import Lease
-from tasks.policy.settings import changed_settings
+from tasks.policy.settings import impatient_client
 from tasks.policy.stopping import pause
 from tasks.policy.waiting import waiting
 from trainflow.errors import TrainflowError, TransientError
@@ -63,7 +62,7 @@ class Limit:
 
     def keep_lease(self) -> None:
         """The keeper's thread: hold the lease for as long as any task wants it."""
-        with changed_settings(client={"max_retries": 2}), get_client(sync_client=True) as client:
+        with impatient_client() as client:
             lease = Lease(client, self.name)
             while True:
                 if self._await_next_request(lease.hold()):

@@ -27,6 +27,7 @@ from tests.support.waiting import wait_for
         (True, None, "CRASHED", False, "replace"),
         (False, None, "SCHEDULED", False, "leave"),
         (False, None, "PENDING", False, "replace"),
+        (False, None, "PAUSED", False, "replace"),
         (False, None, "FAILED", False, "forget"),
         (False, None, "CANCELLED", False, "cancel"),
     ],

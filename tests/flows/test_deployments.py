@@ -10,7 +10,7 @@ from dataclasses import replace
 from datetime import timedelta
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from prefect import get_client
 from prefect.client.schemas.actions import GlobalConcurrencyLimitCreate
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterDeploymentId, FlowRunFilterId
@@ -26,6 +26,7 @@ from tasks.reconcile import examine
 from tests.conftest import require
 from tests.store.samples import make_checkpoint
 from tests.support import services
+from tests.support.browser import choose, logged_in
 from tests.support.project import evaluation
 from tests.support.waiting import wait_for
 from trainflow import starter
@@ -113,7 +114,6 @@ def submit_form(page):
 
 
 def test_starter_is_started_from_the_form_watched_and_cancelled_in_the_browser(client, slurm, prefect_server, tmp_path):
-    require("apt-get install chromium", "chromium")
     config = starter.create(tmp_path / "starter")
     text = (
         config.read_text().replace("executor: local", "executor: slurm").replace("checkpoints: 4", "checkpoints: 400")
@@ -121,45 +121,31 @@ def test_starter_is_started_from_the_form_watched_and_cancelled_in_the_browser(c
     text = text.replace("samples_per_checkpoint: 1024", "samples_per_checkpoint: 512")
     config.write_text(text.replace("train.py]", "paced.py]"))
     config.with_name("paced.py").write_text(PACED)
-    flags = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        page = browser.new_page(viewport={"width": 1400, "height": 1000})
-        page.set_default_timeout(90_000)
-        page.route(lambda url: not url.startswith(prefect_server.url), lambda route: route.abort())
-        try:
-            page.goto(prefect_server.url)
-            page.locator("input[type=password]").fill(prefect_server.password)
-            page.keyboard.press("Enter")
-            expect(page.get_by_role("link", name="Deployments").first).to_be_visible(timeout=90_000)
-            page.goto(
-                f"{prefect_server.url}/v2/deployments/deployment/{client.read_deployment_by_name('pretrain/trainflow').id}/run"
-            )
-            expect(page.get_by_text("An experiment file, a file that lists")).to_be_visible(timeout=90_000)
-            page.get_by_role("tabpanel", name="path").get_by_role("textbox").fill(str(config))
-            created = submit_form(page)
-            assert created.ok, created.text()
-            flow_run = client.read_flow_run(created.json()["id"])
-            page.goto("about:blank")  # An open page polls the server, and is drawn again and again.
-            wait_for(lambda: (config.parent / "store/starter/manifests/step-32.json").exists(), "the first upload", 400)
-            page.goto(f"{prefect_server.url}/v2/runs/flow-run/{flow_run.id}?tab=Artifacts")
-            page.get_by_text(re.compile("^checkpoints-starter")).first.click()
-            expect(page.get_by_role("cell", name="step-32")).to_be_visible(timeout=90_000)
+    with logged_in(prefect_server, tmp_path / "last-page.png") as page:
+        page.goto(
+            f"{prefect_server.url}/v2/deployments/deployment/{client.read_deployment_by_name('pretrain/trainflow').id}/run"
+        )
+        expect(page.get_by_text("An experiment file, a file that lists")).to_be_visible(timeout=90_000)
+        page.get_by_role("tabpanel", name="path").get_by_role("textbox").fill(str(config))
+        created = submit_form(page)
+        assert created.ok, created.text()
+        flow_run = client.read_flow_run(created.json()["id"])
+        page.goto("about:blank")  # An open page polls the server, and is drawn again and again.
+        wait_for(lambda: (config.parent / "store/starter/manifests/step-32.json").exists(), "the first upload", 400)
+        page.goto(f"{prefect_server.url}/v2/runs/flow-run/{flow_run.id}?tab=Artifacts")
+        page.get_by_text(re.compile("^checkpoints-starter")).first.click()
+        expect(page.get_by_role("cell", name="step-32")).to_be_visible(timeout=90_000)
 
-            ours = FlowRunFilter(id=FlowRunFilterId(any_=[flow_run.id]))
-            wait_for(lambda: "curves-starter" in {one.key for one in client.read_artifacts(flow_run_filter=ours)})
-            page.goto(f"{prefect_server.url}/v2/runs/flow-run/{flow_run.id}?tab=Artifacts")
-            page.get_by_text("curves-starter").first.click()
-            page.wait_for_function("document.querySelector('img[alt=curves]')?.naturalWidth > 100")
+        ours = FlowRunFilter(id=FlowRunFilterId(any_=[flow_run.id]))
+        wait_for(lambda: "curves-starter" in {one.key for one in client.read_artifacts(flow_run_filter=ours)})
+        page.goto(f"{prefect_server.url}/v2/runs/flow-run/{flow_run.id}?tab=Artifacts")
+        page.get_by_text("curves-starter").first.click()
+        page.wait_for_function("document.querySelector('img[alt=curves]')?.naturalWidth > 100")
 
-            assert list(slurm.queue().values()) == ["RUNNING"]
-            page.goto(f"{prefect_server.url}/v2/runs/flow-run/{flow_run.id}")
-            page.get_by_role("button", name="Open menu").first.click()
-            page.get_by_role("menuitem", name="Cancel").click()
-            page.get_by_role("button", name="Cancel Flow Run").click()
-            wait_for(lambda: not slurm.queue(), "the job to go")
-        finally:
-            page.screenshot(path=tmp_path / "last-page.png")
+        assert list(slurm.queue().values()) == ["RUNNING"]
+        page.goto(f"{prefect_server.url}/v2/runs/flow-run/{flow_run.id}")
+        choose(page, "Cancel", "Cancel Flow Run")
+        wait_for(lambda: not slurm.queue(), "the job to go")
     assert ending(client, flow_run.id).is_cancelled()
     assert observe([JobFolder(config.parent / "runs" / "starter")])[0].phase is Phase.CANCELLED
 

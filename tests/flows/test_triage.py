@@ -17,6 +17,7 @@ from tests.support.project import evaluation
 from tests.support.three_runs import OUT_OF_MEMORY, three_runs
 from tests.support.waiting import wait_for
 from trainflow.jobs.watch import Phase
+from trainflow.store.run_store import RunStore
 
 
 @pytest.fixture
@@ -108,7 +109,11 @@ def test_old_runs_fold_away_unless_they_need_something(screen, project, launch, 
     assert row(screen(), "toy")
     real = time.time
     monkeypatch.setattr(time, "time", lambda: real() + 8 * 86400)
-    folded = screen()
+    asked = []
+    with monkeypatch.context() as patch:
+        patch.setattr("trainflow.lifecycle.survey.RunStore", lambda url, _: asked.append(url) or RunStore(url))
+        folded = screen()
+    assert [url.rpartition("/")[2] for url in asked] == ["broken"]
     assert "\ntoy " not in folded and "1 more ended over 7 days ago" in folded and "8 d" in row(folded, "broken")
     assert row(screen("--all"), "toy") and row(screen("toy", "broken"), "toy")
     assert [run["name"] for run in json.loads(screen("--json"))["runs"]] == ["toy", "broken"]
@@ -135,6 +140,9 @@ def test_sweep_shows_its_values_each_scores_step_and_a_common_fault_once(screen,
     launch(status=1)
     shown = screen()
     assert shown.count("no such layer") == 1 and "The same goes for toy-" in shown
+    retry = re.search("trainflow pretrain (.*) --retry", shown)[1]
+    named = subprocess.check_output(["bash", "-c", f"printf '%s\\n' {retry}"], text=True).splitlines()
+    assert sorted(named) == sorted(map(str, project.run_dir.parent.glob("toy-*")))
     runs = json.loads(screen("--json", "--csv", table := project.folder / "scores.csv"))["runs"]
     assert {one["lr"] for one in csv.DictReader(table.read_text().splitlines())} == {"0.25", "0.5"}
     assert sorted(run["swept"]["trainer.params.lr"] for run in runs) == [0.25, 0.5]

@@ -4,21 +4,25 @@ import json
 import re
 import signal
 from dataclasses import replace
+from uuid import UUID
 
 import pytest
 from playwright.sync_api import expect
 from prefect import get_client
-from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId, LogFilter, LogFilterFlowRunId
 from prefect.events.worker import EventsWorker
-from prefect.states import Cancelling, Scheduled, Suspended
+from prefect.states import Cancelling, Running, Scheduled, Suspended
 
 from flows import cli, server
+from flows.pretrain import pretrain
+from tasks.reconcile import examine
 from tests.support import services
 from tests.support.browser import choose, logged_in
 from tests.support.three_runs import OUT_OF_MEMORY, three_runs
 from tests.support.waiting import wait_for
+from trainflow.errors import TransientError
 from trainflow.jobs.watch import Phase
-from trainflow.runs.flow_records import flow_records
+from trainflow.runs.flow_records import FlowRecord, flow_records
 
 pytestmark = pytest.mark.usefixtures("worker", "prefect_server")
 
@@ -81,7 +85,9 @@ def records_of(project):
 
 
 def log_of(client, flow_run):
-    return "\n".join(one.message for one in client.read_logs() if one.flow_run_id == flow_run)
+    lines = client.read_logs(LogFilter(flow_run_id=LogFilterFlowRunId(any_=[flow_run])))
+    assert lines
+    return "\n".join(one.message for one in lines)
 
 
 def test_three_runs_from_the_list_to_their_causes_and_remedies(client, prefect_server, slurm, tmp_path):
@@ -130,30 +136,43 @@ def test_three_runs_from_the_list_to_their_causes_and_remedies(client, prefect_s
 
 
 def test_pause_saves_and_stops_and_resume_goes_on_with_the_same_code(client, project):
-    project.script(hold=2)
+    def pause(step):
+        project.await_hold(step=step)
+        client.set_flow_run_state(flow_run, Suspended(timeout_seconds=300), force=True)  # As the dialog does.
+        wait_for(lambda: f"checkpoint is of step {step}" in advice(client, flow_run), "the last artifacts")
+        state = client.read_flow_run(flow_run).state
+        assert state.name == "Suspended" and not state.state_details.pause_timeout and "Resume" in state.message
+        assert project.status().phase is Phase.STOPPED and "press Resume" in advice(client, flow_run)
+        [record] = records_of(project)
+        replace(record, ended=1).write()  # Its rest is over.
+        assert cli.main(["reconcile"]) == 0
+        [uploader] = records_of(project)
+        project.await_upload(f"opt_step-{step}")
+        wait_for(lambda: not records_of(project), "the end of the flow that uploads")
+        assert client.read_flow_run(flow_run).state.is_paused()
+        return uploader.flow_run
+
+    project.script(steps=4, hold=2)
     flow_run = start(client, project)
-    project.await_upload("opt_step-1")
-    project.await_hold()
-    client.set_flow_run_state(flow_run, Suspended(timeout_seconds=300), force=True)  # As the dialog does.
-    wait_for(lambda: "stopped" in advice(client, flow_run), "the last artifacts")
-    state = client.read_flow_run(flow_run).state
-    assert state.name == "Suspended" and not state.state_details.pause_timeout and "Resume" in state.message
-    assert project.status().phase is Phase.STOPPED and project.on_disk() == [1, 2]
-    assert "press Resume" in advice(client, flow_run)
-
-    [record] = records_of(project)
-    replace(record, ended=1).write()  # Its rest is over.
-    assert cli.main(["reconcile"]) == 0
-    project.await_upload("opt_step-2")
-    wait_for(lambda: not records_of(project), "the end of the flow that uploads")
-    assert client.read_flow_run(flow_run).state.is_paused() and len(project.starts()) == 1
-
+    first = pause(2)
+    assert len(project.starts()) == 1
     (project.folder / "version.txt").write_text("two")
+    project.script(hold=3)
+    client.resume_flow_run(flow_run)
+    assert pause(3) != first
     project.script(hold=None)
     client.resume_flow_run(flow_run)
     assert ending(client, flow_run).is_completed()
-    assert [(one["resumed"], one["version"]) for one in project.starts()] == [(0, "one"), (2, "one")]
+    assert [(one["resumed"], one["version"]) for one in project.starts()] == [(0, "one"), (2, "one"), (3, "one")]
     assert artifacts(client, flow_run)["state"][0]["state"] == "finished"
+
+
+def test_flow_that_has_started_again_is_not_replaced_for_its_old_record(client):
+    run = client.create_flow_run(pretrain, state=Running())
+    began = run.state.timestamp.timestamp()
+    assert examine(FlowRecord(str(run.id), ended=began - 100)) == "leave"
+    client.set_flow_run_state(run.id, Suspended(), force=True)
+    assert examine(FlowRecord(str(run.id), ended=began - 100)) == "replace"
 
 
 def test_cancel_leaves_true_artifacts_and_retry_goes_on_from_its_checkpoint(client, project):
@@ -194,3 +213,38 @@ def test_flow_that_was_killed_keeps_neither_its_alarm_nor_its_state(client, proj
     assert dead.name == "toy" and "needs-attention" not in dead.tags and "found dead" in advice(client, flow_run)
     assert artifacts(client, flow_run)["state"][0]["state"].startswith("finished")
     wait_for(lambda: not records_of(project), "the next flow's end")
+
+
+def test_ctrl_c_is_no_crash_in_the_log_and_leaves_the_run_shown_as_detached(client, project):
+    project.script(hold=2)
+    flow = project.start()
+    flow_run = UUID(wait_for(lambda: re.search("flow-run/(.*)", flow.said()))[1])
+    project.await_upload("opt_step-1")
+    flow.send_signal(signal.SIGINT)
+    assert flow.wait() == 130 and "Crash detected" not in log_of(client, flow_run)
+    assert artifacts(client, flow_run)["state"][0]["state"] == "running (detached)"
+    assert "no flow is watching" in advice(client, flow_run)
+
+
+def test_log_gives_a_retrys_real_limit_and_no_heartbeat_is_the_last_event(client, project, launch, monkeypatch):
+    def fail(*_, **__):
+        raise TransientError("The link is down.")
+
+    monkeypatch.setattr("trainflow.store.upload.upload", fail)
+    project.script(steps=1)
+    project.configure(store={"retries": 1})
+    said = launch(status=1).stderr
+    assert re.search(r"upload toy/opt_step-1 failed. Retry 1 of 1 starts in \d s. The link is down.", said)
+    flow_run = re.search("flow-run/(.*)", said)[1]
+    EventsWorker.drain_all(timeout=60)
+    wanted = {"event": {"name": ["prefect.flow-run.heartbeat", "trainflow.flow-run.ended"]}}
+    wanted["resource"] = {"id": [f"prefect.flow-run.{flow_run}"]}
+
+    def newest_first():
+        return [
+            one["event"] for one in client.request("POST", "/events/filter", json={"filter": wanted}).json()["events"]
+        ]
+
+    wait_for(lambda: newest_first()[:1] == ["trainflow.flow-run.ended"], "the last event")
+    [automation] = client.read_automations_by_name("trainflow: mark silent flow runs as crashed")
+    assert "trainflow.flow-run.ended" in automation.trigger.expect

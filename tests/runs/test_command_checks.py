@@ -69,6 +69,7 @@ def test_missing_script_is_refused_with_the_one_that_was_meant(verdict, command)
         ["torchrun", "--standalone", "tool", "made.py"],
         ["bash", "-c", "cd elsewhere && python made.py"],
         ["bash", "-e", "run.sh", "made.py"],
+        ["env", "UV_PYTHON=/usr/bin/python3", "uv", "run", "toy_trainer.py"],
         ["./run.sh", "python", "made.py"],
         ["only-on-the-nodes", "made.py"],
         [PY, "train.py", "{epoch}-{step}", "${rnak}", "{0..9}", '{"a": 1}', "${params.x}"],

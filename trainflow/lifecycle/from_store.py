@@ -36,9 +36,10 @@ def stored_overview(stored: StoredRun) -> tuple[dict[str, Any], list[Score]]:
             inventory.checkpoints[manifest.name.removeprefix(export_name(""))].check = manifest.check
         found = overview(run, status, inventory, care=Care(is_watched=None), now=stored.summary.time)
     # Any other concern is for its own site to see, and its remedy would name a folder that is not here.
-    failure = found["attention"][:1] if status.phase in {Phase.FAILED, Phase.STOPPED_EARLY} else []
-    go_on = command("pretrain", stored.url, "--take-over", "--retry")
-    found["attention"] = [one | {"remedy": f"To go on with it here: {go_on}"} for one in failure]
+    concerns = found.pop("attention", [])
+    if concerns and status.phase in {Phase.FAILED, Phase.STOPPED_EARLY}:
+        go_on = command("pretrain", stored.url, "--take-over", "--retry")
+        found["attention"] = [concerns[0] | {"remedy": f"To go on with it here: {go_on}"}]
     for row in found["checkpoints"]:
         row["pruned"] = None  # Only its own site knows.
     later = successor_of(stored, family(stored.store.backend.above(), base_name(stored)))

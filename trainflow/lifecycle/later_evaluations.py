@@ -73,7 +73,10 @@ class LaterEvaluations:
         begun = [one for one in new if one not in resting]
         names = [one.name for one in begun]
         self._inventory.replace_scores(names, scores_of(run, begun))
-        checkpoints = run.experiment.checkpoints.model_copy(update={"best": launched.checkpoints.best})
+        # `best` spares a checkpoint from those that `keep_last` lets go, and so does an evaluation that is resting.
+        keeping = {name: getattr(launched.checkpoints, name) for name in ("best", "keep_last", "keep_every")}
+        keeping |= {"keep_last": None, "keep_every": None} if resting else {}
+        checkpoints = run.experiment.checkpoints.model_copy(update=keeping)
         evaluations = tuple(one for one in launched.evaluations if one not in resting)
         run.experiment = run.experiment.model_copy(update={"evaluations": evaluations, "checkpoints": checkpoints})
         self._launched = launched if resting else None

@@ -60,10 +60,9 @@ def overview(
     history["training"] = training_of(run, status, standing)
     if since := queued_since(status):
         history["queue"] = {"since": since, "expected_start": status.expected_start}
-    of_care: dict[str, Any] = {}
+    watched = {"watched": care.is_watched} if care and not status.phase.is_over else {}
     if care:
-        of_care |= {} if status.phase.is_over else {"watched": care.is_watched}
-        of_care["attention"] = [one.to_json() for one in concerns(run, status, inventory, standing, care)]
+        history["attention"] = [one.to_json() for one in concerns(run, status, inventory, standing, care)]
     return {
         "name": run.name,
         "folder": str(run.folder),
@@ -82,19 +81,20 @@ def overview(
         "best": best and best.name,
         "swept": swept_values(run),
         "created": run.identity.created,
-        "ended": _ended(status),
+        "ended": ended_at(run, status),
         "gpu_hours": _gpu_hours(status, now or time.time()),
-        **of_care,
+        **watched,
         **{name: found for name, found in history.items() if found},
         "attempts": [_attempt(attempt) for attempt in status.attempts],
         "checkpoints": rows,
     }
 
 
-def _ended(status: Status) -> float | None:
-    if not status.phase.is_over or not status.submission:
+def ended_at(run: Run, status: Status) -> float | None:
+    if not status.phase.is_over:
         return None
-    return max(status.submission.created, (status.attempts[-1].ended or 0) if status.attempts else 0)
+    submitted = status.submission.created if status.submission else run.identity.created
+    return max(submitted, (status.attempts[-1].ended or 0) if status.attempts else 0)
 
 
 def _gpu_hours(status: Status, now: float) -> float | None:

@@ -9,8 +9,8 @@ from trainflow.lifecycle.tables import clock
 from trainflow.runs.run import Run
 
 _BY_ITSELF = "It starts by itself."
-_SOONER = "It starts by itself. With fewer nodes or less time it may start sooner: {shorter}"
-_ASK_FOR_LESS = "It will not start as it is. To ask for something else: {other}"
+_SOONER = "It starts by itself. A shorter job may start sooner, and takes the code as it is now: {shorter}"
+_ASK_FOR_LESS = "It will not start as it is. To ask for something else, with the code as it is now: {other}"
 _RELEASE = "Release it: {scontrol} release {job}"
 
 
@@ -37,12 +37,17 @@ _REASONS = [
     _Reason("DependencyNeverSatisfied", "a job that it depends on has failed", _ASK_FOR_LESS, needs_a_person=True),
     _Reason("Invalid(Account|QOS)|.*NotAllowed", "its account or QOS may not run there", _ASK_FOR_LESS, True),
     _Reason(
-        "Partition(Time|Node)Limit|PartitionConfig|BadConstraints|(QOS|Assoc)M(ax|in).*PerJob.*",
+        "Partition(Time|Node)Limit|PartitionConfig|BadConstraints|QOSMin.*|(QOS|Assoc)Max.*Per(Job|Node).*",
         "it asks for what its partition, account or QOS never gives one job",
         _ASK_FOR_LESS,
         needs_a_person=True,
     ),
-    _Reason("(QOS|Assoc).*Minutes.*", "the account's or the QOS's budget is used up", "Ask for more of it.", True),
+    _Reason(
+        "(QOS|Assoc)(?!.*RunMinutes).*Minutes.*",
+        "the account's or the QOS's budget is used up",
+        "Ask for more of it.",
+        True,
+    ),
     _Reason("(QOS|Assoc|Max).*", "a limit of its account or QOS is reached", "It starts as other jobs end."),
 ]
 

@@ -1,6 +1,7 @@
 """How runs stand just now, from Slurm, their folders and their stores, with no flow."""
 
 import getpass
+import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -9,13 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainflow import disk
 from trainflow.errors import TrainflowError
 from trainflow.evaluations.scores import Score
-from trainflow.jobs.watch import Status, observe
+from trainflow.jobs.watch import Phase, Status, observe
 from trainflow.lifecycle.concerns import Care
 from trainflow.lifecycle.failing import FailedWork, read_failing, still_failing
 from trainflow.lifecycle.inventory import Extent, Inventory
-from trainflow.lifecycle.overview import overview
+from trainflow.lifecycle.keys import upload_key
+from trainflow.lifecycle.overview import ended_at, overview
+from trainflow.lifecycle.triage import is_old
 from trainflow.lifecycle.unseen import unseen_saves
 from trainflow.progress import waiting_for
 from trainflow.runs.flow_records import watched_runs
@@ -40,14 +44,21 @@ class Seen:
         return [f"{name} of {one.checkpoint.name}: {text}" for name, one in last.items() for text in one.warnings]
 
 
-def survey(runs: Sequence[Run], keys: Mapping[str | None, Credentials | None], in_full: bool) -> list[Seen]:
-    """`keys` are by the name of their block. Unless `in_full`, only the newest upload of each run is looked at."""
+def survey(
+    runs: Sequence[Run], keys: Mapping[str | None, Credentials | None], in_full: bool, folding: bool = False
+) -> list[Seen]:
+    """`keys` are by the name of their block. Unless `in_full`, only the newest upload of each run is looked at.
+
+    With `folding`, a run that is plainly old news is left out, and its store is not asked.
+    """
     # Before the jobs, or a flow that ends in between would seem to have left a running one.
     watched = {folder.path.resolve() for folder in watched_runs()}
     statuses, inventories = observe([run.jobs for run in runs]), Inventory.of_runs(runs)
 
-    def look_at(run: Run, status: Status, inventory: Inventory) -> Seen:
+    def look_at(run: Run, status: Status, inventory: Inventory) -> Seen | None:
         failed = _failed_work(run)
+        if folding and not failed and _is_long_done(run, status, inventory):
+            return None
         extent = Extent.ALL if in_full else Extent.LOCAL if failed else Extent.NEWEST_UPLOADED
         error = _read_checkpoints(inventory, status, keys[run.experiment.store.credentials], extent)
         original = None if status.error else original_of(run)
@@ -66,7 +77,7 @@ def survey(runs: Sequence[Run], keys: Mapping[str | None, Credentials | None], i
     with waiting_for("the checkpoint folders and the stores to be read"), ThreadPoolExecutor(16) as pool:
         each = zip(runs, statuses, inventories, strict=True)
         looks = [pool.submit(copy_context().run, look_at, run, status, found) for run, status, found in each]
-        return [look.result() for look in looks]
+        return [seen for look in looks if (seen := look.result())]
 
 
 def _read_checkpoints(inventory: Inventory, status: Status, keys: Credentials | None, extent: Extent) -> str:
@@ -79,6 +90,17 @@ def _read_checkpoints(inventory: Inventory, status: Status, keys: Credentials | 
     except (TrainflowError, OSError) as error:
         return str(error)
     return ""
+
+
+def _is_long_done(run: Run, status: Status, inventory: Inventory) -> bool:
+    """Whether it finished long ago, and a task's result says that its newest checkpoint was uploaded."""
+    if status.phase is not Phase.FINISHED or not is_old(ended_at(run, status), time.time()):
+        return False
+    with suppress(TrainflowError, OSError):
+        inventory.scan(ended=True)
+        keys = [upload_key(inventory.folder.url, one.name, one.fingerprint) for one in inventory.local()[-1:]]
+        return all(disk.exists(run.folder / "results" / key) for key in keys)
+    return False
 
 
 def _failed_work(run: Run) -> list[FailedWork]:

@@ -16,7 +16,7 @@ from trainflow.runs.run import read_identity
 def request_again(request: Request, mode: Mode, began: float) -> Request:
     """Go on in this mode with the runs of a flow run that first started at `began`. No new run is made twice."""
     wanted = wanted_runs(request)
-    configs, folders = request.configs, [one.experiment.run_dir for one in wanted]
+    configs = request.configs
     if request.from_step is not None or request.mode in {Mode.FRESH, Mode.REPLACE_DONE}:
         latest = {one.experiment.run_dir: current_folder(one.named.run_dir) for one in wanted}
         made = {old: new for old, new in latest.items() if _was_made_since(began, new)}
@@ -24,8 +24,9 @@ def request_again(request: Request, mode: Mode, began: float) -> Request:
             return request  # It ended before it had made its run, and the old one is not what was asked for.
         # A file refers to its latest run by itself, but a folder stands for the one that is in it.
         configs = [made.get(path, path) if disk.is_dir(path) else path for path in request.paths]
-        folders = [made.get(folder, folder) for folder in folders]
-    return replace(request, configs=configs, mode=mode, from_step=None, from_store=folders)
+    # What the file says by now is accepted only by someone who asks for the run to be submitted anew.
+    accepts = request.accept_changes and mode is Mode.RETRY
+    return replace(request, configs=configs, mode=mode, from_step=None, accept_changes=accepts)
 
 
 def await_stops(request: Request, pause: Callable[[float], None]) -> None:

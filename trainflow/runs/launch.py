@@ -119,6 +119,8 @@ class Request:
     accept_changes: bool = False
     from_store: Sequence[Path] = ()
     """The folders that have just been made from the store, to be trained in. A V-JEPA 2 file does not shun those."""
+    resumed: Sequence[Path] = ()
+    """The folders of stopped runs that go on even in the mode `attach`."""
 
     @property
     def paths(self) -> list[Path]:
@@ -274,7 +276,9 @@ def _of_folder(run: Run) -> Wanted:
 def _launch(wanted: Wanted, status: Status, request: Request) -> Launch:
     experiment, base = wanted.experiment, wanted.named.run_dir
     status.require_readable()
-    action, identity = action_for(status.phase, request.mode), read_identity(experiment.run_dir)
+    is_resumed = request.mode is Mode.ATTACH and experiment.run_dir in request.resumed
+    action = action_for(status.phase, Mode.LAUNCH if is_resumed else request.mode)
+    identity = read_identity(experiment.run_dir)
     if identity and status.phase is Phase.DROPPED:
         require_original(run := Run(experiment, identity))
         # Other settings would take effect with a job, and it gets none.

@@ -1,7 +1,9 @@
 """Which word of a command is the script, or the module, that it runs."""
 
+import os
 import re
 import shlex
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
@@ -32,6 +34,8 @@ def script_of(command: Sequence[str], is_there: Callable[[str], bool]) -> Script
     """None where that is not plain. `is_there` tells whether a word names a file of the code."""
     for position, word in enumerate(command):
         program = PurePath(word).name
+        if re.match(r"\w+=", word):
+            continue
         if _PYTHON.fullmatch(program):
             found = _after_python(command, position + 1, is_there)
         elif program in _LAUNCHERS:
@@ -95,7 +99,8 @@ def _after_shell(command: Sequence[str], position: int, is_there: Callable[[str]
     first, line = [*command[position : position + 2], "", ""][:2]
     if not first.startswith(("-", "+")):
         # A shell also looks for its script on the PATH.
-        return Script(first, position) if "/" in first or _SCRIPT_NAME.fullmatch(first) else None
+        is_ours = "/" in first or (_SCRIPT_NAME.fullmatch(first) and not shutil.which(first, os.F_OK))
+        return Script(first, position) if is_ours else None
     if not re.fullmatch(r"-[elux]*c", first) or re.search(r"[;&|\n`(<]", line):
         return None
     try:
