@@ -98,7 +98,8 @@ def _is_long_done(run: Run, status: Status, inventory: Inventory) -> bool:
         return False
     with suppress(TrainflowError, OSError):
         inventory.scan(ended=True)
-        keys = [upload_key(inventory.folder.url, one.name, one.fingerprint) for one in inventory.local()[-1:]]
+        newest = [state.local for state in inventory.local()[-1:] if state.local]
+        keys = [upload_key(inventory.folder.url, one.name, one.fingerprint()) for one in newest]
         return all(disk.exists(run.folder / "results" / key) for key in keys)
     return False
 
