@@ -7,6 +7,7 @@ from typing import get_args
 
 from cyclopts import App, Parameter
 from pydantic import BaseModel
+from pydantic_core import PydanticUndefined
 
 from flows.cli import COMMANDS
 from trainflow.config import Experiment
@@ -31,13 +32,14 @@ def default_of(model, name, field):
     if field.is_required():
         return "" if model is Experiment and name not in {"name", "trainer"} else "required"
     value = model.model_construct().model_dump(mode="json", include={name}, warnings=False).get(name, field.default)
-    if value in (None, [], {}) or any(sections(field.annotation)):
+    if value in (None, [], {}, (), PydanticUndefined) or any(sections(field.annotation)):
         return ""
     return f"`{str(value).lower() if isinstance(value, bool) else value}`"
 
 
 def config_tables(model=Experiment, path=""):
-    yield f"## {f'`{path}`' if path else 'Top level'}\n\n| key | default | meaning |\n|---|---|---|"
+    form = {"CustomLayout": ", by a pattern", "RollingLayout": ", for a rolling file"}.get(model.__name__, "")
+    yield f"## {f'`{path}`' if path else 'Top level'}{form}\n\n| key | default | meaning |\n|---|---|---|"
     for name, field in model.model_fields.items():
         yield f"| `{name}` | {default_of(model, name, field)} | {cell(field.description)} |"
     yield ""

@@ -12,7 +12,10 @@ from trainflow.errors import TrainflowError
 log = logging.getLogger("trainflow")
 
 _RETRY = "Task run failed with %s: %r - Retry %s/%s will start %s"
-_COMPLETED = "Finished in state Completed()"
+_SAYS_NOTHING = (
+    "Finished in state Completed()",  # Half of the log would be these.
+    "Finished in state Failed('Task run encountered an exception Stopped:",
+)
 _BY_A_SIGNAL = "Crash detected! Execution was aborted by a"
 
 
@@ -41,8 +44,8 @@ def _tell_of_retry(record: logging.LogRecord) -> bool:
 def _make_plain(record: logging.LogRecord) -> bool:
     """A Cancel, a Pause or Ctrl-C is no crash, and an error of ours is a message that needs no traceback."""
     error = record.exc_info[1] if record.exc_info else None
-    if record.name == "prefect.task_runs" and record.msg == _COMPLETED and _is_our_flow():
-        return False  # Half of the log would be these.
+    if record.name == "prefect.task_runs" and str(record.msg).startswith(_SAYS_NOTHING) and _is_our_flow():
+        return False
     if isinstance(error, Stopped) or str(record.msg).startswith(_BY_A_SIGNAL):
         record.msg, record.args, record.exc_info = "Interrupted.", (), None
         record.levelno, record.levelname = logging.INFO, "INFO"

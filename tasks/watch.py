@@ -74,7 +74,7 @@ class Watch:
         """It has been drawn for the last time, so a round that was still under way must not show it as live."""
         self.is_paused = False
         self.running: dict[Need, Future] = {}
-        self._awaited: tuple[set[Need], float] = set(), time.monotonic()
+        self._awaited: tuple[set[Need] | None, float] = None, 0
         self._open = dict(self.folders)
         self._handed_out: list[Need] = []
         self._ended: set[Future] = set()
@@ -148,7 +148,8 @@ class Watch:
         closing = {TaskName.WRITE_REPORT, TaskName.SYNC_LOGS}
         found = [one for one in found if one.task not in closing or self.folders[one.folder].end_refreshes()]
         work = self._hand_out(found) if found else None
-        self._tell_of_wait(now)
+        if not found and not self.is_over:
+            self._tell_of_wait(now)
         self._handed_out = found  # Only now, so that after an error it is offered again.
         return work
 

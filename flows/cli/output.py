@@ -103,7 +103,7 @@ def _widths(head: str, cells: Sequence[str]) -> tuple[int, int]:
     of_head = max(map(cell_len, head.split()), default=0)
     lines = [line for cell in cells for line in cell.split("\n")]
     least = max(min(cell_len(line), _SENTENCE) if " " in line else cell_len(line) for line in lines)
-    return max(of_head, least), max(of_head, *map(cell_len, lines))
+    return max(of_head, least), max(map(cell_len, [*head.split("\n"), *lines]))
 
 
 def _fit(widths: Mapping[str, tuple[int, int]], room: int, dispensable: Sequence[str]) -> dict[str, int]:

@@ -28,7 +28,7 @@ from tests.store.samples import make_checkpoint
 from tests.support import services
 from tests.support.browser import choose, logged_in
 from tests.support.project import evaluation
-from tests.support.waiting import wait_for
+from tests.support.waiting import ending, wait_for
 from trainflow import starter
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.watch import Phase, observe
@@ -84,10 +84,6 @@ def client(prefect_server):
 
 def start(client, name, /, **parameters):
     return client.create_flow_run_from_deployment(client.read_deployment_by_name(name).id, parameters=parameters).id
-
-
-def ending(client, flow_run):
-    return wait_for(lambda: (state := client.read_flow_run(flow_run).state).is_final() and state, "the flow's end")
 
 
 def runs_of(client, name):

@@ -17,6 +17,7 @@ from tests.support.project import evaluation
 from tests.support.three_runs import OUT_OF_MEMORY, three_runs
 from tests.support.waiting import wait_for
 from trainflow.jobs.watch import Phase
+from trainflow.runs.sweeps import differing_keys
 from trainflow.store.run_store import RunStore
 
 
@@ -204,3 +205,19 @@ def test_narrow_terminal_loses_columns_and_breaks_no_name(width, monkeypatch, ca
     assert cells["run"] in shown and cells["state"] in shown and shown.count("word") == 20
     assert ("xxx" in shown, cells["job"] in shown, "also shows" in shown) == (width > 100, width > 100, width < 100)
     assert width == 40 or max(map(len, shown.splitlines())) <= width
+
+
+def test_flow_says_which_task_it_waits_for_and_nothing_when_it_does_not_wait(project, launch, monkeypatch):
+    monkeypatch.setattr("tasks.watch.SILENT_SECONDS", 0)
+    project.script(steps=1)
+    slow = ["sh", "-c", 'until [ -e "$0/go" ]; do sleep 0.1; done; echo \'{"loss": 1}\' >"$1/metrics.json"']
+    project.configure(evaluations=[{"name": "slow", "command": [*slow, "{config_dir}", "{output_dir}"]}])
+    flow = project.start()
+    wait_for(lambda: "Waiting for evaluate slow of toy/opt_step-1" in flow.said(), "the message")
+    (project.folder / "go").touch()
+    assert flow.wait() == 0 and "last checkpoint to show" not in launch().stderr
+
+
+def test_spelling_of_a_param_is_no_swept_value():
+    members = [{"trainer": {"params": {"lr": lr}, "params_as_typed": {"params.lr": f"{lr:e}"}}} for lr in (1, 2)]
+    assert differing_keys(members) == ["trainer.params.lr"]

@@ -19,7 +19,7 @@ from tasks.reconcile import examine
 from tests.support import services
 from tests.support.browser import choose, logged_in
 from tests.support.three_runs import OUT_OF_MEMORY, three_runs
-from tests.support.waiting import wait_for
+from tests.support.waiting import ending, wait_for
 from trainflow.errors import TransientError
 from trainflow.jobs.watch import Phase
 from trainflow.runs.flow_records import FlowRecord, flow_records
@@ -63,10 +63,6 @@ def start(client, project, name=None, **parameters):
     deployment = client.read_deployment_by_name("pretrain/trainflow").id
     parameters["config"] = str(project.config)
     return client.create_flow_run_from_deployment(deployment, name=name, parameters=parameters).id
-
-
-def ending(client, flow_run):
-    return wait_for(lambda: (state := client.read_flow_run(flow_run).state).is_final() and state, "the flow's end")
 
 
 def artifacts(client, flow_run):
@@ -135,7 +131,7 @@ def test_three_runs_from_the_list_to_their_causes_and_remedies(client, prefect_s
     ending(client, queued)
 
 
-def test_pause_saves_and_stops_and_resume_goes_on_with_the_same_code(client, project):
+def test_pause_saves_and_stops_and_resume_goes_on_with_the_same_code(client, project, prefect_server):
     def pause(step):
         project.await_hold(step=step)
         client.set_flow_run_state(flow_run, Suspended(timeout_seconds=300), force=True)  # As the dialog does.
@@ -161,7 +157,10 @@ def test_pause_saves_and_stops_and_resume_goes_on_with_the_same_code(client, pro
     client.resume_flow_run(flow_run)
     assert pause(3) != first
     project.script(hold=None)
-    client.resume_flow_run(flow_run)
+    with logged_in(prefect_server, project.folder / "last-page.png") as page:
+        page.goto(f"{prefect_server.url}/v2/runs/flow-run/{flow_run}")
+        choose(page, "Resume", "Resume")
+        wait_for(lambda: not client.read_flow_run(flow_run).state.is_paused(), "the resume")
     assert ending(client, flow_run).is_completed()
     assert [(one["resumed"], one["version"]) for one in project.starts()] == [(0, "one"), (2, "one"), (3, "one")]
     assert artifacts(client, flow_run)["state"][0]["state"] == "finished"

@@ -80,6 +80,7 @@ def write_swept(run: Run, values: Swept) -> None:
 
 def differing_keys(settings: Sequence[Mapping[str, Any]], beyond: Collection[str] = ()) -> list[str]:
     """The trainer's and the data's keys in which these settings differ, other than those that `beyond` covers."""
+    beyond = {*beyond, "trainer.params_as_typed"}  # It only spells the params.
     found = [key for name in _COMPARED for key in _differences([one.get(name) for one in settings], name, beyond)]
     return found if len(found) <= _MOST_DIFFERENCES else []
 
