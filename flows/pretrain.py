@@ -69,7 +69,7 @@ def pretrain(
             now. The difference is recorded with the step.
         take_over: Go on here with the run that the store has. Its old folder can then neither train nor publish.
         force: Take it over although its old owner shows signs of life.
-        reproduce: Occasion a new run from a stored one's own code and settings.
+        reproduce: Start a new run from a stored one's own code and settings.
     """
     configs = config if isinstance(config, list) else [config]
     request = Request(configs, overrides, mode, from_step, use_fname_as_folder, accept_changes)
@@ -117,15 +117,14 @@ def train(request: Request, after_export: Sequence[OwnTask] = ()) -> dict[str, A
 
 def _for_this_start(request: Request) -> Request:
     """Only a person's Retry resubmits a run that has failed. No later start replaces or reruns anything again."""
-    start, paused = this_start(), None
-    if start is Occasion.RESUMED:
-        paused = read_pause(flow_run.id)
-    if start is Occasion.FIRST or (start is Occasion.RESUMED and not paused):
+    if (start := this_start()) is Occasion.FIRST:
         return request
     await_stops(request, pause)
-    if paused:
-        request = replace(request, resumed=paused.to_resume())
-        if not paused.has_launched:
+    if start is Occasion.RESUMED:
+        paused = read_pause(flow_run.id)
+        request = replace(request, resumed=paused.to_resume() if paused else ())
+        makes_a_run = request.mode is Mode.FRESH or request.from_step is not None
+        if not (paused and paused.has_launched) and not makes_a_run:
             return request
     mode = Mode.RETRY if start is Occasion.RETRIED else Mode.ATTACH
     return patiently(request_again, request, mode, first_began())

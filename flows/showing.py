@@ -34,6 +34,8 @@ log = logging.getLogger("trainflow")
 _LAST_LOOK_SECONDS = 5
 _CANCEL_SECONDS = 15
 """How long a cancelled job is waited for. A worker kills its flow 30 s after the Cancel."""
+_PAUSED_SECONDS = 60
+"""For the last artifacts of a flow that nobody is about to kill."""
 _MOST_NOTES, _LONGEST_ERROR = 3, 100
 
 
@@ -107,7 +109,7 @@ def _see_it_end(watch: Watch) -> None:
         if watch.goal.draws_timeline and ending[0].status.attempts:
             _draw_timeline(watch, ending[0].run, ending[0].status)
 
-    at_most(2 * _LAST_LOOK_SECONDS, draw_all)
+    at_most(_PAUSED_SECONDS if watch.is_paused else 2 * _LAST_LOOK_SECONDS, draw_all)
 
 
 def _look(watch: Watch) -> None:

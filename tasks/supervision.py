@@ -75,8 +75,8 @@ def _on_record(runs: Sequence[Path], jobs: Sequence[Path], if_paused: str) -> It
                 elif ends_in(StateType.PAUSED, states) and not paused.is_set():
                     paused.set()
                     stop.set()
-                    if states[-1] is StateType.PAUSED:  # Now, since the flow may take long to wind up.
-                        pause_runs(record.flow_run, record.runs)
+                    if record.runs:  # Now, since the flow may take long to wind up. It may be resumed already.
+                        pause_runs(record.flow_run, record.runs if states[-1] is StateType.PAUSED else [])
                 elif states[-1] is StateType.CRASHED and not stop.is_set():  # Or the crash may be our own.
                     _come_back(record.flow_run)
                 return POLL_SECONDS
@@ -148,12 +148,14 @@ def _carry_out_pause(record: FlowRecord, message: str, has_launched: bool = True
     message = message or (_TRAINER_PAUSES if record.runs else _JOBS_GO_ON if record.jobs else _WORK_PAUSES)
     # Without the dialog's timeout, after which Prefect would not resume the flow run, but fail it.
     state: State = Paused(name="Suspended", reschedule=True, message=message)
+    if record.runs:
+        pause_runs(record.flow_run, [], has_launched)  # Or a quick Resume would do what its mode asks once more.
     with suppress(Exception), get_client(sync_client=True) as client:
         if history(record.flow_run)[-1] not in {StateType.PAUSED, StateType.FAILED}:
             return Pause(state=state)  # It has been resumed already, and the next process takes the record over.
         client.set_flow_run_state(UUID(record.flow_run), state, force=True)
-    pause_runs(record.flow_run, record.runs, has_launched)
     if record.runs:
+        pause_runs(record.flow_run, record.runs, has_launched)
         replace(record, failures=0, ended=time.time(), owes_uploads=True).write()
     else:
         record.remove()

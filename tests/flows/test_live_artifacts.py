@@ -56,7 +56,7 @@ def test_suite_shows_the_assertion_while_it_runs_and_ends_true_on_ctrl_c(prefect
     write_suite(tmp_path, a="assert 1 + 1 == 3, '```<b>'", b=HANG)
     flags = "--working-dir", tmp_path, "--files", "test_*.py", "--devices", "0", "--slots", "2", "--batch-size", "1"
     with running(tmp_path / "flow.log", "test", *flags, "--", *PYTEST) as shown:
-        wait_for(lambda: shown().get("test-progress") == 50, "the first result", 60)
+        wait_for(lambda: shown().get("test-progress") == 50, "the first result")
         assert "1 of 2 files done, 1 failed" in (text := shown()["test-summary"])
         assert re.search(r"````text\ntest_a.py::test_it: .*>\s+assert 1 \+ 1 == 3", text, re.DOTALL)
     assert re.match(r"\*\*Ended early. .* 1 failed, 1 not run", shown()["test-summary"])
@@ -77,16 +77,18 @@ def test_failed_suite_has_the_assertion_in_its_state_and_its_log_and_no_secret(
 
 
 def test_publish_shows_each_checkpoint_as_it_goes_and_ends_true_on_ctrl_c(prefect_server, project):
-    script = 'case "$0" in *-3) cp -r "$0"/unwrapped_model/. "$1";; *) sleep 500;; esac'
-    project.configure(checkpoints={"convert": {"command": ["sh", "-c", script, "{checkpoint}", "{output_dir}"]}})
+    script = 'if mkdir "$2/first"; then cp -r "$0"/unwrapped_model/. "$1"; else sleep 500; fi'
+    project.configure(
+        checkpoints={"convert": {"command": ["sh", "-c", script, "{checkpoint}", "{output_dir}", "{config_dir}"]}}
+    )
     project.submit()
     project.await_end()
 
     def statuses():
-        return [row["status"] for row in shown().get("publish-checkpoints-toy", [])]
+        return sorted(row["status"] for row in shown().get("publish-checkpoints-toy", []))
 
     with running(project.folder / "flow.log", "publish", project.run_dir) as shown:
-        wait_for(lambda: statuses() == ["published", "publishing", "publishing"], "the first checkpoint", 60)
+        wait_for(lambda: statuses() == ["published", "publishing", "publishing"], "the first checkpoint")
         assert shown()["publish-toy"].startswith("**As of")
     assert statuses() == ["published", "unfinished", "unfinished"] and shown()["publish-progress-toy"] == 33.3
     assert shown()["publish-toy"].startswith("**Ended early: 1 published, 2 unfinished")

@@ -138,6 +138,7 @@ def test_pause_saves_and_stops_and_resume_goes_on_with_the_same_code(client, pro
         wait_for(lambda: f"checkpoint is of step {step}" in advice(client, flow_run), "the last artifacts")
         state = client.read_flow_run(flow_run).state
         assert state.name == "Suspended" and not state.state_details.pause_timeout and "Resume" in state.message
+        wait_for(lambda: "timeline" in artifacts(client, flow_run), "the timeline")
         assert project.status().phase is Phase.STOPPED and "press Resume" in advice(client, flow_run)
         [record] = records_of(project)
         replace(record, ended=1).write()  # Its rest is over.
@@ -181,8 +182,8 @@ def test_cancel_leaves_true_artifacts_and_retry_goes_on_from_its_checkpoint(clie
     project.await_hold()
     client.set_flow_run_state(flow_run, Cancelling())
     assert ending(client, flow_run).is_cancelled()
-    shown = wait_for(lambda: "timeline" in (found := artifacts(client, flow_run)) and found, "the timeline")
-    assert (shown["state"][0]["state"], shown["state"][0]["step"]) == ("cancelled", "2")
+    wait_for(lambda: artifacts(client, flow_run)["state"][0]["state"] == "cancelled", "the last artifacts")
+    assert artifacts(client, flow_run)["state"][0]["step"] == "2"
     said = advice(client, flow_run)
     assert "opt_step-2, is only on the disk" in said and "press Retry" in said and "--" not in said
     assert "Crash detected" not in log_of(client, flow_run)

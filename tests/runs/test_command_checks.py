@@ -122,6 +122,7 @@ def test_each_kind_of_command_is_checked_and_a_usual_setup_leaves_no_doubt(verdi
         ("{params.lr}", "refused", "Did you mean {params.optim.lr}?"),
         ("{params.width}", "refused", "Set trainer.params.width."),
         ("--password={params.word}", "refused", "Name the param password, or write the value here."),
+        ("postgres://u:{params.word}@h/{params.seed}", "refused", "param url_password, or write the value here."),
     ],
 )
 def test_placeholder_that_is_none_is_told_with_its_place(verdict, tmp_path, word, kind, remedy):
@@ -129,6 +130,17 @@ def test_placeholder_that_is_none_is_told_with_its_place(verdict, tmp_path, word
     said = verdict([PY, "train.py"], {"resume_args": [word], "params": params})
     assert said.startswith(f"{kind}: {tmp_path}/e.yaml:7: trainer.resume_args.0: ") and said.endswith(remedy)
     assert "hunter2" not in said
+
+
+def test_param_beside_a_password_is_no_secret_itself(verdict):
+    env = {"DB_URL": "postgres://u:Hunter2Hunter2@h/{params.db}", "NAME": "lr-{params.lr}", "TOKENS": "{params.lr}"}
+    assert not verdict([PY, "train.py", "--key={params.db}"], {"env": env, "params": {"db": "runs", "lr": 0.1}})
+
+
+@pytest.mark.parametrize("env", [{"DB_URL": "postgres://u:{params.pw}@h/a"}, {"DB_PASSWORD": "{params.pw}"}])
+def test_param_that_is_a_password_in_a_variable_is_refused(verdict, env):
+    said = verdict([PY, "train.py"], {"env": env, "params": {"pw": "Open4Sesame"}})
+    assert said.startswith("refused") and "Sesame" not in said
 
 
 def test_placeholder_that_params_do_not_take_is_warned_of(verdict):

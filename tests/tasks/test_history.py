@@ -1,6 +1,7 @@
 """Telling Retry, Resume and Prefect's own repeats apart, and what each makes of a launch."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 from prefect.client.schemas.objects import StateType
@@ -59,3 +60,26 @@ def test_resume_starts_only_the_runs_that_the_pause_stopped(project):
     request = Request([project.config], accept_changes=True, resumed=read_pause(flow_run).to_resume())
     request = request_again(request, Mode.ATTACH, time.time())
     assert [launch.action for launch in decide(request).launches] == ["attach", "submit"] and not request.accept_changes
+
+
+@pytest.mark.parametrize(
+    ("mode", "has_launched", "expected"),
+    [
+        ("replace", True, "attach"),
+        ("replace", False, "replace"),
+        ("replace", None, "replace"),
+        ("fresh", None, "attach"),
+    ],
+)
+def test_resume_does_what_the_mode_asks_only_once(project, monkeypatch, mode, has_launched, expected):
+    from flows import pretrain
+
+    project.script(steps=1)
+    monkeypatch.setattr(pretrain, "first_began", lambda: 0)
+    project.submit()
+    project.await_end()
+    monkeypatch.setattr(pretrain, "this_start", lambda: Occasion.RESUMED)
+    monkeypatch.setattr(pretrain, "flow_run", SimpleNamespace(id=f"flow-{time.time_ns()}"))
+    if has_launched is not None:
+        pause_runs(pretrain.flow_run.id, [], has_launched)
+    assert pretrain._for_this_start(Request([project.config], mode=Mode(mode))).mode == expected

@@ -84,7 +84,7 @@ def plain_and_secret_variables(program: Program) -> tuple[dict[str, str], dict[s
     secret = {name: value for name, value in program.env.items() if _can_go_unrecorded(name, value)}
     plain = {name: value for name, value in program.env.items() if name not in secret}
     # The runner masks the secrets of its environment in the errors that it reports, so it is told of the others too.
-    others = secrets_in(program.model_dump(exclude={"env", "resources"}))
+    others = secrets_in(program.model_dump(exclude={"resources"}) | {"env": plain})
     values = [one.value for one in others if "\0" not in one.value]
     return plain, secret | {f"TRAINFLOW_SECRET_{number}": value for number, value in enumerate(values, 1)}
 

@@ -8,6 +8,7 @@ from trainflow.config.params import by_name, param_values, words_of
 from trainflow.config.program import Program
 from trainflow.placeholders import PARAM, fill
 from trainflow.runs.commands import Fault, Role, UsersCommand
+from trainflow.secret_rules import Secret
 from trainflow.secret_values import hidden, secrets_in
 
 _OF_A_RUN = {"run_dir", "checkpoint_dir", "config_dir", "plan"}
@@ -100,17 +101,22 @@ def _unmarked_secrets(command: UsersCommand, words: dict[str, str]) -> Iterator[
         return
     shown = param_values(program.model_copy(update=hidden({"params": program.params})), {})
     in_the_open = {name: value for name, value in values.items() if value == shown[name]}
-    for secret in set(secrets_in(_filled(program, in_the_open))) - set(secrets_in(_filled(program, {}))):
+    written_out = {secret.value for secret in _secrets_with(program, {})}
+    for name, value in in_the_open.items():
+        secret = next((one for one in _secrets_with(program, {name: value}) if one.value not in written_out), None)
         for key, word in words.items():
-            for name in PARAM.findall(word):
-                if in_the_open.get(name) == secret.value:
-                    problem = (
-                        f"{{{name}}} is used as the secret {secret.name}, and under that name its value would be "
-                        f"stored for all to read. Name the param {secret.name.lower()}, or write the value here."
-                    )
-                    yield Fault(key, word, problem, is_sure=True)
+            if secret and name in PARAM.findall(word):
+                problem = (
+                    f"{{{name}}} is used as the secret {secret.name}, and under that name its value would be "
+                    f"stored for all to read. Name the param {secret.name.lower()}, or write the value here."
+                )
+                yield Fault(key, word, problem, is_sure=True)
 
 
-def _filled(program: Program, values: dict[str, str]) -> dict[str, object]:
+def _secrets_with(program: Program, values: dict[str, str]) -> list[Secret]:
+    """A variable that holds a password is a secret as a whole, which says nothing of a param that is beside it."""
     arguments = [fill(word, values) for key, word in words_of(program).items() if not key.startswith("env.")]
-    return {"command": arguments, "env": {name: fill(value, values) for name, value in program.env.items()}}
+    env = {name: fill(text, values) for name, text in program.env.items()}
+    whole = [secret for secret in secrets_in({"env": env}) if secret.value in values.values()]
+    parts = [secret for text in env.values() for secret in secrets_in({"command": [text]})]
+    return [*secrets_in({"command": arguments}), *whole, *parts]

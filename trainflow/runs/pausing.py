@@ -29,9 +29,7 @@ class PauseRecord:
 
 
 def pause_runs(flow_run: str, runs: Sequence[str], has_launched: bool = True) -> None:
-    """Have their trainers save and exit. It is safe to repeat."""
-    if not runs:
-        return
+    """Have their trainers save and exit. It is safe to repeat, and with no runs only notes the Pause."""
     statuses = [one for one in observe([JobFolder(Path(run)) for run in runs]) if not one.phase.is_over]
     going = [one for one in statuses if one.wish in {Wish.RUN, Wish.DETACH}]
     earlier = read_pause(flow_run) or PauseRecord({}, has_launched)
