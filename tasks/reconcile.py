@@ -24,6 +24,7 @@ from tasks.artifacts import Artifacts
 from tasks.naming import GIVEN_NAME, drop_notes
 from tasks.notify import notify
 from tasks.policy.heartbeats import has_heartbeat
+from tasks.policy.history import Occasion, history, start_after
 from tasks.policy.ownership import TAG, add_tag, is_our_deployment
 from tasks.supervision import was_cancelled
 from trainflow.errors import InputError
@@ -78,8 +79,8 @@ def examine(record: FlowRecord) -> Verdict:
     state = run.state if run else None
     if alive is None and run and _died_untagged(run):
         alive = False
-    if record.ended and state and state.is_running() and state.timestamp.timestamp() > record.ended:
-        alive = None  # It has been started again, and has yet to write its new record.
+    if state and _has_started_again(record, state):
+        alive = None  # It has yet to write its new record.
     return verdict(
         started=bool(record.process),
         alive=alive,
@@ -198,6 +199,12 @@ def _close(record: FlowRecord, final: State) -> None:
             add_tag(client, run)  # Its record shows that one of the first release is ours too.
             client.set_flow_run_state(run.id, final, force=True)
     record.remove()
+
+
+def _has_started_again(record: FlowRecord, state: State) -> bool:
+    """By a Retry or a Resume. A user's own flow may be Running still, and the time alone does not tell those apart."""
+    is_later = record.ended and state.is_running() and state.timestamp.timestamp() > record.ended
+    return bool(is_later) and start_after(history(record.flow_run)) is not Occasion.FIRST
 
 
 def _ending_of(record: FlowRecord) -> str:

@@ -38,6 +38,11 @@ def screen(own_list, trainflow_cli):
     return status
 
 
+def as_in_a_terminal():
+    """Under nohup, the tests' children would ignore a hang-up."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
 def entry(screen, title):
     """The indented lines under a title."""
     found = re.search(rf"^{re.escape(title)}\n((?:    .*\n)+)", screen, re.MULTILINE)
@@ -55,7 +60,7 @@ def row(screen, name):
 
 def test_three_runs_from_the_first_screen_to_their_causes_and_remedies(screen, trainflow_cli, slurm, tmp_path):
     with three_runs(tmp_path, slurm) as runs:
-        flows = [one.start() for one in (runs.crashed, runs.queued, runs.uploading)]
+        flows = [one.start(preexec_fn=as_in_a_terminal) for one in (runs.crashed, runs.queued, runs.uploading)]
         assert flows[0].wait() == 1
         wait_for(lambda: "not uploaded" in flows[2].said(), "the upload to fail")
         wait_for(lambda: runs.queued.status().expected_start, "Slurm's guess")
@@ -83,7 +88,7 @@ def test_three_runs_from_the_first_screen_to_their_causes_and_remedies(screen, t
         assert trainflow_cli(*command_in(upload, "doctor")).returncode == 0  # The store as a whole is well.
 
         flows[2].send_signal(signal.SIGHUP)  # As when ssh drops.
-        flows[2].wait()
+        flows[2].wait(60)
         alone = screen()
         assert "running (no flow)" in row(alone, "long")
         runs.blocker.unlink()

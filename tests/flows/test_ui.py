@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId, LogFilter, LogFilterFlowRunId
 from prefect.events.worker import EventsWorker
-from prefect.states import Cancelling, Running, Scheduled, Suspended
+from prefect.states import Cancelling, Pending, Running, Scheduled, Suspended
 
 from flows import cli, server
 from flows.pretrain import pretrain
@@ -168,11 +168,12 @@ def test_pause_saves_and_stops_and_resume_goes_on_with_the_same_code(client, pro
 
 
 def test_flow_that_has_started_again_is_not_replaced_for_its_old_record(client):
-    run = client.create_flow_run(pretrain, state=Running())
-    began = run.state.timestamp.timestamp()
-    assert examine(FlowRecord(str(run.id), ended=began - 100)) == "leave"
-    client.set_flow_run_state(run.id, Suspended(), force=True)
-    assert examine(FlowRecord(str(run.id), ended=began - 100)) == "replace"
+    run = client.create_flow_run(pretrain, state=Pending()).id
+    record, verdicts = FlowRecord(str(run), ended=1), []
+    for state in Running, Suspended, Scheduled, Pending, Running:
+        client.set_flow_run_state(run, state(), force=True)
+        verdicts.append(examine(record))
+    assert verdicts == ["replace", "replace", "leave", "leave", "leave"]
 
 
 def test_cancel_leaves_true_artifacts_and_retry_goes_on_from_its_checkpoint(client, project):
