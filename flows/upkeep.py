@@ -13,6 +13,7 @@ from tasks.sync_logs import records_after, send_logs, send_records, sync_logs
 from tasks.watch import Watch
 from tasks.watched_folder import WatchedFolder
 from trainflow import disk
+from trainflow.config.connection import Connection
 from trainflow.errors import TrainflowError
 from trainflow.evaluations.reports import write_scores
 from trainflow.store.errors import Overtaken, SourceChanged
@@ -36,11 +37,11 @@ def upkeep(watch: Watch) -> Iterator[None]:
     If it is interrupted, the logs are synced once more.
     """
     began, curves = time.monotonic(), LiveCurves(watch)
-    first_in_store: dict[tuple[str | None, str | None], Destination] = {}
+    first_in_store: dict[tuple[str | None, Connection], Destination] = {}
     files = []
     for folder in watch.folders.values():
         store = folder.destination.store
-        files.append(_Files(folder, first_in_store.setdefault((store.url, store.credentials), folder.destination)))
+        files.append(_Files(folder, first_in_store.setdefault((store.url, store.connection), folder.destination)))
 
     def paced(work: Callable[[], None]) -> AbstractContextManager[None]:
         """Every few seconds at first and later once a minute, but never for more than a tenth of the time."""

@@ -10,11 +10,12 @@ from typing import Any, Self
 
 import httpx
 
+from trainflow.config.connection import Connection
 from trainflow.config.store import Store
 from trainflow.errors import InputError, TransientError
 from trainflow.lifecycle.folder import CheckpointFolder
 from trainflow.runs.run import Run
-from trainflow.store.backend import Credentials
+from trainflow.store.backend import Access, Credentials
 from trainflow.store.run_store import RunStore
 
 _BLOCK_TYPES = "aws-credentials", "minio-credentials"
@@ -50,7 +51,7 @@ class Destination:
             if other := self.__dict__.get("_through"):
                 store = RunStore(other.open().backend.at(self.url))
             else:
-                store = RunStore(self.url, credentials(self.store.credentials))
+                store = RunStore(self.url, access_to(self.store))
             self.__dict__["_opened"] = time.monotonic(), store
         return store
 
@@ -65,7 +66,12 @@ class Destination:
         return {name: value for name, value in self.__dict__.items() if not name.startswith("_")}
 
 
-def credentials(block: str | None) -> Credentials | None:
+def access_to(settings: Connection) -> Access:
+    """With the keys of the block that the settings name."""
+    return Access(settings.connection, _keys(settings.credentials))
+
+
+def _keys(block: str | None) -> Credentials | None:
     """The block is read again whenever its keys expire, which renews an assumed role and picks up rotated keys."""
     if block is None:
         return None
@@ -90,7 +96,7 @@ def credentials(block: str | None) -> Credentials | None:
 
 def for_job(block: str | None) -> tuple[dict[str, Any], dict[str, str]]:
     """A block as the client options that a job may read from a file, and the secrets for its environment."""
-    options = dict(found()) if (found := credentials(block)) else {}
+    options = dict(found()) if (found := _keys(block)) else {}
     secrets = {key.upper(): options.pop(key) or "" for key in _KEYS if key in options}
     plain = {
         key: value if isinstance(value, bool) else str(value) for key, value in options.items() if value is not None

@@ -7,7 +7,7 @@ from pathlib import Path
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from tasks.credentials import Destination, credentials
+from tasks.credentials import Destination, access_to
 from tasks.policy.stopping import transfer_progress
 from trainflow.checkpoints import Checkpoint, CheckpointGone
 from trainflow.errors import InputError
@@ -58,7 +58,7 @@ def _stored(run: Run, init: Init) -> tuple[RunStore, Manifest]:
         parent = Run.open(Path(init.source))
         store = Destination.of(parent).open()
         return store, stored_step("init_from", init.step, store, parent)
-    keys = credentials(run.experiment.store.credentials)
+    keys = access_to(run.experiment.store)
     try:
         store, name = RunStore.locate(init.source, keys)
     except NotFound as error:

@@ -10,7 +10,7 @@ from pathlib import Path
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from tasks.credentials import credentials
+from tasks.credentials import access_to
 from tasks.policy.results import Results
 from tasks.policy.retries import with_backoff
 from tasks.policy.stopping import Stopped
@@ -69,7 +69,7 @@ class Asked:
 )
 def find_checkpoints(runs: Sequence[Run], which: str | None, force: bool) -> list[Asked]:
     """`which` is `latest`, `all`, a step, a path or a URL."""
-    found = {run: find_targets(run, which, credentials(run.experiment.store.credentials)) for run in runs}
+    found = {run: find_targets(run, which, access_to(run.experiment.store)) for run in runs}
     require_some(found)
     freezer = Freezer([run.experiment for run in runs])
     for run, targets in found.items():
@@ -99,7 +99,7 @@ def _are_its_own(run: Run, targets: Sequence[Target]) -> bool:
 
 def bring_back_for_evaluation(runs: Sequence[Run]) -> bool:
     """Make the folders anew that were lost, or new scores would replace the store's. Returns whether there were any."""
-    finder, lost = Finder(credentials), list[TakeOver]()
+    finder, lost = Finder(access_to), list[TakeOver]()
     for run in runs:
         if not read_identity(run.folder) and not vjepa.only_evaluates(run.experiment):
             with suppress(TransientError):  # A checkpoint on the disk can be scored with the store down.
@@ -146,7 +146,7 @@ def _fetch(asked: Asked, target: Target, pairs: Sequence[Pair]) -> tuple[Checkpo
     if target.checkpoint:
         return target.checkpoint, None
     settings, scratch = asked.run.experiment.store, asked.scratch(target)
-    url = usable_export(asked.run, target, credentials(settings.credentials))
+    url = usable_export(asked.run, target, access_to(settings))
     export = restore_upload(url, scratch, settings) if url else None
     if export and (url == target.url or reads_only_the_model([pair.evaluation for pair in pairs])):
         return Checkpoint(target.id.name, target.id.step, export, "export"), export

@@ -11,7 +11,7 @@ from typing import Any
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from tasks.credentials import Destination, credentials
+from tasks.credentials import Destination, access_to
 from tasks.fetch_init import locate_init
 from tasks.go_back import step_to_go_on_from
 from tasks.notify import load_block
@@ -111,7 +111,7 @@ def _tell_of_new_evaluations(launch: Launch) -> None:
 
 def _lost_folders(launches: Sequence[Launch]) -> list[TakeOver]:
     """The runs that look new only because their folders are gone."""
-    finder = Finder(credentials)
+    finder = Finder(access_to)
     new = [one.wanted for one in launches if one.may_be_lost]
     return list(filter(None, (finder.lost(wanted) for wanted in new if wanted)))
 

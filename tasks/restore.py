@@ -6,7 +6,7 @@ from pathlib import Path
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from tasks.credentials import Destination, credentials
+from tasks.credentials import Destination, access_to
 from tasks.policy.retries import with_backoff
 from tasks.policy.stopping import transfer_progress
 from trainflow.checkpoints import Checkpoint
@@ -66,7 +66,7 @@ def _store_of(origin: Origin, run: Run) -> RunStore:
     if read_identity(folder := Path(origin.folder)):
         return Destination.of(Run.open(folder)).open()
     settings = run.experiment.store
-    return RunStore(stored_url(origin.folder) or settings.url_of(folder.name), credentials(settings.credentials))
+    return RunStore(stored_url(origin.folder) or settings.url_of(folder.name), access_to(settings))
 
 
 @task(
@@ -78,7 +78,7 @@ def _store_of(origin: Origin, run: Run) -> RunStore:
 )
 def restore_upload(url: str, parent: Path, settings: Store) -> Path:
     """Fetch `URL/NAME[/exports]/CHECKPOINT` to `parent/[exports/]CHECKPOINT`, and return that folder."""
-    store, manifest = RunStore.find(url, credentials(settings.credentials))
+    store, manifest = RunStore.find(url, access_to(settings))
     dest = parent / manifest.name
     if restore(store, manifest, dest, transfer_progress(f"{manifest.name}: restoring")):
         log.info("Restored %s to %s", store.url_of(manifest.name), dest)

@@ -8,7 +8,7 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run
 
-from tasks.credentials import credentials
+from tasks.credentials import access_to
 from tasks.policy.retries import with_backoff
 from trainflow import disk
 from trainflow.runs.launch import Request
@@ -23,7 +23,7 @@ log = logging.getLogger("trainflow")
 @task(name="take_over", task_run_name="take over", cache_policy=NO_CACHE, persist_result=False, **with_backoff(2))
 def take_over(request: Request, force: bool = False) -> Request:
     """Become the owner of the stored runs that the request names. Returns the request that launches them here."""
-    found = Finder(credentials).asked_for(request, force)
+    found = Finder(access_to).asked_for(request, force)
     _carry_out(found, accept_changes=request.accept_changes, force=force)
     folders = [one.folder for one in found]
     return replace(request, configs=folders if url_in(request) else request.configs, from_store=folders)
@@ -39,9 +39,9 @@ def bring_back(lost: Sequence[TakeOver], accept_changes: bool = False) -> None:
 @task(name="reproduce", task_run_name="reproduce", cache_policy=NO_CACHE, persist_result=False, **with_backoff(2))
 def reproduce(request: Request) -> Request:
     """Make a new run of the stored one that the request names. Returns the request that launches it."""
-    url, block = original_url(request)
+    url, connection = original_url(request)
     # The UI's Retry keeps the flow run's id, and so finds the same run.
-    new = Reproduction(url, request.overrides, block, credentials(block), str(flow_run.id)[:6])
+    new = Reproduction(url, request.overrides, access_to(connection), str(flow_run.id)[:6])
     if not new.is_made:
         disk.patiently(new.make)
     for note in new.notes():

@@ -193,6 +193,7 @@ def _send_in_job(
     if not force and not has_answer(place) and (found := uploads.standing(store, files.name, files.files, made_with)):
         return found.to_json()
     request |= {"made_with": made_with, "check": check and check.to_json(), "owner": destination.owner}
+    request["connection"] = destination.store.connection.model_dump(mode="json", exclude_defaults=True)
     done = in_job(place, request, resources, secrets)
     # The answer may be old, and a node that lacks this machine's AWS settings may have written elsewhere.
     if is_damaged(store, files.name):

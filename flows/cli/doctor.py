@@ -135,7 +135,7 @@ def _drill(run: "Run", report: _Report) -> Path | None:
 
 
 def _checks(runs: "list[Run]", connection: ExitStack, config: Path | None, overrides: Sequence[str]) -> Iterator[Check]:
-    from tasks.credentials import credentials
+    from tasks.credentials import access_to
     from tasks.notify import load_block
     from trainflow.home import home
     from trainflow.runs import checks
@@ -158,7 +158,7 @@ def _checks(runs: "list[Run]", connection: ExitStack, config: Path | None, overr
         yield f"interpreter for {name}", partial(checks.check_interpreter, resources, experiment.config_dir)
     yield "run folder", partial(checks.check_folder, run.folder)
     yield "checkpoint folder", partial(checks.check_checkpoint_folder, run)
-    yield "store", partial(checks.check_store, run, credentials(experiment.store.credentials))
+    yield "store", partial(checks.check_store, run, access_to(experiment.store))
     if config:
         yield "data", partial(checks.check_data, run)
     if experiment.init_from:

@@ -114,7 +114,7 @@ def _tell_stores(runs: "Sequence[Run]") -> None:
         if run.experiment.store.url in failed:
             continue
         try:
-            with access(run.experiment.store.credentials) as keys, bar(f"Telling {run.store_url}"):
+            with access(run.experiment.store) as keys, bar(f"Telling {run.store_url}"):
                 store = RunStore(run.store_url, keys)
                 save_run(store, store.claim(run.identity.owner), run, is_attended=False)
         except (TrainflowError, OSError) as error:

@@ -110,7 +110,7 @@ def _dry_run(runs: "Sequence[Run]", which: str | None, warnings: Sequence[str], 
 
     found = {}
     for run in runs:
-        with access(run.experiment.store.credentials) as keys:
+        with access(run.experiment.store) as keys:
             found[run] = find_targets(run, which, keys)
     require_some(found)
     preview = preview_evaluations(list(found.items()), force=force)

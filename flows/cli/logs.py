@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO
 from cyclopts import Parameter
 
 from flows.cli.output import JsonFlag, RunOrUrl, emit, err
-from flows.cli.transfers import CredentialsFlag, access, stored_run
+from flows.cli.transfers import CredentialsFlag, StoreOverrides, access, stored_run
 from trainflow.errors import InputError, TrainflowError
 
 if TYPE_CHECKING:
@@ -55,6 +55,7 @@ def logs(
     rank: str | None = None,
     tail: Annotated[int | None, Parameter(name=["--tail", "-n"])] = None,
     credentials: CredentialsFlag = None,
+    overrides: StoreOverrides = (),
     json: JsonFlag = False,
 ) -> None:
     """Print a rank's output, from the first attempt to the last.
@@ -74,7 +75,7 @@ def logs(
 
     if tail is not None and tail < 0:
         raise InputError(f"--tail: {tail} is no number of lines. Write 0 or more.")
-    with suppress(BrokenPipeError), stored_run(run, credentials) as stored, ExitStack() as stack:
+    with suppress(BrokenPipeError), stored_run(run, credentials, overrides) as stored, ExitStack() as stack:
         output = _of_store(stored) if stored else _of_folder(find_run(run), stack)
         first, choice = output.look(), RankChoice()
         is_live = follow and not first.is_over
@@ -194,7 +195,7 @@ class _OwnLogs:
             from trainflow.store.run_store import RunStore
             from trainflow.stored.output import StoredLogs
 
-            keys = self._stack.enter_context(access(self._run.experiment.store.credentials))
+            keys = self._stack.enter_context(access(self._run.experiment.store))
             self._stored = StoredLogs(RunStore(self._run.store_url, keys))
         return self._stored
 

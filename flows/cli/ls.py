@@ -1,11 +1,13 @@
 """`trainflow ls`."""
 
 from flows.cli.output import JsonFlag, emit, err, out, print_table
-from flows.cli.transfers import CredentialsFlag, access
+from flows.cli.transfers import CredentialsFlag, StoreOverrides, access, asked_for
 from trainflow.errors import InputError
 
 
-def ls(url: str, /, *, credentials: CredentialsFlag = None, json: JsonFlag = False) -> int:
+def ls(
+    url: str, /, *, credentials: CredentialsFlag = None, overrides: StoreOverrides = (), json: JsonFlag = False
+) -> int:
     """List a store's runs, or one run's checkpoints, with their sizes and scores. It needs only to read the store.
 
     Parameters
@@ -21,7 +23,7 @@ def ls(url: str, /, *, credentials: CredentialsFlag = None, json: JsonFlag = Fal
 
     with naming("URL"):
         url = existing_location(url)
-    with access(credentials) as keys:
+    with access(asked_for(credentials, overrides)) as keys:
         store = RunStore(url, keys)
         one = StoredRun.of(store)
         runs = [describe(one)] if one else list_runs(store.backend)

@@ -14,14 +14,14 @@ from trainflow.stored.take_over import TakeOver, check
 
 def preview_take_over(request: Request, force: bool, as_json: bool) -> None:
     with ExitStack() as stack:
-        found = Finder(lambda block: stack.enter_context(access(block))).asked_for(request, force)
+        found = Finder(lambda connection: stack.enter_context(access(connection))).asked_for(request, force)
         _print([_describe(one, request, force) for one in found], as_json)
 
 
 def preview_reproduction(request: Request, as_json: bool) -> None:
-    url, block = original_url(request)
-    with access(block) as keys:
-        new = Reproduction(url, request.overrides, block, keys, "XXXXXX")
+    url, connection = original_url(request)
+    with access(connection) as keys:
+        new = Reproduction(url, request.overrides, keys, "XXXXXX")
         _print([{"name": new.folder.name, "config": new.experiment.resolved(), "notes": new.notes()}], as_json)
 
 

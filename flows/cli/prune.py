@@ -73,7 +73,7 @@ def _decide(run: "Run", *, preview: bool) -> "tuple[list[PruneDecision], str]":
     from trainflow.store.retention import PruneDecision
     from trainflow.store.run_store import RunStore
 
-    with access(run.experiment.store.credentials) as keys, _results(run) as recall:
+    with access(run.experiment.store) as keys, _results(run) as recall:
         try:
             store = RunStore(run.store_url, keys)
             if run.jobs.has_saved() and not store.owner() and not store.published():

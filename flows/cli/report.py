@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 from flows.cli.output import JsonFlag, emit, err, out, print_table
 from flows.cli.several import RunsOrUrls
-from flows.cli.transfers import CredentialsFlag, stored_run
+from flows.cli.transfers import CredentialsFlag, StoreOverrides, stored_run
 from trainflow.errors import InputError
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ def report(
     csv: Path | None = None,
     markdown: Path | None = None,
     credentials: CredentialsFlag = None,
+    overrides: StoreOverrides = (),
     json: JsonFlag = False,
 ) -> None:
     """Split a run's wall time by what it went on, and draw its timeline into the run's folder and the Prefect UI.
@@ -60,7 +61,7 @@ def report(
     urls, flags = [name for name in names if stored_url(name)], (metric, mode, step, csv, markdown)
     with ExitStack() as stack:
         # Without a URL, that refuses --credentials.
-        opened = [stack.enter_context(stored_run(name, credentials)) for name in urls or names[:1]]
+        opened = [stack.enter_context(stored_run(name, credentials, overrides)) for name in urls or names[:1]]
         stored = list({one.url: one for one in opened if one}.values())
         runs = find_all(name for name in names if name not in urls)
         if len(runs) + len(stored) > 1 or any(flag is not None for flag in flags):

@@ -6,12 +6,19 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from flows.cli.output import JsonFlag, emit, out
-from flows.cli.transfers import CredentialsFlag, access, bar
+from flows.cli.transfers import CredentialsFlag, StoreOverrides, access, asked_for, bar
 from trainflow.errors import InputError
 
 
 def restore(
-    url: str, dest: Path, /, *, export: bool = False, credentials: CredentialsFlag = None, json: JsonFlag = False
+    url: str,
+    dest: Path,
+    /,
+    *,
+    export: bool = False,
+    credentials: CredentialsFlag = None,
+    overrides: StoreOverrides = (),
+    json: JsonFlag = False,
 ) -> None:
     """Fetch a checkpoint and check every byte. If it is broken off, the same command goes on from there.
 
@@ -35,7 +42,7 @@ def restore(
         url = existing_location(url)
     with naming("DEST"):
         dest = local_path(dest)
-    with access(credentials) as keys:
+    with access(asked_for(credentials, overrides)) as keys:
         store, manifest = choose(url, keys, export=export)
         with bar(f"Restoring {manifest.name}") as report:
             fetched = fetch(store, manifest, dest, report)

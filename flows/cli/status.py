@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 
 from flows.cli.output import JsonFlag, emit, err, out
-from flows.cli.transfers import CredentialsFlag, access, stored_run
-from trainflow.errors import InputError
+from flows.cli.transfers import CredentialsFlag, StoreOverrides, access, refuse_without_url, stored_run
 
 if TYPE_CHECKING:
     from trainflow.evaluations.scores import Score
@@ -21,6 +20,7 @@ def status(
     every: Annotated[bool, Parameter(name="--all")] = False,
     csv: Path | None = None,
     credentials: CredentialsFlag = None,
+    overrides: StoreOverrides = (),
     json: JsonFlag = False,
 ) -> None:
     """Show what needs attention, and how runs stand. It asks Slurm and the store, and needs no flow.
@@ -45,14 +45,14 @@ def status(
         csv = csv and local_path(csv)
     names = list(filter(None, runs))
     urls = list(dict.fromkeys(name for name in names if stored_url(name)))
-    if credentials and not urls:
-        raise InputError("--credentials is for a URL. A run that is here is read with its own store.credentials.")
+    if not urls:
+        refuse_without_url(credentials, overrides)
     here = find_all(name for name in names if name not in urls) if names else all_runs()
     folding = not (names or every or json)
     is_one = bool(names) and len(here) + len(urls) == 1
     found, scores = _of_folders(here, in_full=json or is_one, with_warnings=bool(csv), folding=folding and not csv)
     for url in urls:
-        _add_stored(url, credentials, found, scores)
+        _add_stored(url, credentials, overrides, found, scores)
     if csv:
         write_csv(csv, scores, {run["name"]: run["swept"] for run in found})
     if json:
@@ -79,9 +79,8 @@ def _of_folders(
     from trainflow.lifecycle.survey import survey
 
     with ExitStack() as stack:
-        keys = {
-            block: stack.enter_context(access(block)) for block in {one.experiment.store.credentials for one in runs}
-        }
+        connections = {run.experiment.store.connection for run in runs}
+        keys = {connection: stack.enter_context(access(connection)) for connection in connections}
         seen = survey(runs, keys, in_full, folding)
     for one in seen:
         for warning in *one.warnings, *(one.score_warnings() if in_full or with_warnings else ()):
@@ -89,11 +88,13 @@ def _of_folders(
     return [one.overview for one in seen], [score for one in seen for score in one.scores]
 
 
-def _add_stored(url: str, block: str | None, found: list[dict[str, Any]], scores: "list[Score]") -> None:
+def _add_stored(
+    url: str, block: str | None, overrides: Sequence[str], found: list[dict[str, Any]], scores: "list[Score]"
+) -> None:
     from trainflow.lifecycle.from_store import stored_overview
     from trainflow.progress import waiting_for
 
-    with waiting_for(f"the store, for {url}"), stored_run(url, block) as stored:
+    with waiting_for(f"the store, for {url}"), stored_run(url, block, overrides) as stored:
         assert stored
         overview, own = stored_overview(stored)
     found.append(overview)

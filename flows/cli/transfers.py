@@ -1,6 +1,7 @@
 """What the commands that read a store share."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,7 +11,8 @@ from flows.cli.output import progress
 from trainflow.errors import InputError
 
 if TYPE_CHECKING:
-    from trainflow.store.backend import Credentials
+    from trainflow.config.connection import Connection
+    from trainflow.store.backend import Access
     from trainflow.store.workers import Progress
     from trainflow.stored.stored_run import StoredRun
 
@@ -18,35 +20,57 @@ CredentialsFlag = Annotated[
     str | None,
     Parameter(help="An AWS Credentials or MinIO Credentials block. The default is the usual AWS environment."),
 ]
+StoreOverrides = Annotated[
+    tuple[str, ...],
+    Parameter(
+        name="--set",
+        consume_multiple=False,
+        help="How a URL is reached, as in store.requester_pays=true or store.max_bandwidth=200M/s. May be repeated.",
+    ),
+]
+
+
+def asked_for(block: str | None, overrides: Sequence[str]) -> "Connection":
+    """What `--credentials` and `--set` say."""
+    from trainflow.config.store_overrides import connection_from
+
+    return connection_from([*([] if block is None else [f"store.credentials={json.dumps(block)}"]), *overrides])
+
+
+def refuse_without_url(block: str | None, overrides: Sequence[str]) -> None:
+    if block or overrides:
+        flag = "--credentials" if block else "--set"
+        raise InputError(f"{flag} is for a URL. A run that is here is read with its own store.credentials.")
 
 
 @contextmanager
-def access(block: str | None) -> Iterator["Credentials | None"]:
+def access(settings: "Connection") -> Iterator["Access"]:
     """Only a block needs Prefect, whose import takes longer than most of these commands."""
-    if block is None:
-        yield None
+    from trainflow.store.backend import Access
+
+    if settings.credentials is None:
+        yield Access(settings.connection)
         return
     from flows.base import connected
-    from tasks.credentials import credentials
+    from tasks.credentials import access_to
 
     with connected():
-        yield credentials(block)
+        yield access_to(settings)
 
 
 @contextmanager
-def stored_run(text: str | None, block: str | None) -> Iterator["StoredRun | None"]:
+def stored_run(text: str | None, block: str | None, overrides: Sequence[str]) -> Iterator["StoredRun | None"]:
     """The run that an argument names by its place in a store, or None where it names one otherwise."""
     from trainflow.config.paths import existing_location, naming
     from trainflow.stored.stored_run import StoredRun, stored_url
 
     if not text or not (url := stored_url(text)):
-        if block:
-            raise InputError("--credentials is for a URL. A run that is here is read with its own store.credentials.")
+        refuse_without_url(block, overrides)
         yield None
         return
     with naming("RUN"):
         url = existing_location(url)
-    with access(block) as keys:
+    with access(asked_for(block, overrides)) as keys:
         yield StoredRun.at(url, keys)
 
 

@@ -6,14 +6,22 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from flows.cli.output import JsonFlag, emit, out
-from flows.cli.transfers import CredentialsFlag, access, bar
+from flows.cli.transfers import CredentialsFlag, StoreOverrides, access, asked_for, bar
 from trainflow.export_check import Check
 
 if TYPE_CHECKING:
     from trainflow.store.run_store import RunStore
 
 
-def verify(url: str, /, *, deep: bool = False, credentials: CredentialsFlag = None, json: JsonFlag = False) -> int:
+def verify(
+    url: str,
+    /,
+    *,
+    deep: bool = False,
+    credentials: CredentialsFlag = None,
+    overrides: StoreOverrides = (),
+    json: JsonFlag = False,
+) -> int:
     """Check uploads against their manifests. The exit status is 1 if any is not whole.
 
     Damage is recorded in the store, so that status shows it and the next pretrain or publish mends it.
@@ -31,7 +39,7 @@ def verify(url: str, /, *, deep: bool = False, credentials: CredentialsFlag = No
     with naming("URL"):
         url = existing_location(url)
     rows = []
-    with access(credentials) as keys:
+    with access(asked_for(credentials, overrides)) as keys:
         store, only = RunStore.locate(url, keys)
         for name in [only] if only else sorted(store.published(), key=lambda name: ("/" in name, len(name), name)):
             rows.append(_check(store, name, deep))

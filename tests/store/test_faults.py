@@ -12,6 +12,7 @@ import pytest
 from tests.store.samples import MIB, make_checkpoint, tree
 from tests.support.waiting import wait_for
 from trainflow.checkpoints import Scanner
+from trainflow.store.backend import Access
 from trainflow.store.restore import restore
 from trainflow.store.retention import prune
 from trainflow.store.run_store import RunStore
@@ -33,7 +34,7 @@ FAULTS = ["corrupt", "drop", "throttle", "lose-reply", "cut-reply", "server-erro
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FAULT_SEEDS", 1))))
 def test_no_manifest_is_ever_untrue_and_no_only_copy_is_pruned(proxy, minio, prefect_server, tmp_path, seed):
     chance, lock, folder = random.Random(seed), threading.Lock(), tmp_path / "run"
-    direct = RunStore(proxy.store.url, lambda: {"endpoint_url": minio.endpoint})
+    direct = RunStore(proxy.store.url, Access(keys=lambda: {"endpoint_url": minio.endpoint}))
     originals, publishers, fuses = {}, [], []
 
     def fault(request):

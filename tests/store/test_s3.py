@@ -9,6 +9,7 @@ from awscrt.checksums import crc64nvme
 from tests.store.samples import LARGE, PART, make_checkpoint, publish, stored, tree
 from trainflow.errors import TransientError
 from trainflow.store import upload as uploading
+from trainflow.store.backend import Access
 from trainflow.store.errors import StoreError
 from trainflow.store.restore import restore
 from trainflow.store.run_store import RunStore
@@ -110,7 +111,9 @@ def test_lasting_checksum_errors_are_a_failure_and_never_a_success(proxy, tmp_pa
 def test_expired_credentials_are_fetched_again(proxy, tmp_path):
     keys = iter(["stale-key", os.environ["AWS_ACCESS_KEY_ID"]])
     secret = os.environ["AWS_SECRET_ACCESS_KEY"]
-    store = RunStore(proxy.store.url, lambda: {"aws_access_key_id": next(keys), "aws_secret_access_key": secret})
+    store = RunStore(
+        proxy.store.url, Access(keys=lambda: {"aws_access_key_id": next(keys), "aws_secret_access_key": secret})
+    )
     proxy.fault = lambda request: "expired" if "stale-key" in request.headers["authorization"] else None
     assert publish(store, make_checkpoint(tmp_path, 1)).committed
     assert proxy.faults == ["expired"]

@@ -2,8 +2,9 @@
 
 from typing import Annotated
 
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import AfterValidator, Field, PositiveInt, field_validator
 
+from trainflow.config.connection import Connection
 from trainflow.config.fields import Duration, Location, Section, Trimmed
 from trainflow.config.resources import Resources
 from trainflow.errors import InputError
@@ -35,17 +36,21 @@ class LogSync(Section):
     """The time between two syncs while the job runs."""
 
 
-class Store(Section):
+class Store(Connection):
     """Where checkpoints, exports and logs are published."""
 
     url: Location | None = None
     """`s3://bucket/prefix`, a folder, or any fsspec URL. The default is `store` beside the experiment file."""
-    credentials: Annotated[str | None, Trimmed] = Field(default=None, pattern=r"^([a-z0-9-]+/)?[a-z0-9-]+$")
-    """The name of an AWS Credentials or MinIO Credentials block. The default is the usual AWS environment."""
     retries: int = Field(default=5, ge=0, le=50)
     """How often an upload is tried again after an error that can pass."""
     resources: Resources | None = None
-    """Run each upload as a job with these resources, which keeps the bytes off the login node."""
+    """Run each upload and restore as a job with these resources, off the login node. Its `nodes` share the bytes."""
+    keep_last: PositiveInt | None = None
+    """Thin the store down to the newest N checkpoints, and those that always stay. By default nothing is deleted."""
+    keep_every: PositiveInt | None = None
+    """When the store is thinned, keep the checkpoints whose step is a multiple of N."""
+    keep_exports: bool = True
+    """When the store is thinned, keep the exports of the checkpoints that go."""
     logs: LogSync = LogSync()
     """Which other files are synced, and how often."""
 
@@ -58,6 +63,6 @@ class Store(Section):
     @field_validator("resources")
     @classmethod
     def _one_task(cls, resources: Resources | None) -> Resources | None:
-        if resources and resources.tasks != 1:
-            raise ValueError("an upload is one process. Leave out nodes and GPUs, and give it cpus_per_task.")
+        if resources and resources.tasks != (resources.node_count or 1):
+            raise ValueError("an upload is one process on each node. Leave out GPUs, and give it cpus_per_task.")
         return resources

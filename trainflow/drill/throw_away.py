@@ -81,7 +81,7 @@ class DrillRun:
             },
             "store": {
                 "url": escape(theirs.store.url or "store"),
-                "credentials": theirs.store.credentials,
+                **theirs.store.connection.model_dump(mode="json"),
                 "retries": min(theirs.store.retries, 1),
                 "resources": theirs.store.resources and brief(theirs.store.resources).model_dump(mode="json"),
             },

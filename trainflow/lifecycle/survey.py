@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trainflow import disk
+from trainflow.config.connection import Connection
 from trainflow.errors import TrainflowError
 from trainflow.evaluations.scores import Score
 from trainflow.jobs.watch import Phase, Status, observe
@@ -26,7 +27,7 @@ from trainflow.runs.flow_records import watched_runs
 from trainflow.runs.lineage import current_folder
 from trainflow.runs.ownership import original_of
 from trainflow.runs.run import Run
-from trainflow.store.backend import Credentials
+from trainflow.store.backend import Access
 from trainflow.store.run_store import RunStore
 
 
@@ -44,10 +45,8 @@ class Seen:
         return [f"{name} of {one.checkpoint.name}: {text}" for name, one in last.items() for text in one.warnings]
 
 
-def survey(
-    runs: Sequence[Run], keys: Mapping[str | None, Credentials | None], in_full: bool, folding: bool = False
-) -> list[Seen]:
-    """`keys` are by the name of their block. Unless `in_full`, only the newest upload of each run is looked at.
+def survey(runs: Sequence[Run], keys: Mapping[Connection, Access], in_full: bool, folding: bool = False) -> list[Seen]:
+    """`keys` has each run's connection. Unless `in_full`, only the newest upload of each run is looked at.
 
     With `folding`, a run that is plainly old news is left out, and its store is not asked.
     """
@@ -60,7 +59,7 @@ def survey(
         if folding and not failed and _is_long_done(run, status, inventory):
             return None
         extent = Extent.ALL if in_full else Extent.LOCAL if failed else Extent.NEWEST_UPLOADED
-        error = _read_checkpoints(inventory, status, keys[run.experiment.store.credentials], extent)
+        error = _read_checkpoints(inventory, status, keys[run.experiment.store.connection], extent)
         original = None if status.error else original_of(run)
         is_mine = not original and (not status.submission or status.submission.user == getpass.getuser())
         care = Care(
@@ -80,7 +79,7 @@ def survey(
         return [seen for look in looks if (seen := look.result())]
 
 
-def _read_checkpoints(inventory: Inventory, status: Status, keys: Credentials | None, extent: Extent) -> str:
+def _read_checkpoints(inventory: Inventory, status: Status, keys: Access | None, extent: Extent) -> str:
     """Fill it from the disk and the store, and return what kept either from answering."""
     try:
         inventory.scan(ended=status.phase.is_over)

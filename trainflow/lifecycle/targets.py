@@ -23,7 +23,7 @@ from trainflow.runs.command_checks import CommandChecks
 from trainflow.runs.lineage import current
 from trainflow.runs.ownership import require_original
 from trainflow.runs.run import Identity, Run, read_identity
-from trainflow.store.backend import Credentials
+from trainflow.store.backend import Access
 from trainflow.store.errors import NotFound
 from trainflow.store.manifest import Manifest, escape, export_name
 from trainflow.store.run_store import RunStore
@@ -87,17 +87,17 @@ def require_some(found: Mapping[Run, Sequence[Target]]) -> None:
         )
 
 
-def find_targets(run: Run, which: str | None, credentials: Credentials | None) -> list[Target]:
+def find_targets(run: Run, which: str | None, access: Access | None) -> list[Target]:
     """`which` is `latest`, `all`, a step, a checkpoint's name, a path or a URL. Newest first."""
     which = trim(which or "") or vjepa.named_checkpoint(run.experiment) or "latest"
     if which not in {"latest", "all"} and not which.isdecimal():
-        if "/" not in which and (named := _named(run, which, credentials)):
+        if "/" not in which and (named := _named(run, which, access)):
             return named
         with naming(option("--checkpoint")):
             which = existing_location(which)
         is_stored = "://" in which or disk.is_dir(Path(which, "manifests"))
-        return [_at_url(run, which, credentials) if is_stored else _at_path(run, Path(which))]
-    own = _own(run, lambda: RunStore(run.store_url, credentials), int(which) if which.isdecimal() else None)
+        return [_at_url(run, which, access) if is_stored else _at_path(run, Path(which))]
+    own = _own(run, lambda: RunStore(run.store_url, access), int(which) if which.isdecimal() else None)
     if which.isdecimal():
         steps = ", ".join(map(str, sorted(target.id.step for target in own)[-10:])) or "none"
         if not (own := [target for target in own if target.id.step == int(which)]):
@@ -107,7 +107,7 @@ def find_targets(run: Run, which: str | None, credentials: Credentials | None) -
     return own if which == "all" else own[:1]
 
 
-def usable_export(run: Run, target: Target, credentials: Credentials | None) -> str | None:
+def usable_export(run: Run, target: Target, access: Access | None) -> str | None:
     """The URL of a stored checkpoint's export, unless that is not what the run's settings would make of it."""
     if target.export_url == target.url:
         return target.url  # The export itself was asked for.
@@ -115,7 +115,7 @@ def usable_export(run: Run, target: Target, credentials: Credentials | None) -> 
         return None
     if target.id.origin:
         return target.export_url
-    manifest = RunStore(run.store_url, credentials).manifest(export_name(target.id.name))
+    manifest = RunStore(run.store_url, access).manifest(export_name(target.id.name))
     return target.export_url if manifest and manifest.made_with in ("", made_with(settings)) else None
 
 
@@ -146,12 +146,12 @@ def _own(run: Run, open_store: Callable[[], RunStore], step: int | None) -> list
     return sorted(targets, key=lambda target: (target.id.step, target.id.name), reverse=True)
 
 
-def _named(run: Run, name: str, credentials: Credentials | None) -> list[Target]:
+def _named(run: Run, name: str, access: Access | None) -> list[Target]:
     """The run's own checkpoint of this name, as its tables show it. What the current folder has comes first."""
     if not is_for_a_form() and disk.exists(Path(name)):
         return []
     step = next((one.step for one in _local(run) if one.name == name), None)
-    return [one for one in _own(run, lambda: RunStore(run.store_url, credentials), step) if one.id.name == name]
+    return [one for one in _own(run, lambda: RunStore(run.store_url, access), step) if one.id.name == name]
 
 
 def _names_another_folder(run: Run) -> bool:
@@ -183,13 +183,13 @@ def _others(checkpoint: Checkpoint) -> Target:
     return Target(_other(checkpoint.name, checkpoint.step, str(checkpoint.path), checkpoint.fingerprint()), checkpoint)
 
 
-def _at_url(run: Run, url: str, credentials: Credentials | None) -> Target:
+def _at_url(run: Run, url: str, access: Access | None) -> Target:
     try:
-        store, manifest = RunStore.find(url, credentials)
+        store, manifest = RunStore.find(url, access)
     except NotFound as error:
         raise InputError(f"{option('--checkpoint')}: {error}") from None
     stored, url = _stored(store, manifest, store.published()), store.url_of(manifest.name)
-    if store.url == RunStore(run.store_url, credentials).url and not manifest.is_export:
+    if store.url == RunStore(run.store_url, access).url and not manifest.is_export:
         local = next((one for one in _local(run) if one.name == manifest.name), None)
         return Target(CheckpointId(local.name, local.step), local) if local else stored
     other = _other(Path(manifest.name).name, manifest.step, url, manifest.published)

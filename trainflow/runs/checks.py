@@ -25,7 +25,7 @@ from trainflow.jobs.work import executor_of, inherited_environment
 from trainflow.records import read_if_there
 from trainflow.runs.run import Run, read_identity
 from trainflow.shards import make_plan
-from trainflow.store.backend import Credentials
+from trainflow.store.backend import Access
 from trainflow.store.run_store import RunStore
 
 _LEAST_ROOM = 2**30
@@ -103,9 +103,9 @@ def check_checkpoint_folder(run: Run) -> str:
     return check_folder(run.experiment.checkpoint_dir, needs=2 * size)
 
 
-def check_store(run: Run, credentials: Credentials | None) -> str:
+def check_store(run: Run, access: Access | None) -> str:
     store, key, content = (
-        RunStore(run.store_url, credentials),
+        RunStore(run.store_url, access),
         f".trainflow-probe-{secrets.token_hex(4)}",
         os.urandom(64),
     )

@@ -3,18 +3,29 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, BinaryIO, NamedTuple
 
+from trainflow.config.connection import Connection
 from trainflow.errors import TransientError
 from trainflow.store.content import Digest, LocalFile, Part, crc_of
 from trainflow.store.errors import ATTEMPTS, patiently
-from trainflow.store.workers import Workers
+from trainflow.store.workers import Progress, Workers
 
 Credentials = Callable[[], Mapping[str, Any]]
 """Gives the keyword arguments of a boto3 client, and is called again when its keys have expired."""
 
 Write = Callable[[bytes | memoryview], object]
+
+
+@dataclass(frozen=True)
+class Access:
+    """How a store is reached."""
+
+    settings: Connection = field(default_factory=Connection)
+    keys: Credentials | None = None
+    """None for the usual AWS environment."""
 
 
 class Level(StrEnum):
@@ -37,8 +48,12 @@ class Entry(NamedTuple):
 class Backend(ABC):
     """Keys are relative to `url`, and literal. Methods repeat their requests through hiccups, except `chunks`."""
 
-    def __init__(self, url: str) -> None:
-        self.url = url.rstrip("/")
+    def __init__(self, url: str, access: Access | None = None) -> None:
+        self.url, self.access = url.rstrip("/"), access or Access()
+
+    def workers(self, total: int = 0, progress: Progress | None = None) -> Workers:
+        """The threads for one transfer of `total` bytes, to or from this store."""
+        return Workers(total, progress)
 
     def url_of(self, key: str) -> str:
         return f"{self.url}/{key}"

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, cast
 import fsspec
 
 from trainflow.errors import InputError, TrainflowError
-from trainflow.store.backend import Backend, Entry, Write
+from trainflow.store.backend import Access, Backend, Entry, Write
 from trainflow.store.content import MIB
 from trainflow.store.errors import Hiccup, NotFound, StoreError, os_errors, patiently
 from trainflow.store.staging import StagingBackend, is_staged
@@ -24,8 +24,8 @@ _TIME_FIELDS = "mtime", "last_modified", "modify", "created"
 
 
 class FileSystem(StagingBackend):
-    def __init__(self, url: str) -> None:
-        super().__init__(url)
+    def __init__(self, url: str, access: Access | None = None) -> None:
+        super().__init__(url, access)
         try:
             self._fs, root = fsspec.core.url_to_fs(self.url, skip_instance_cache=True, use_listings_cache=False)
         except (ImportError, ValueError) as error:
@@ -35,7 +35,7 @@ class FileSystem(StagingBackend):
         self._root: str = root.rstrip("/") + "/"
 
     def at(self, url: str) -> Backend:
-        return FileSystem(url)
+        return FileSystem(url, self.access)
 
     def entries(self, folder: str) -> dict[str, Entry]:
         return {key: _entry(info) for key, info in self._find(folder).items() if not is_staged(key)}

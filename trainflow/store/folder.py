@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import BinaryIO
 
 from trainflow import disk
-from trainflow.store.backend import Backend, Entry, Write
+from trainflow.store.backend import Access, Backend, Entry, Write
 from trainflow.store.content import buffer
 from trainflow.store.errors import Hiccup, NotFound, StoreError, os_errors
 from trainflow.store.staging import StagingBackend, is_staged
 
 
 class Folder(StagingBackend):
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, access: Access | None = None) -> None:
         self.root = Path(path).expanduser().absolute()
-        super().__init__(str(self.root))
+        super().__init__(str(self.root), access)
 
     def at(self, url: str) -> Backend:
-        return Folder(url or "/")
+        return Folder(url or "/", self.access)
 
     def entries(self, folder: str) -> dict[str, Entry]:
         found = {key: self.stat(key) for key in self._walk(folder) if not is_staged(key)}

@@ -71,10 +71,13 @@ def _convert(request: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _upload(request: Mapping[str, Any]) -> dict[str, Any]:
+    from trainflow.config.connection import Connection
+    from trainflow.store.backend import Access
     from trainflow.store.run_store import RunStore
     from trainflow.store.upload import upload
 
-    store = RunStore(request["url"], lambda: request["client"])
+    settings = Connection.model_validate(request.get("connection", {}))
+    store = RunStore(request["url"], Access(settings, lambda: request["client"]))
     checkpoint = Checkpoint.from_json(request["checkpoint"])
     options = {"force": request["force"], "made_with": request.get("made_with", ""), "owner": request.get("owner")}
     options["check"] = Check.from_json(request["check"]) if request.get("check") else None

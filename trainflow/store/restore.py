@@ -95,7 +95,7 @@ def _drop_strays(folder: Path, manifest: Manifest) -> None:
 
 def _fetch_files(store: RunStore, manifest: Manifest, folder: Path, progress: Progress | None) -> None:
     try:
-        with Workers(manifest.size, progress) as workers:
+        with store.backend.workers(manifest.size, progress) as workers:
             workers.files(lambda name: _fetch_file(store, manifest, name, folder / name, workers), manifest.files)
     except _BadFile as error:
         with suppress(TrainflowError):  # The caller goes on to another step by the first error.

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple, Self
 
 from trainflow import disk
 from trainflow.errors import InputError
-from trainflow.store.backend import Backend, Credentials, Entry
+from trainflow.store.backend import Access, Backend, Entry
 from trainflow.store.errors import Conflict, NotFound
 from trainflow.store.folder import Folder
 from trainflow.store.manifest import EXPORTS, DamagedRecord, Manifest, decode, encode, escape
 from trainflow.store.owner import Owner, another_runs, history_key
 from trainflow.store.urls import open_backend
-from trainflow.store.workers import Workers
 
 log = logging.getLogger(__name__)
 
@@ -36,22 +35,22 @@ class StoreListing(NamedTuple):
 class RunStore:
     """Reads and claims one run's place. `trainflow.store.upload` writes to it."""
 
-    def __init__(self, url: str | Backend, credentials: Credentials | None = None) -> None:
-        self.backend = url if isinstance(url, Backend) else open_backend(url, credentials)
+    def __init__(self, url: str | Backend, access: Access | None = None) -> None:
+        self.backend = url if isinstance(url, Backend) else open_backend(url, access)
         self.url = self.backend.url
 
     @classmethod
-    def locate(cls, url: str, credentials: Credentials | None = None) -> tuple[Self, str | None]:
+    def locate(cls, url: str, access: Access | None = None) -> tuple[Self, str | None]:
         """Split `URL/NAME[/exports][/CHECKPOINT]` into the run's store, and the upload's name if there is one."""
         url = url.rstrip("/") if "://" in url else os.path.normpath(Path(url).expanduser().absolute())
-        if (store := cls(url, credentials)).published():
+        if (store := cls(url, access)).published():
             return store, None
         parent, _, name = url.rpartition("/")
         places = [(parent, name)]
         if parent.endswith(f"/{EXPORTS}"):
             places.insert(0, (parent.removesuffix(f"/{EXPORTS}"), f"{EXPORTS}/{name}"))
         for parent, name in places:
-            if parent and not parent.endswith(":/") and name in (store := cls(parent, credentials)).published():
+            if parent and not parent.endswith(":/") and name in (store := cls(parent, access)).published():
                 return store, name
         raise NotFound(
             f"Nothing is published at {url}: there is no manifest for it. "
@@ -59,9 +58,9 @@ class RunStore:
         )
 
     @classmethod
-    def find(cls, url: str, credentials: Credentials | None = None) -> tuple[Self, Manifest]:
+    def find(cls, url: str, access: Access | None = None) -> tuple[Self, Manifest]:
         """The upload at a URL, or the newest checkpoint of the run there."""
-        store, name = cls.locate(url, credentials)
+        store, name = cls.locate(url, access)
         if not (manifest := store.manifest(name) if name else store.newest()):
             raise NotFound(f"No checkpoint is published at {url}. Name an export as URL/NAME/exports/CHECKPOINT.")
         return store, manifest
@@ -163,7 +162,7 @@ class RunStore:
                 return None
 
         names = self.published() if among is None else among
-        with Workers() as workers:
+        with self.backend.workers() as workers:
             found = workers.files(read, (name for name in names if exports or "/" not in name))
         return sorted(filter(None, found), key=lambda one: (one.step, one.is_export, one.published, one.name))
 

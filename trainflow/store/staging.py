@@ -83,7 +83,7 @@ class StagingBackend(Backend):
             self._rename(staged, key)
 
     def _check(self, staged: str, key: str, digest: Digest) -> None:
-        with Workers() as readers:
+        with self.workers() as readers:
             entry = self.stat(staged)
             if not entry or entry.size != digest.size or not self.holds(staged, digest, readers):
                 raise self._damaged(key)

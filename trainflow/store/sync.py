@@ -20,7 +20,7 @@ from trainflow.store.manifest import DamagedRecord, StoredFile, encode, escape
 from trainflow.store.masking import masked
 from trainflow.store.owner import history_key
 from trainflow.store.run_store import RESERVED, SYNCED, RunStore
-from trainflow.store.workers import Progress, Workers
+from trainflow.store.workers import Progress
 
 DEFAULT_PATTERNS = (
     *("/logs", "/tb_run_*", "/config.yaml", "/plan.json", "/reports"),
@@ -108,7 +108,7 @@ def sync(store: RunStore, files: Mapping[str, Path], progress: Progress | None =
         current[name] = stored if source.stat.st_ctime_ns < settled_before else replace(stored, ctime_ns=0)
 
     try:
-        with Workers(sum(source.size for source in sources.values()), progress) as workers:
+        with backend.workers(sum(source.size for source in sources.values()), progress) as workers:
             workers.files(send, sources)
     finally:
         if current != known:

@@ -21,7 +21,7 @@ from trainflow.store.errors import Conflict, Overtaken, SourceChanged, StoreErro
 from trainflow.store.manifest import EXPORTS, DamagedRecord, Manifest, StoredFile, encode, escape, export_name
 from trainflow.store.run_store import RESERVED, RunStore
 from trainflow.store.verify import differing, has_bytes, objects_tag, verify
-from trainflow.store.workers import Progress, Workers
+from trainflow.store.workers import Progress
 
 log = logging.getLogger(__name__)
 
@@ -228,7 +228,7 @@ def _recognized(store: RunStore, name: str, sources: Mapping[str, LocalFile]) ->
             return StoredFile.of(source, digest, entry.tag)
         return None
 
-    with Workers() as workers:
+    with store.backend.workers() as workers:
         found = {file: one for file, one in zip(files.values(), workers.files(recognize, files), strict=True) if one}
     return found if len(found) == len(entries) else {}
 
@@ -283,7 +283,7 @@ def _transfer(
         digest, entry = backend.put(key, source, workers, replacing=entry)
         sent[file] = StoredFile.of(source, digest, entry.tag)
 
-    with Workers(sum(source.size for source in sources.values()), progress) as workers:
+    with backend.workers(sum(source.size for source in sources.values()), progress) as workers:
         workers.files(transfer, sorted(sources, key=lambda file: -sources[file].size))
     return sent, adopted
 

@@ -49,7 +49,7 @@ def verify(
             return "is missing"
         return None if whole else "has other bytes than were uploaded"
 
-    with Workers(manifest.size, progress) as workers:
+    with backend.workers(manifest.size, progress) as workers:
         problems = workers.files(problem, manifest.files)
     return {name: found for name, found in zip(manifest.files, problems, strict=True) if found}
 

@@ -3,7 +3,7 @@
 import re
 
 from trainflow.errors import InputError
-from trainflow.store.backend import Credentials
+from trainflow.store.backend import Access
 from trainflow.store.errors import NotFound
 from trainflow.store.manifest import EXPORTS, Manifest, export_name
 from trainflow.store.run_store import RunStore
@@ -12,14 +12,14 @@ from trainflow.stored.stored_run import StoredRun
 _BEST = re.compile(rf"(?P<run>.+?)(?P<export>/{EXPORTS})?/best/*", re.IGNORECASE)
 
 
-def choose(url: str, credentials: Credentials | None, *, export: bool = False) -> tuple[RunStore, Manifest]:
+def choose(url: str, access: Access | None, *, export: bool = False) -> tuple[RunStore, Manifest]:
     """As `RunStore.find`, with `best` for a checkpoint's name. `export` asks for that checkpoint's export."""
     asked = _BEST.fullmatch(url)
-    if asked and not RunStore(url, credentials).published():  # Or it is a run of that name.
-        run = StoredRun.at(asked["run"], credentials)
+    if asked and not RunStore(url, access).published():  # Or it is a run of that name.
+        run = StoredRun.at(asked["run"], access)
         store, name, export = run.store, _best(run), export or bool(asked["export"])
     else:
-        store, manifest = RunStore.find(url, credentials)
+        store, manifest = RunStore.find(url, access)
         if not export or manifest.is_export:
             return store, manifest
         name = manifest.name

@@ -7,7 +7,6 @@ from trainflow.records import warn_once
 from trainflow.store.backend import Backend
 from trainflow.store.errors import Refused
 from trainflow.store.run_store import RunStore
-from trainflow.store.workers import Workers
 from trainflow.stored.stored_run import StoredRun
 
 _ENDING = re.compile(r"(-[0-9a-f]{8})?(-\d{8}-\d{6}(-\d+)?)?")
@@ -35,7 +34,7 @@ def open_runs(backend: Backend, names: Iterable[str]) -> list[StoredRun]:
     def open_run(name: str) -> StoredRun | None:
         return StoredRun.of(RunStore(backend.within(name)))
 
-    with Workers() as workers:
+    with backend.workers() as workers:
         return list(filter(None, workers.files(open_run, names)))
 
 

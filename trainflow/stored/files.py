@@ -8,13 +8,12 @@ from trainflow import disk
 from trainflow.store.content import MIB, LocalFile
 from trainflow.store.errors import Overtaken
 from trainflow.store.run_store import RunStore
-from trainflow.store.workers import Workers
 
 
 def send_once(store: RunStore, key: str, source: LocalFile) -> None:
     """For a key that always stands for the same content."""
     if not store.backend.stat(key):
-        with suppress(Overtaken), Workers() as workers:  # Another flow has sent it.
+        with suppress(Overtaken), store.backend.workers() as workers:  # Another flow has sent it.
             store.backend.put(key, source, workers, replacing=None)
 
 

@@ -4,16 +4,18 @@ import re
 from collections.abc import Callable, Sequence
 
 from trainflow.advice import option
+from trainflow.config.connection import Connection
 from trainflow.config.experiment import Experiment
 from trainflow.config.loading import relocated
 from trainflow.config.signature import signature
 from trainflow.config.store import Store
+from trainflow.config.store_overrides import connection_from, is_of_connection
 from trainflow.errors import InputError
 from trainflow.runs.launch import Mode, Request, Wanted, wanted_runs
 from trainflow.runs.ownership import moved_away
 from trainflow.runs.registry import find_run
 from trainflow.runs.run import is_folder_of, read_identity
-from trainflow.store.backend import Backend, Credentials
+from trainflow.store.backend import Access, Backend
 from trainflow.store.owner import another_runs
 from trainflow.store.urls import open_backend
 from trainflow.stored.family import base_name, family, last_of_lineage, names_in, newest, open_runs, successor_of
@@ -22,8 +24,8 @@ from trainflow.stored.settings import experiment_here, likeness
 from trainflow.stored.stored_run import StoredRun, stored_url
 from trainflow.stored.take_over import TakeOver
 
-Keys = Callable[[str | None], Credentials | None]
-"""Gives the credentials of the block of this name."""
+Keys = Callable[[Connection], Access | None]
+"""Adds the keys of the block that it names."""
 
 
 class Finder:
@@ -31,7 +33,7 @@ class Finder:
 
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
-        self._backends: dict[tuple[str | None, str | None], Backend] = {}
+        self._backends: dict[tuple[str | None, Connection], Backend] = {}
         self._families: dict[tuple[str, str], list[StoredRun] | None] = {}
         self._likenesses: dict[StoredRun, str] = {}
 
@@ -74,13 +76,15 @@ class Finder:
         return take_over if run.records or run.suffix else None
 
     def _at_url(self, url: str, overrides: Sequence[str], force: bool) -> TakeOver:
-        run = StoredRun.at(url, self._keys(_block_in(overrides)))
+        run = StoredRun.at(url, self._keys(asked := _connection_in(overrides)))
         if not force and (later := successor_of(run, family(run.store.backend.above(), base_name(run)))):
             raise InputError(
                 f"{run.name} was succeeded by {later.url}. Name that, "
                 f"or add {option('--force')} to go on with the earlier run."
             )
         experiment = experiment_here(run, run.name, overrides, keeps_its_code=False)
+        if experiment.store.connection != asked:  # Its bucket may refuse a write without the run's own settings.
+            run = StoredRun.at(url, self._keys(experiment.store.connection))
         return TakeOver(run, experiment, run.base_of(experiment.run_dir))
 
     def _named_by(self, wanted: Wanted) -> StoredRun | None:
@@ -129,8 +133,8 @@ class Finder:
         return list({run.name: run for runs in families for run in runs or ()}.values())
 
     def _backend(self, store: Store) -> Backend:
-        if (key := (store.url, store.credentials)) not in self._backends:
-            self._backends[key] = open_backend(store.url_of(""), self._keys(store.credentials))
+        if (key := (store.url, store.connection)) not in self._backends:
+            self._backends[key] = open_backend(store.url_of(""), self._keys(store.connection))
         return self._backends[key]
 
 
@@ -157,23 +161,21 @@ def url_in(request: Request) -> str | None:
     return urls[0] if urls else None
 
 
-def original_url(request: Request) -> tuple[str, str | None]:
-    """For `--reproduce`, which also takes a run that is here. With it, the block that its store is read with."""
+def original_url(request: Request) -> tuple[str, Connection]:
+    """For `--reproduce`, which also takes a run that is here. With it, how its store is read."""
     if url := url_in(request):
-        return url, _block_in(request.overrides)
+        return url, _connection_in(request.overrides)
     if len(request.configs) != 1:
         raise InputError(
             f"{option('--reproduce')} takes one run: its URL in the store, its folder or its experiment file."
         )
     run = find_run(str(request.configs[0]))
-    return run.store_url, run.experiment.store.credentials
+    return run.store_url, run.experiment.store.connection
 
 
-def _block_in(overrides: Sequence[str]) -> str | None:
+def _connection_in(overrides: Sequence[str]) -> Connection:
     """A run's settings cannot say how they are to be read."""
-    settings = (one.partition("=") for one in overrides)
-    blocks = [value.strip() for key, _, value in settings if key.strip() == "store.credentials"]
-    return blocks[-1] if blocks and blocks[-1] not in {"", "null"} else None
+    return connection_from(list(filter(is_of_connection, overrides)))
 
 
 def _is_member(wanted: Wanted) -> bool:

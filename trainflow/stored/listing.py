@@ -8,7 +8,6 @@ from trainflow.errors import TrainflowError
 from trainflow.store.backend import Backend
 from trainflow.store.manifest import EXPORTS, escape, export_name
 from trainflow.store.run_store import RunStore
-from trainflow.store.workers import Workers
 from trainflow.stored.family import base_name, successor_of
 from trainflow.stored.stored_run import StoredRun
 from trainflow.stored.summary import UploadFacts
@@ -31,7 +30,7 @@ def list_runs(backend: Backend) -> list[dict[str, Any]]:
         runs.setdefault(base_name(run), []).append(run)
         return found
 
-    with Workers() as workers:
+    with backend.workers() as workers:
         rows = list(filter(None, workers.files(describe_folder, sorted(backend.folders(), key=naturally))))
     later = {run.name: successor_of(run, lineage) for lineage in runs.values() for run in lineage}
     return [row | {"succeeded_by": one.name if (one := later.get(row["name"])) else None} for row in rows]

@@ -19,7 +19,7 @@ from trainflow.runs.run import PLAN, RECORD, Identity, Run, read_identity
 from trainflow.runs.stages import ORIGINAL
 from trainflow.runs.training import require_training_secrets
 from trainflow.shards import make_plan
-from trainflow.store.backend import Credentials
+from trainflow.store.backend import Access
 from trainflow.store.run_store import RunStore
 from trainflow.stored.code import fetch_code
 from trainflow.stored.settings import Comparison, compare, experiment_here, last_code
@@ -33,10 +33,8 @@ log = logging.getLogger(__name__)
 class Reproduction:
     """Making one changes nothing, and raises InputError for whatever would refuse it."""
 
-    def __init__(
-        self, url: str, overrides: Sequence[str], block: str | None, keys: Credentials | None, mark: str
-    ) -> None:
-        """`block` names the store's `keys`. `mark` tells its name from that of other reproductions."""
+    def __init__(self, url: str, overrides: Sequence[str], keys: Access, mark: str) -> None:
+        """`mark` tells its name from that of other reproductions."""
         original = StoredRun.at(url, keys)
         if not (number := last_code(original)):
             raise InputError(
@@ -44,6 +42,7 @@ class Reproduction:
                 f"To run its experiment file with the code as it is now, launch that with {option('--replace-done')}."
             )
         self.original, self.code = original, number
+        block = keys.settings.credentials
         named = [f"name={original.last_experiment().name[:100]}-again-{mark}", f"store.credentials={block or 'null'}"]
         named += overrides
         name = experiment_here(original, original.name, named, keeps_its_code=True).name

@@ -15,7 +15,7 @@ from trainflow.curves.traces import SAVES, STEPS
 from trainflow.errors import InputError
 from trainflow.jobs.folder import JobFolder
 from trainflow.runs.run import RECORD, SUCCESSOR, Identity, stored_experiment
-from trainflow.store.backend import Credentials
+from trainflow.store.backend import Access
 from trainflow.store.errors import NotFound
 from trainflow.store.manifest import Manifest
 from trainflow.store.owner import Owner
@@ -39,8 +39,8 @@ class StoredRun:
         return cls(store, owner) if owner else None
 
     @classmethod
-    def at(cls, url: str, credentials: Credentials | None = None) -> Self:
-        if run := cls.of(store := RunStore(url, credentials)):
+    def at(cls, url: str, access: Access | None = None) -> Self:
+        if run := cls.of(store := RunStore(url, access)):
             return run
         names = sorted(store.backend.folders())
         inside = f" It holds {', '.join(names[:5])}{', ...' * bool(names[5:])}." if names else ""

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any, BinaryIO
 
 from trainflow.errors import InputError, TrainflowError, TransientError
-from trainflow.store.backend import Backend, Credentials, Entry, Level, Write
+from trainflow.store.backend import Access, Backend, Entry, Level, Write
 from trainflow.store.content import MIB, Digest, LocalFile, Part, buffer
 from trainflow.store.errors import Hiccup, NotFound, Overtaken, Refused, patiently
 from trainflow.store.s3 import multipart
@@ -27,17 +27,17 @@ from trainflow.store.workers import Workers
 class Bucket(Backend):
     """The `Backend` of an `s3://` URL."""
 
-    def __init__(self, url: str, credentials: Credentials | None = None) -> None:
-        super().__init__(url)
+    def __init__(self, url: str, access: Access | None = None) -> None:
+        super().__init__(url, access)
         bucket, *folders = url.partition("://")[2].split("/")
         if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII) or {".", ".."} & set(folders):
             raise InputError(f"{url} is not an S3 location. Write s3://bucket/prefix.")
         self._prefix = "".join(f"{folder}/" for folder in folders if folder)
-        self._client = Client(bucket, credentials)
+        self._client = Client(bucket, self.access.keys)
 
     def at(self, url: str) -> Backend:
         """It shares this one's connections: a client takes 20 ms to make."""
-        other = Bucket(url)
+        other = Bucket(url, self.access)
         other._client = self._client
         return other
 
@@ -158,7 +158,7 @@ class Bucket(Backend):
             return Entry(digest.size, _tag(reply))
         head = self._head(key, **({"ChecksumMode": "ENABLED"} if whole.crc_field else {}))
         if head and head["ContentLength"] == digest.size:
-            with Workers() as readers:
+            with self.workers() as readers:
                 if (whole.crc_field and whole.described_by(head)) or self.holds(key, digest, readers):
                     return Entry(digest.size, _tag(head))
         if reply:
