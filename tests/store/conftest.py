@@ -6,13 +6,11 @@ from tests.store.proxy import proxy_to
 from tests.store.samples import PART
 from trainflow.store import content, errors
 from trainflow.store.run_store import RunStore
-from trainflow.store.s3 import streams
 
 
 @pytest.fixture(autouse=True)
 def small_parts_and_short_delays(monkeypatch):
     monkeypatch.setattr(content, "PART_SIZE", PART)
-    monkeypatch.setattr(streams, "STREAM_PART_SIZE", PART)
     monkeypatch.setattr(errors, "FIRST_DELAY", 0.001)
 
 

@@ -13,7 +13,6 @@ from trainflow.store.backend import Access
 from trainflow.store.errors import StoreError
 from trainflow.store.restore import restore
 from trainflow.store.run_store import RunStore
-from trainflow.store.s3.client import MAX_REQUESTS, _Gate
 from trainflow.store.verify import verify
 
 UNSUPPORTED = {"crc64nvme": (), "crc32": ("crc64nvme",), "md5": ("crc64nvme", "crc32")}
@@ -189,13 +188,3 @@ def test_deep_verify_does_not_blame_the_store_for_the_network(proxy, tmp_path):
     proxy.fail("corrupt", "get", "model.bin")
     assert not verify(proxy.store, manifest, deep=True)
     assert proxy.faults == ["corrupt"]
-
-
-def test_throttling_halves_the_requests_in_flight_until_they_go_well_again():
-    gate = _Gate()
-    gate.narrow()
-    assert gate._limit == MAX_REQUESTS / 2
-    for _ in range(MAX_REQUESTS**2):
-        with gate:
-            pass
-    assert gate._limit == MAX_REQUESTS

@@ -5,16 +5,21 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from typing import Any, BinaryIO, NamedTuple
 
 from trainflow.config.connection import Connection
 from trainflow.errors import TransientError
 from trainflow.store.content import Digest, LocalFile, Part, crc_of
 from trainflow.store.errors import ATTEMPTS, patiently
+from trainflow.store.link import Link, link_to
 from trainflow.store.workers import Progress, Workers
 
 Credentials = Callable[[], Mapping[str, Any]]
-"""Gives the keyword arguments of a boto3 client, and is called again when its keys have expired."""
+"""Gives the keyword arguments of a boto3 client, and is called again when its keys have expired.
+
+In place of keys it may give `credentials`: botocore's object, which can renew itself.
+"""
 
 Write = Callable[[bytes | memoryview], object]
 
@@ -43,6 +48,8 @@ class Entry(NamedTuple):
     size: int
     tag: str
     """Differs once the object is written with other bytes. Empty where the store has nothing of the kind."""
+    is_archived: bool = False
+    """It cannot be read until someone asks for it back. A listing may only suspect that, and `stat` knows."""
 
 
 class Backend(ABC):
@@ -53,7 +60,11 @@ class Backend(ABC):
 
     def workers(self, total: int = 0, progress: Progress | None = None) -> Workers:
         """The threads for one transfer of `total` bytes, to or from this store."""
-        return Workers(total, progress)
+        return Workers(total, progress, self.link)
+
+    @cached_property
+    def link(self) -> Link:
+        return link_to(type(self).__name__, self.access.settings, is_measured=False)
 
     def url_of(self, key: str) -> str:
         return f"{self.url}/{key}"
@@ -104,8 +115,8 @@ class Backend(ABC):
         """Upload a file and check it. Raises `Overtaken` where the key no longer holds `replacing`."""
 
     @abstractmethod
-    def writer(self, key: str) -> AbstractContextManager[Write]:
-        """Stream an object of unknown size. It takes the key only if the block ends well and the bytes check out."""
+    def writer(self, key: str, size: int = 0) -> AbstractContextManager[Write]:
+        """Stream an object of about this size. It takes the key only if the block ends well and its bytes check out."""
 
     @abstractmethod
     def delete(self, key: str) -> None: ...

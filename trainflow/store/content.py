@@ -1,9 +1,10 @@
 """Local files, the parts that they are cut into, and their checksums."""
 
+import mmap
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -17,7 +18,9 @@ from trainflow.store.workers import Workers
 MIB = 2**20
 PART_SIZE = 16 * MIB
 MAX_PARTS = 10_000
-_BUFFER_SIZE = MIB // 2
+SMALLEST_PART = 5 * MIB
+_PARTS_TO_FILL_A_LINK = 128
+BUFFER_SIZE = MIB // 4
 
 _thread = threading.local()
 
@@ -25,7 +28,7 @@ _thread = threading.local()
 def buffer() -> memoryview:
     """This thread's buffer. Reusing one halves the CPU time of a transfer, and keeps its memory flat."""
     if not hasattr(_thread, "buffer"):
-        _thread.buffer = memoryview(bytearray(_BUFFER_SIZE))
+        _thread.buffer = memoryview(mmap.mmap(-1, BUFFER_SIZE, mmap.MAP_PRIVATE))  # It costs only the pages in use.
     view: memoryview = _thread.buffer
     return view
 
@@ -39,9 +42,10 @@ class Part(NamedTuple):
     size: int
 
 
-def part_size_for(size: int) -> int:
-    """Larger for a file that would otherwise have more parts than S3 allows."""
-    return max(PART_SIZE, -(-size // (MAX_PARTS * MIB)) * MIB)
+def part_size_for(size: int, total: int | None = None) -> int:
+    """Larger for a file that would have more parts than S3 allows, and smaller in an upload of a small `total`."""
+    wanted = PART_SIZE if total is None else total // (_PARTS_TO_FILL_A_LINK * MIB) * MIB
+    return max(min(max(wanted, SMALLEST_PART), PART_SIZE), -(-size // (MAX_PARTS * MIB)) * MIB)
 
 
 def cut(size: int, part_size: int) -> list[Part]:
@@ -86,6 +90,8 @@ class LocalFile:
     stat: os.stat_result
     growing: bool = False
     """A log, of which we take the bytes that it had at that moment."""
+    cut_into: int | None = field(default=None, kw_only=True)
+    """Its part size, where that was chosen for a whole upload."""
 
     @classmethod
     def at(cls, path: Path, *, growing: bool = False) -> Self:
@@ -101,7 +107,7 @@ class LocalFile:
 
     @property
     def part_size(self) -> int:
-        return part_size_for(self.size)
+        return self.cut_into or part_size_for(self.size)
 
     def parts(self) -> list[Part]:
         return cut(self.size, self.part_size)
@@ -134,6 +140,12 @@ class LocalFile:
             # The change time also tells of a rewrite whose author put the modification time back.
             # A new hard link changes it too, as when another run begins with this checkpoint.
             fields = ["st_ino", "st_size", "st_mtime_ns"] + ["st_ctime_ns"] * (now.st_nlink == then.st_nlink)
-            unchanged = all(getattr(now, field) == getattr(then, field) for field in fields)
+            unchanged = all(getattr(now, name) == getattr(then, name) for name in fields)
         if not unchanged:
             raise SourceChanged(f"{self.path} changed while it was read.")
+
+
+def cut_together(sources: Mapping[str, LocalFile]) -> dict[str, LocalFile]:
+    """One connection carries one part, so the files of a small upload are cut smaller."""
+    total = sum(source.size for source in sources.values())
+    return {name: replace(source, cut_into=part_size_for(source.size, total)) for name, source in sources.items()}

@@ -79,14 +79,16 @@ def check_upload(
     deep: bool = False,
     suspects: Collection[str] = (),
     progress: Progress | None = None,
+    may_be_archived: bool = False,
 ) -> dict[str, str]:
     """As `verify`, and the upload's mark then says what was found. The files that it named are read in full.
 
     Raises `Overtaken` where the upload was replaced meanwhile, since its files then say nothing of this manifest.
+    Raises `Archived` where nothing else is wrong and a file cannot be read just now, unless it `may_be_archived`.
     """
     name, mark = manifest.name, read_mark(store, manifest.name)
     in_full = {*suspects, *(mark.suspects(manifest.files) if mark else ())}
-    problems = verify(store, manifest, deep=deep, in_full=in_full, progress=progress)
+    problems = verify(store, manifest, deep=deep, in_full=in_full, progress=progress, may_be_archived=may_be_archived)
     if not problems:
         if mark and read_mark(store, name) == mark:  # Another check may have found more meanwhile.
             remove_mark(store, name)
@@ -106,7 +108,8 @@ def check_upload(
 def is_damaged(store: RunStore, name: str) -> bool:
     """A shallow check of an upload that the store is known to have had, so a missing manifest counts."""
     try:
-        return not (manifest := read_manifest(store, name)) or bool(check_upload(store, manifest))
+        manifest = read_manifest(store, name)
+        return not manifest or bool(check_upload(store, manifest, may_be_archived=True))
     except DamagedRecord:
         return True
 

@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from trainflow.errors import TrainflowError, TransientError
 
@@ -37,6 +37,14 @@ class NotFound(StoreError, FileNotFoundError):
 
 class DamagedUpload(StoreError):
     """The store does not have what a manifest lists."""
+
+
+class Archived(StoreError):
+    """The object is there, and cannot be read until someone asks for it back."""
+
+    @classmethod
+    def at(cls, place: str) -> Self:
+        return cls(f"{place} is archived. To read it, ask for it back first, as with `aws s3api restore-object`.")
 
 
 class Conflict(StoreError):

@@ -17,6 +17,7 @@ from trainflow.store.backend import Access, Backend, Entry, Write
 from trainflow.store.content import MIB
 from trainflow.store.errors import Hiccup, NotFound, StoreError, os_errors, patiently
 from trainflow.store.staging import StagingBackend, is_staged
+from trainflow.store.workers import under_way
 
 # Each file system has its own word for "this version of the file".
 _VERSION_FIELDS = "etag", "ETag", "generation"
@@ -62,6 +63,7 @@ class FileSystem(StagingBackend):
         for offset in range(start, start + size, 4 * MIB):
             with self._errors(key):
                 chunk = self._fs.cat_file(self._root + key, start=offset, end=min(offset + 4 * MIB, start + size))
+            under_way(self.link, len(chunk))
             yield memoryview(chunk)
 
     def reader(self, key: str) -> BinaryIO:

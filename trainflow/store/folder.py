@@ -13,6 +13,7 @@ from trainflow.store.backend import Access, Backend, Entry, Write
 from trainflow.store.content import buffer
 from trainflow.store.errors import Hiccup, NotFound, StoreError, os_errors
 from trainflow.store.staging import StagingBackend, is_staged
+from trainflow.store.workers import under_way
 
 
 class Folder(StagingBackend):
@@ -55,6 +56,7 @@ class Folder(StagingBackend):
             file.seek(start)
             while size and (count := file.readinto(view := buffer()[:size])):
                 size -= count
+                under_way(self.link, count)
                 yield view[:count]
 
     def reader(self, key: str) -> BinaryIO:

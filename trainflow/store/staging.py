@@ -12,7 +12,7 @@ from trainflow.errors import TrainflowError
 from trainflow.store.backend import Backend, Entry, Write
 from trainflow.store.content import Digest, LocalFile
 from trainflow.store.errors import Hiccup, NotFound, Overtaken, patiently
-from trainflow.store.workers import Workers
+from trainflow.store.workers import Workers, under_way
 
 STAGED = ".trainflow-partial-"
 
@@ -52,6 +52,7 @@ class StagingBackend(Backend):
                         crc = 0
                         for chunk in source.chunks(part.start, part.size):
                             crc = crc64nvme(chunk, crc)
+                            under_way(self.link, len(chunk))
                             write(chunk)
                         crcs.append(crc)
                         workers.advance(part.size)
@@ -68,7 +69,7 @@ class StagingBackend(Backend):
         return patiently(once)
 
     @contextmanager
-    def writer(self, key: str) -> Iterator[Write]:
+    def writer(self, key: str, size: int = 0) -> Iterator[Write]:
         size = crc = 0
         with self._staged(key) as staged:
             with self._create(staged) as write:
@@ -76,6 +77,7 @@ class StagingBackend(Backend):
                 def counted(chunk: bytes | memoryview) -> None:
                     nonlocal size, crc
                     size, crc = size + len(chunk), crc64nvme(chunk, crc)
+                    under_way(self.link, len(chunk))
                     write(chunk)
 
                 yield counted

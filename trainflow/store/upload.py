@@ -15,7 +15,7 @@ from trainflow.checkpoints import CheckpointGone
 from trainflow.errors import InputError, TrainflowError
 from trainflow.export_check import Check
 from trainflow.store.backend import Entry, Level
-from trainflow.store.content import LocalFile
+from trainflow.store.content import LocalFile, cut_together
 from trainflow.store.damage import check_upload, is_marked, read_manifest, read_mark, remove_mark
 from trainflow.store.errors import Conflict, Overtaken, SourceChanged, StoreError, os_errors
 from trainflow.store.manifest import EXPORTS, DamagedRecord, Manifest, StoredFile, encode, escape, export_name
@@ -95,7 +95,9 @@ def standing(store: RunStore, name: str, files: Files, made_with: str = "") -> U
         if (manifest := store.manifest(name)) and manifest.files.keys() == sources.keys():
             untouched = all(manifest.files[file].came_from(source) for file, source in sources.items())
             if untouched and not _needs_label(manifest, made_with) and not is_marked(store, name):
-                return None if check_upload(store, manifest) else Upload(manifest, committed=False)
+                return (
+                    None if check_upload(store, manifest, may_be_archived=True) else Upload(manifest, committed=False)
+                )
     return None
 
 
@@ -151,7 +153,7 @@ def _upload(
             if not name.startswith(f"{EXPORTS}/"):
                 raise Conflict(f"{error} Publish with {option('--force')} to replace it.") from None
             force = True
-    problems = check_upload(store, old) if old and not force else {}
+    problems = check_upload(store, old, may_be_archived=True) if old and not force else {}
     if old and not force and (reason := _why_replace(old, sources, made_with, is_damaged=bool(problems))):
         log.warning("%s %s. Replacing it.", store.url_of(name), reason)
         force = True
@@ -201,7 +203,7 @@ def _snapshot(store: RunStore, name: str, files: Files) -> dict[str, LocalFile]:
     if len({escape(file) for file in paths}) < len(paths):
         raise StoreError(f"Two files of {name} would have one key, as `a\\n` and `a%0A` do. Rename one.")
     store.require_apart(name, paths.items())
-    return {file: LocalFile.at(path) for file, path in paths.items()}
+    return cut_together({file: LocalFile.at(path) for file, path in paths.items()})
 
 
 def _why_replace(old: Manifest, sources: Mapping[str, LocalFile], made_with: str, *, is_damaged: bool) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 
 from trainflow.store.backend import Backend, Entry
 from trainflow.store.content import Digest, LocalFile
-from trainflow.store.errors import NotFound
+from trainflow.store.errors import Archived, NotFound
 from trainflow.store.manifest import Manifest, escape
 from trainflow.store.run_store import RunStore
 from trainflow.store.workers import Progress, Workers
@@ -19,27 +19,37 @@ def verify(
     deep: bool = False,
     in_full: Collection[str] = (),
     progress: Progress | None = None,
+    may_be_archived: bool = True,
 ) -> dict[str, str]:
     """What is wrong with each file that is not whole.
 
     Unless `deep`, an object that still has the tag that it was checked under counts as whole, which takes one listing
     for all of them. Only `deep` finds damage that the store itself knows nothing of. The files `in_full` are
-    read as `deep` reads all.
+    read as `deep` reads all. An archived object counts as whole by its tag alone, and only if it `may_be_archived`.
+    Otherwise it raises `Archived`, once no other file has a problem.
     """
     backend = store.backend
     entries = backend.entries(escape(manifest.name))
+
+    archived: list[str] = []
 
     def problem(name: str) -> str | None:
         key, file = manifest.key(name), manifest.files[name]
         entry = entries.get(key)
         must_read = deep or name in in_full
-        if not must_read and file.tag and entry == Entry(file.digest.size, file.tag):
+        as_checked = Entry(file.digest.size, file.tag) if file.tag and not must_read else None
+        if not as_checked or entry != as_checked:
+            entry = backend.stat(key)
+        if not entry:
+            return "is missing"
+        if entry == as_checked or (may_be_archived and entry._replace(is_archived=False) == as_checked):
             workers.advance(file.digest.size)
             return None
-        if not (entry := backend.stat(key)):
-            return "is missing"
         if entry.size != file.digest.size:
             return f"has {entry.size} bytes, not {file.digest.size}"
+        if entry.is_archived:
+            archived.append(key)
+            return None
         try:
             if must_read:
                 whole = backend.holds(key, file.digest, workers)
@@ -51,6 +61,8 @@ def verify(
 
     with backend.workers(manifest.size, progress) as workers:
         problems = workers.files(problem, manifest.files)
+    if archived and not any(problems):
+        raise Archived.at(backend.url_of(min(archived)))
     return {name: found for name, found in zip(manifest.files, problems, strict=True) if found}
 
 
@@ -58,7 +70,8 @@ def objects_tag(entries: Mapping[str, Entry]) -> str:
     """One tag for all of an upload's objects, so that a listing alone shows them unchanged. Empty if one has none."""
     if not all(entry.tag for entry in entries.values()):
         return ""
-    return hashlib.sha256(json.dumps(sorted(entries.items())).encode()).hexdigest()[:16]
+    described = sorted((key, (entry.size, entry.tag)) for key, entry in entries.items())
+    return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16]
 
 
 def has_bytes(backend: Backend, key: str, digest: Digest, workers: Workers) -> bool:

@@ -5,23 +5,30 @@ import io
 import re
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, BinaryIO
 
+from botocore.utils import parse_timestamp
+
+from trainflow.config.connection import ARCHIVES
 from trainflow.errors import InputError, TrainflowError, TransientError
 from trainflow.store.backend import Access, Backend, Entry, Level, Write
-from trainflow.store.content import MIB, Digest, LocalFile, Part, buffer
+from trainflow.store.content import MIB, Digest, LocalFile, Part
 from trainflow.store.errors import Hiccup, NotFound, Overtaken, Refused, patiently
 from trainflow.store.s3 import multipart
 from trainflow.store.s3.client import Client
-from trainflow.store.s3.multipart import Body, Multipart, SentPart, Sums
+from trainflow.store.s3.multipart import Multipart, SentPart, Sums
 from trainflow.store.s3.probe import PROBE, Abilities, abilities
+from trainflow.store.s3.refusals import DENIED
+from trainflow.store.s3.small import SMALL
 from trainflow.store.s3.streams import PartWriter, RangeReader
 from trainflow.store.staging import STAGED
 from trainflow.store.workers import Workers
+
+_SOONEST_ARCHIVED = 90 * 86400
 
 
 class Bucket(Backend):
@@ -33,7 +40,8 @@ class Bucket(Backend):
         if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII) or {".", ".."} & set(folders):
             raise InputError(f"{url} is not an S3 location. Write s3://bucket/prefix.")
         self._prefix = "".join(f"{folder}/" for folder in folders if folder)
-        self._client = Client(bucket, self.access.keys)
+        self._client = Client(bucket, self.access)
+        self.link = self._client.link
 
     def at(self, url: str) -> Backend:
         """It shares this one's connections: a client takes 20 ms to make."""
@@ -51,15 +59,17 @@ class Bucket(Backend):
 
     def entries(self, folder: str) -> dict[str, Entry]:
         listed = self._list(self._prefix + (folder and f"{folder}/"))
-        return {item["Key"].removeprefix(self._prefix): Entry(item["Size"], _tag(item)) for item in listed}
+        return {item["Key"].removeprefix(self._prefix): _listed(item) for item in listed}
 
     def folders(self, start: str = "") -> list[str]:
         listed = self._list(self._prefix + start, "CommonPrefixes", Delimiter="/")
         return [item["Prefix"].removeprefix(self._prefix).removesuffix("/") for item in listed]
 
     def stat(self, key: str) -> Entry | None:
-        head = self._head(key)
-        return Entry(head["ContentLength"], _tag(head)) if head else None
+        if not (head := self._head(key)):
+            return None
+        is_archived = head.get("StorageClass") in ARCHIVES or bool(head.get("ArchiveStatus"))
+        return Entry(head["ContentLength"], _tag(head), is_archived)
 
     def known_crc(self, key: str) -> int | None:
         # Not `self.level`, since finding that out takes the right to write, which a reader may lack.
@@ -75,17 +85,11 @@ class Bucket(Backend):
                 reply = boto.get_object(Bucket=self._client.bucket, Key=self._prefix + key, ChecksumMode="ENABLED")
                 return bytes(reply["Body"].read())
 
-        return patiently(once)
+        with self._missing_though_denied(key):
+            return patiently(once)
 
     def chunks(self, key: str, start: int, size: int) -> Iterator[memoryview]:
-        if not size:
-            return
-        with self._client.turn(self._prefix + key) as boto:
-            wanted = f"bytes={start}-{start + size - 1}"
-            reply = boto.get_object(Bucket=self._client.bucket, Key=self._prefix + key, Range=wanted)
-            if reply["ContentLength"] > size:
-                raise Refused(f"{self.url_of(key)}: the server does not serve ranges.", "NotImplemented")
-            yield from _received(reply["Body"], reply["ContentLength"])
+        return self._client.chunks(self._prefix + key, start, size) if size else iter(())
 
     def reader(self, key: str) -> BinaryIO:
         if not (entry := self.stat(key)):
@@ -117,14 +121,14 @@ class Bucket(Backend):
             source.require_unchanged()  # If it changed, that is why the checksums did not match.
             raise
         digest = Digest(source.size, source.part_size, [part.crc64 for part in parts])
-        return digest, self._confirm(key, digest, Sums.joined(parts), reply)
+        return digest, self._confirm(key, digest, parts, reply)
 
     def _put_whole(self, key: str, source: LocalFile, workers: Workers, condition: Mapping[str, str]) -> "_Sent":
         def once() -> _Sent:
-            content = b"".join(map(bytes, source.chunks(0, source.size))) if source.size <= MIB // 4 else None
+            content = b"".join(map(bytes, source.chunks(0, source.size))) if source.size <= SMALL else None
             sums = Sums.of(source.chunks(0, source.size) if content is None else [content], self.level)
             source.require_unchanged()
-            body = Body(lambda: source.chunks(0, source.size)) if content is None else content
+            body = partial(source.chunks, 0, source.size) if content is None else content
             try:
                 return [sums], self._client.once("put_object", Key=key, Body=body, **sums.arguments, **condition)
             except (Overtaken, NotFound):
@@ -152,12 +156,16 @@ class Bucket(Backend):
             reply = None
         return [part.sums for part in parts], reply
 
-    def _confirm(self, key: str, digest: Digest, whole: Sums, reply: Mapping[str, Any] | None) -> Entry:
+    def _confirm(self, key: str, digest: Digest, parts: Sequence[Sums], reply: Mapping[str, Any] | None) -> Entry:
         """Compare the object with what was sent. No reply means that it is ours only if a lost request made it."""
-        if reply and (whole.described_by(reply) if whole.crc_field else self.level is Level.MD5):
+        whole, etag = Sums.joined(parts), multipart.etag_of(parts)
+        is_proven = bool(reply and (whole.described_by(reply) if whole.crc_field else self.level is Level.MD5))
+        if reply and is_proven and _tag(reply):  # Ceph leaves a multipart upload's ETag out of its reply.
             return Entry(digest.size, _tag(reply))
         head = self._head(key, **({"ChecksumMode": "ENABLED"} if whole.crc_field else {}))
         if head and head["ContentLength"] == digest.size:
+            if is_proven and not whole.crc_field and _tag(head) == etag:
+                return Entry(digest.size, etag)
             with self.workers() as readers:
                 if (whole.crc_field and whole.described_by(head)) or self.holds(key, digest, readers):
                     return Entry(digest.size, _tag(head))
@@ -166,21 +174,21 @@ class Bucket(Backend):
         raise Overtaken(f"{self.url_of(key)} was written by another process meanwhile.")
 
     @contextmanager
-    def writer(self, key: str) -> Iterator[Write]:
+    def writer(self, key: str, size: int = 0) -> Iterator[Write]:
         # Bytes that can only be checked by reading them back must not take the old object's place before that.
         target = key if self.level is not Level.READ_BACK else STAGED + secrets.token_hex(8)
         upload = Multipart.start(self._client, self._prefix + target, self.level)
         try:
             with ThreadPoolExecutor(thread_name_prefix="store-part") as pool:
-                stream = PartWriter(upload, pool)
+                stream = PartWriter(upload, pool, size)
                 yield stream.write
                 parts = stream.finish()
             try:
                 reply = upload.complete(parts, {})
             except Overtaken:
                 reply = None
-            whole = Sums.joined([part.sums for part in parts])
-            self._confirm(target, Digest(whole.size, whole.size or 1, [whole.crc64]), whole, reply)
+            whole = Sums.joined(sums := [part.sums for part in parts])
+            self._confirm(target, Digest(whole.size, whole.size or 1, [whole.crc64]), sums, reply)
             if target != key:
                 patiently(lambda: self._copy(target, key))
         except BaseException:
@@ -220,9 +228,26 @@ class Bucket(Backend):
 
     def _head(self, key: str, **options: str) -> Any:
         try:
-            return self._client.request("head_object", Key=self._prefix + key, **options)
+            with self._missing_though_denied(key):
+                return self._client.request("head_object", Key=self._prefix + key, **options)
         except NotFound:
             return None
+
+    @contextmanager
+    def _missing_though_denied(self, key: str) -> Iterator[None]:
+        """Ceph answers 403 for a missing key to those who may list only under a prefix. A listing tells which it is."""
+        try:
+            yield
+        except Refused as denial:
+            if denial.code not in DENIED:
+                raise
+            try:
+                first = self._client.request("list_objects_v2", Prefix=self._prefix + key, MaxKeys=1)
+            except Refused as also:
+                raise (denial if also.code in DENIED else also) from None  # The reply to a HEAD gives no reason.
+            if [item["Key"] for item in first.get("Contents", [])] == [self._prefix + key]:
+                raise
+            raise NotFound(f"{self.url_of(key)} does not exist.") from None
 
     def _list(self, prefix: str, kind: str = "Contents", **options: str) -> Iterator[Any]:
         page = self._client.request("list_objects_v2", Prefix=prefix, **options)
@@ -237,22 +262,16 @@ class Bucket(Backend):
 _Sent = tuple[list[Sums], Mapping[str, Any] | None]
 
 
-def _received(body: Any, size: int) -> Iterator[memoryview]:
-    try:
-        while size:
-            view = buffer()[:size]
-            if not (count := body.readinto(view)):
-                raise ConnectionError("the reply broke off")
-            size -= count
-            yield view[:count]
-    finally:
-        if size:
-            body.close()
-
-
 def _tag(described: Mapping[str, Any]) -> str:
     return str(described.get("ETag", "")).strip('"')
 
 
-def _age(moment: Any) -> float:
-    return float(time.time() - moment.timestamp())
+def _listed(item: Mapping[str, Any]) -> Entry:
+    kind = item.get("StorageClass")
+    # Only a HEAD shows which tier this class has moved an object to.
+    may_have_moved = kind == "INTELLIGENT_TIERING" and _age(item["LastModified"]) > _SOONEST_ARCHIVED
+    return Entry(item["Size"], _tag(item), kind in ARCHIVES or may_have_moved)
+
+
+def _age(moment: str) -> float:
+    return float(time.time() - parse_timestamp(moment).timestamp())

@@ -1,12 +1,14 @@
-"""Requests to one bucket: the boto3 client, what its errors mean, and how many requests may run at once."""
+"""Requests to one bucket, each with what its policy asks for, and each in its turn."""
 
 import functools
 import http.client
+import io
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import quote, urlencode
 
 import botocore.loaders
 import botocore.session
@@ -15,26 +17,20 @@ from botocore import exceptions as boto_errors
 from botocore.config import Config
 from botocore.parsers import ResponseParserError
 
+from trainflow.config.connection import MOST_REQUESTS, Connection
 from trainflow.errors import TrainflowError
-from trainflow.store.backend import Credentials
-from trainflow.store.errors import Hiccup, NotFound, Overtaken, Refused, StoreError, patiently
-from trainflow.store.workers import THREADS
+from trainflow.store.backend import Access
+from trainflow.store.content import buffer
+from trainflow.store.errors import Hiccup, Refused, StoreError, patiently
+from trainflow.store.link import link_to
+from trainflow.store.s3.refusals import KeysExpired, Throttled, meaning
+from trainflow.store.s3.small import SMALL, SmallObjects
+from trainflow.store.workers import under_way
 
-MAX_REQUESTS = 2 * THREADS
+Chunks = Callable[[], Iterable[bytes | memoryview]]
+"""Gives the same bytes each time that it is called."""
 
-_MISMATCH = {"BadDigest", "InvalidDigest", "XAmzContentChecksumMismatch", "XAmzContentSHA256Mismatch"}
-_THROTTLED = {"SlowDown", "SlowDownRead", "SlowDownWrite", "Throttling", "ThrottlingException", "TooManyRequests"}
-_EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "InvalidToken", "RequestExpired"}
-_PASSING = {"IncompleteBody", "RequestTimeout", "InternalError", "OperationAborted", "ConditionalRequestConflict"}
-_OVERTAKEN = {"PreconditionFailed", "NoSuchUpload", "InvalidPart"}
-_REMEDIES = {
-    "NoSuchBucket": "Create the bucket, or correct the URL or the endpoint.",
-    "AccessDenied": "These credentials need to list, read, write and delete under this prefix.",
-    "403": "Check the credentials, and that they may list and read under this prefix.",
-    "InvalidAccessKeyId": "Check the credentials, and that they belong to this endpoint.",
-    "SignatureDoesNotMatch": "Check the secret key.",
-    "RequestTimeTooSkewed": "Set this machine's clock.",
-}
+_KEYS = "aws_access_key_id", "aws_secret_access_key", "aws_session_token"
 _DROPPED = (
     boto_errors.ConnectionError,
     boto_errors.HTTPClientError,
@@ -51,8 +47,9 @@ _CONFIG = Config(
     # We send checksums that we have computed, which also suits the stores that refuse botocore's trailers.
     request_checksum_calculation="when_required",
     response_checksum_validation="when_required",
+    # Its retries neither read a file again nor cover a reply's body, and 100 failures at once use up their quota.
     retries={"mode": "standard", "total_max_attempts": 1},
-    max_pool_connections=MAX_REQUESTS,
+    max_pool_connections=MOST_REQUESTS,
     parameter_validation=False,
     tcp_keepalive=True,
     connect_timeout=10,
@@ -60,53 +57,91 @@ _CONFIG = Config(
 )
 
 
-class Mismatch(Hiccup):
-    """The server found that the bytes do not have the checksum that came with them."""
+class _Session(NamedTuple):
+    boto: Any
+    small: SmallObjects
 
 
 class Client:
-    def __init__(self, bucket: str, credentials: Credentials | None) -> None:
-        self.bucket = bucket
-        self._credentials = credentials
-        self._boto: Any = None
+    def __init__(self, bucket: str, access: Access) -> None:
+        self.bucket, self._access = bucket, access
+        self.link = link_to(f"s3://{bucket}", access.settings, is_measured=True)
+        self._policy = policy_arguments(access.settings)
+        self._session: _Session | None = None
         self._connecting = threading.Lock()
-        self._gate = _Gate()
         self._drops = 0
-
-    @property
-    def boto(self) -> Any:
-        with self._connecting:
-            if self._boto is None:
-                self._boto = _connect(dict(self._credentials() if self._credentials else {}))
-            return self._boto
 
     def request(self, operation: str, **arguments: Any) -> Any:
         return patiently(lambda: self.once(operation, **arguments))
 
     def once(self, operation: str, **arguments: Any) -> Any:
-        with self.turn(arguments.get("Key") or arguments.get("Prefix", "")) as boto:
-            return getattr(boto, operation)(Bucket=self.bucket, **arguments)
+        """A `Body` is bytes, or `Chunks`."""
+        with self._turn(arguments.get("Key") or arguments.get("Prefix", "")) as session:
+            if callable(body := arguments.get("Body")):
+                arguments["Body"] = _Body(body, functools.partial(under_way, self.link))
+            elif body is not None:
+                under_way(self.link, len(body))
+                if operation == "put_object" and len(body) <= SMALL and (reply := self._put_small(session, arguments)):
+                    return reply
+            return getattr(session.boto, operation)(Bucket=self.bucket, **arguments)
+
+    def chunks(self, key: str, start: int, size: int) -> Iterator[memoryview]:
+        """As `Backend.chunks`."""
+        wanted = {"Range": f"bytes={start}-{start + size - 1}"}
+        with self._turn(key) as session:
+            if start + size <= SMALL:
+                headers = _headers(session.boto, "GetObject", self._policy | wanted)
+                if (small := session.small.send("GetObject", key, headers)) and len(small.body) <= size:
+                    under_way(self.link, len(small.body))
+                    yield memoryview(small.body)
+                    return
+            reply = session.boto.get_object(Bucket=self.bucket, Key=key, **wanted)
+            if reply["ContentLength"] > size:
+                reply["Body"].close()
+                raise Refused(f"s3://{self.bucket}/{key}: the server does not serve ranges.", "NotImplemented")
+            for chunk in _received(reply["Body"], reply["ContentLength"]):
+                under_way(self.link, len(chunk))
+                yield chunk
 
     @contextmanager
     def turn(self, key: str) -> Iterator[Any]:
         """Lend the boto3 client for one request, and turn its errors into ours."""
-        place = f"s3://{self.bucket}/{key}"
+        with self._turn(key) as session:
+            yield session.boto
+
+    def _put_small(self, session: _Session, arguments: Mapping[str, Any]) -> dict[str, str] | None:
+        headers = _headers(session.boto, "PutObject", {**self._policy, **arguments})
+        if not (reply := session.small.send("PutObject", arguments["Key"], headers, arguments["Body"])):
+            return None
+        names = _header_names(session.boto.meta.service_model.operation_model("PutObject").output_shape)
+        return {field: reply.headers[name] for field, name in names.items() if name in reply.headers}
+
+    @contextmanager
+    def _turn(self, key: str) -> Iterator[_Session]:
+        place, session = f"s3://{self.bucket}/{key}", None
         try:
-            with self._gate:
-                yield self.boto
+            session = self._connected()
+            with self.link.turn():
+                yield session
         except TrainflowError:
             raise
         except boto_errors.ClientError as error:
-            raise self._meaning(error.response, place) from error
+            ours = meaning(error.response, error.operation_name, place, self._access.settings)
+            if isinstance(ours, Throttled) and session:
+                self.link.throttled()
+            elif isinstance(ours, KeysExpired):
+                self._disconnect(session)
+            raise ours from error
         except _DROPPED as error:
-            if isinstance(ours := getattr(error, "kwargs", {}).get("error"), TrainflowError):
-                raise ours from None  # From the local file that was being sent.
+            if isinstance(cause := getattr(error, "kwargs", {}).get("error"), TrainflowError):
+                raise cause from None  # From the local file that was being sent.
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 raise StoreError(f"{place}: {error}. Name the endpoint's certificate in AWS_CA_BUNDLE.") from error
             # A server that refuses an expired key hangs up in the middle of a large body, and so gives no reason.
-            self._drops += 1
-            if self._drops % 3 == 0:
-                self._boto = None
+            if session is self._session:
+                self._drops += 1
+                if self._drops % 3 == 0:
+                    self._disconnect(session)
             raise Hiccup(f"{place}: {error}") from error
         except boto_errors.NoCredentialsError:
             raise StoreError(f"{place}: no credentials. Set up the AWS environment, or name a block.") from None
@@ -114,49 +149,72 @@ class Client:
             raise StoreError(f"{place}: {error}") from error
         self._drops = 0
 
-    def _meaning(self, response: Any, place: str) -> TrainflowError:
-        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        code = response.get("Error", {}).get("Code") or str(status)
-        text = f"{place}: {code}: {response.get('Error', {}).get('Message') or 'no reason given'}".rstrip(".") + "."
-        if code in _MISMATCH:
-            return Mismatch(text)
-        if code in _THROTTLED or status in {429, 503}:
-            self._gate.narrow()
-            return Hiccup(text)
-        if code in _EXPIRED or code == "400":  # The reply to a HEAD has no body to say which 400 it is.
-            self._boto = None
-            return Hiccup(text)
-        if code in _PASSING or status == 408 or (status >= 500 and status != 501):
-            return Hiccup(text)
-        if code in _OVERTAKEN:
-            return Overtaken(f"{place} was written by another process meanwhile ({code}).")
-        if code in {"NoSuchKey", "404"}:
-            return NotFound(f"{place} does not exist.")
-        return Refused(f"{text} {_REMEDIES.get(code, '')}".rstrip(), code)
+    def _connected(self) -> _Session:
+        with self._connecting:
+            if self._session is None:
+                self._session = _connect(dict(self._access.keys() if self._access.keys else {}), self._policy)
+            return self._session
+
+    def _disconnect(self, session: _Session | None) -> None:
+        """Hundreds of requests fail on the same keys, and only the first is to ask for new ones."""
+        with self._connecting:
+            if self._session is session:
+                self._session = None
 
 
-class _Gate:
-    """Halves the number of requests in flight when the server asks us to slow down, and lets it creep back."""
+def policy_arguments(settings: Connection) -> dict[str, str]:
+    """The settings as boto3 names them. Each request gets those that it has a place for."""
+    arguments = {
+        "ServerSideEncryption": settings.encryption or (settings.kms_key and "aws:kms"),
+        "SSEKMSKeyId": settings.kms_key,
+        "StorageClass": settings.storage_class,
+        "ACL": settings.acl,
+        "Tagging": urlencode(settings.tags, quote_via=quote),
+        "RequestPayer": "requester" if settings.requester_pays else None,
+    }
+    return {name: value for name, value in arguments.items() if value}
 
-    def __init__(self) -> None:
-        self._limit, self._inside = float(MAX_REQUESTS), 0
-        self._changed = threading.Condition()
 
-    def __enter__(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._inside < int(self._limit))
-            self._inside += 1
+class _Body(io.RawIOBase):
+    """Hands chunks to the HTTP client as they are, whatever size it asks for, which saves a copy of every byte."""
 
-    def __exit__(self, failure: object, *_: object) -> None:
-        with self._changed:
-            self._inside -= 1
-            if failure is None:
-                self._limit = min(self._limit + 1 / self._limit, MAX_REQUESTS)
-            self._changed.notify_all()
+    def __init__(self, chunks: Chunks, count: Callable[[int], None]) -> None:
+        self._chunks, self._count = chunks, count
+        self._rest: Iterator[bytes | memoryview] | None = None
 
-    def narrow(self) -> None:
-        with self._changed:
-            self._limit = max(self._limit / 2, 1)
+    def read(self, _size: int = -1) -> Any:
+        self._rest = self._rest or iter(self._chunks())
+        self._count(len(chunk := next(self._rest, b"")))
+        return chunk
+
+    def seek(self, _offset: int, _whence: int = 0) -> int:
+        """botocore only ever rewinds, to follow a redirect."""
+        self._rest = None
+        return 0
+
+
+def _received(body: Any, size: int) -> Iterator[memoryview]:
+    try:
+        while size:
+            view = buffer()[:size]
+            if not (count := body.readinto(view)):
+                raise ConnectionError("the reply broke off")
+            size -= count
+            yield view[:count]
+    finally:
+        if size:
+            body.close()
+
+
+def _headers(boto: Any, operation: str, arguments: Mapping[str, Any]) -> dict[str, str]:
+    names = _header_names(boto.meta.service_model.operation_model(operation).input_shape)
+    return {names[field]: str(value) for field, value in arguments.items() if field in names}
+
+
+@functools.lru_cache(8)
+def _header_names(shape: Any) -> dict[str, str]:
+    places = {field: member.serialization for field, member in shape.members.items()}
+    return {field: place["name"].lower() for field, place in places.items() if place.get("location") == "header"}
 
 
 @functools.cache
@@ -164,10 +222,26 @@ def _loader() -> Any:
     return botocore.loaders.create_loader(os.environ.get("AWS_DATA_PATH"))
 
 
-def _connect(options: dict[str, Any]) -> Any:
+class _Given(NamedTuple):
+    """Stands in for botocore's chain of places to look for keys."""
+
+    credentials: Any
+
+    def load_credentials(self) -> Any:
+        return self.credentials
+
+
+def _connect(options: dict[str, Any], policy: Mapping[str, str]) -> _Session:
     # A new session finds credentials afresh. It shares the parsed service models, which are most of its cost.
-    session = botocore.session.get_session()
+    session: Any = botocore.session.get_session()
     session.register_component("data_loader", _loader())
+    # Its own parser of times takes two thirds of the time of a listing.
+    session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
+    key, secret, token = (options.pop(name, None) for name in _KEYS)
+    if credentials := options.pop("credentials", None):
+        session.register_component("credential_provider", _Given(credentials))
+    elif key:
+        session.set_credentials(key, secret, token)
     given = options.pop("config", None) or {}
     theirs: Any = given if isinstance(given, Config) else Config(**given)  # A job reads its options from JSON.
     # The checksum is in a signed header, so signing the body too would only hash it a second time.
@@ -176,8 +250,15 @@ def _connect(options: dict[str, Any]) -> Any:
         client = session.create_client("s3", config=theirs.merge(_CONFIG).merge(Config(s3=s3)), **options)
     except ValueError as error:
         raise StoreError(f"{error}. Write the endpoint as https://host:port.") from None
+
+    def add_policy(params: dict[str, Any], model: Any, **_: object) -> None:
+        params.update({name: value for name, value in policy.items() if name in model.input_shape.members})
+
+    client.meta.events.register("provide-client-params.s3", add_policy)
     client.meta.events.register_last("before-call.s3", _skip_handshake)
-    return client
+    trusted = options.get("verify"), session.get_config_variable("ca_bundle"), os.getenv("REQUESTS_CA_BUNDLE"), True
+    verify = next(one for one in trusted if one is not None)
+    return _Session(client, SmallObjects(client, session.get_credentials(), verify))
 
 
 def _skip_handshake(params: dict[str, Any], **_: object) -> None:

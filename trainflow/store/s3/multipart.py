@@ -2,9 +2,8 @@
 
 import base64
 import hashlib
-import io
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
@@ -14,10 +13,8 @@ from awscrt.checksums import combine_crc32, combine_crc64nvme, crc64nvme
 from trainflow.errors import TrainflowError, TransientError
 from trainflow.store.backend import Level
 from trainflow.store.errors import NotFound, Overtaken, Refused, patiently
-from trainflow.store.s3.client import Client, Mismatch
-
-Chunks = Callable[[], Iterable[bytes | memoryview]]
-"""Gives the same bytes each time that it is called."""
+from trainflow.store.s3.client import Chunks, Client
+from trainflow.store.s3.refusals import Mismatch
 
 _ALGORITHMS = {Level.CRC64NVME: "CRC64NVME", Level.CRC32: "CRC32"}
 
@@ -71,25 +68,13 @@ class Sums:
         return bool(reply.get("ETag", "").strip('"') == self.md5.hex())
 
 
+def etag_of(parts: Sequence[Sums]) -> str:
+    """What a store that goes by MD5 makes of these parts."""
+    return f"{hashlib.md5(b''.join(part.md5 for part in parts), usedforsecurity=False).hexdigest()}-{len(parts)}"
+
+
 def _base64(raw: bytes) -> str:
     return base64.b64encode(raw).decode()
-
-
-class Body(io.RawIOBase):
-    """Hands chunks to the HTTP client as they are, whatever size it asks for, which saves a copy of every byte."""
-
-    def __init__(self, chunks: Chunks) -> None:
-        self._chunks = chunks
-        self._rest: Iterator[bytes | memoryview] | None = None
-
-    def read(self, _size: int = -1) -> Any:
-        self._rest = self._rest or iter(self._chunks())
-        return next(self._rest, b"")
-
-    def seek(self, _offset: int, _whence: int = 0) -> int:
-        """botocore only ever rewinds, to follow a redirect."""
-        self._rest = None
-        return 0
 
 
 @dataclass(frozen=True)
@@ -134,7 +119,7 @@ class Multipart:
         return patiently(once)
 
     def send_once(self, number: int, chunks: Chunks, sums: Sums) -> SentPart:
-        reply = self._client.once("upload_part", PartNumber=number, Body=Body(chunks), **sums.arguments, **self._which)
+        reply = self._client.once("upload_part", PartNumber=number, Body=chunks, **sums.arguments, **self._which)
         return SentPart(sums, reply["ETag"])
 
     def complete(self, parts: Sequence[SentPart], condition: Mapping[str, str]) -> Mapping[str, Any]:

@@ -10,8 +10,9 @@ from typing import Any
 from trainflow.errors import TrainflowError, TransientError
 from trainflow.store.backend import Level
 from trainflow.store.errors import NotFound, Overtaken, Refused, patiently
-from trainflow.store.s3.client import Client, Mismatch
+from trainflow.store.s3.client import Client
 from trainflow.store.s3.multipart import Multipart, Sums
+from trainflow.store.s3.refusals import Mismatch
 
 PROBE = ".trainflow-probe-"
 _CONTENT = b"trainflow checks here which checksums this store enforces. Safe to delete.\n"

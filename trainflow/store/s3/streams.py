@@ -5,13 +5,11 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from trainflow.store.backend import Backend
-from trainflow.store.content import MIB
-from trainflow.store.errors import Overtaken, patiently
+from trainflow.store.content import BUFFER_SIZE, MAX_PARTS, MIB, part_size_for
+from trainflow.store.errors import Overtaken, StoreError, patiently
 from trainflow.store.s3.multipart import Multipart, SentPart
 
-STREAM_PART_SIZE = 16 * MIB
-_PARTS_IN_FLIGHT = 3
-_PARTS_PER_SIZE = 2000
+_MOST_IN_FLIGHT = 96 * MIB
 
 
 class RangeReader(io.RawIOBase):
@@ -45,10 +43,11 @@ class RangeReader(io.RawIOBase):
 
 
 class PartWriter:
-    """Cuts a stream into parts, and sends a few of them while the next fills."""
+    """Cuts a stream into parts of one size, as R2 demands, and sends a few of them while the next fills."""
 
-    def __init__(self, upload: Multipart, pool: ThreadPoolExecutor) -> None:
+    def __init__(self, upload: Multipart, pool: ThreadPoolExecutor, expected: int) -> None:
         self._upload, self._pool = upload, pool
+        self._part_size = part_size_for(expected + expected // 8)
         self._filling = bytearray()
         self._flying: deque[Future[SentPart]] = deque()
         self._sent: list[SentPart] = []
@@ -56,8 +55,7 @@ class PartWriter:
     def write(self, chunk: bytes | memoryview) -> None:
         rest = memoryview(chunk)
         while rest:
-            # Parts grow, so that S3's 10,000 are enough for nearly a terabyte.
-            room = (STREAM_PART_SIZE << (self._count // _PARTS_PER_SIZE)) - len(self._filling)
+            room = self._part_size - len(self._filling)
             self._filling += rest[:room]
             if len(rest) >= room:
                 self._send()
@@ -73,8 +71,11 @@ class PartWriter:
         return len(self._sent) + len(self._flying)
 
     def _send(self) -> None:
-        if len(self._flying) >= _PARTS_IN_FLIGHT:
+        if self._count == MAX_PARTS:
+            raise StoreError("The object is far larger than it seemed, and has used up the parts that S3 allows.")
+        if len(self._flying) >= max(_MOST_IN_FLIGHT // self._part_size, 1):
             self._sent.append(self._flying[0].result())
             self._flying.popleft()
         part, self._filling = memoryview(self._filling), bytearray()
-        self._flying.append(self._pool.submit(self._upload.send, self._count + 1, lambda: [part]))
+        chunks = [part[start : start + BUFFER_SIZE] for start in range(0, len(part), BUFFER_SIZE)]
+        self._flying.append(self._pool.submit(self._upload.send, self._count + 1, lambda: chunks))

@@ -1,0 +1,199 @@
+"""The way from this process to one store. All its transfers share the requests in flight, and the bandwidth."""
+
+import functools
+import os
+import resource
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from trainflow.config.connection import MOST_REQUESTS, Connection
+from trainflow.store.tuning import Tuning
+
+STEADY = 12
+"""The number in flight for a store whose requests are not measured."""
+MEASURED_SECONDS = 0.2
+_IDLE_SECONDS = 10
+_REQUEST_BYTES = 2**14
+"""What a request counts as by itself, so that those which carry nothing have a throughput too."""
+_SLOWEST_REQUEST = 2**18
+"""In bytes a second. S3 hangs up on a connection that is silent for 20 s."""
+_FILES_A_REQUEST = 4
+
+
+@dataclass
+class _Request:
+    began: float
+    ended: float | None = None
+    size: int = 0
+
+
+class _Sample:
+    """The requests that began under one limit. Those from before it would speak for another."""
+
+    def __init__(self, begins: float) -> None:
+        self.begins, self.requests = begins, list[_Request]()
+        self._counted_to, self._request_seconds = begins, 0.0
+
+    def count(self, in_flight: int, now: float) -> None:
+        """Call it before the number in flight changes."""
+        if now > self._counted_to:
+            self._request_seconds += in_flight * (now - self._counted_to)
+            self._counted_to = now
+
+    def rate(self, limit: int, now: float) -> float | None:
+        """One request's speed times the number in flight, which is known long before a large part is through."""
+        heard_from = [request for request in self.requests if request.size]
+        if now - self.begins < MEASURED_SECONDS or len(heard_from) < limit / 4:
+            return None
+        seconds = sum((request.ended or now) - request.began for request in heard_from)
+        return sum(request.size for request in heard_from) / seconds * self._request_seconds / (now - self.begins)
+
+
+class Link:
+    """Requests take their turns in order, so a small one never waits for the end of a large transfer."""
+
+    def __init__(self, most: int, *, is_fixed: bool = True, bandwidth: "Bandwidth | None" = None) -> None:
+        self._first = Tuning(most, most) if is_fixed else Tuning.up_to(most)
+        self._bandwidth = bandwidth
+        self._lock = threading.Lock()
+        self._thread_left = threading.Condition(self._lock)
+        self._tuning, self._changed, self._sample = self._first, 0.0, _Sample(0)
+        self._in_flight, self._line = 0, deque[threading.Event]()
+        self._threads, self._last_used, self._last_wanted = 0, 0.0, 0.0
+        self._current = threading.local()
+
+    @property
+    def limit(self) -> int:
+        return self._tuning.limit
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Wait for a place among the requests in flight."""
+        admitted = threading.Event()
+        try:
+            with self._lock:
+                if not self._in_flight and time.monotonic() - self._last_used > _IDLE_SECONDS:
+                    self._retune(self._first)
+                self._line.append(admitted)
+                self._admit()
+            admitted.wait()
+            request = self._current.request = _Request(time.monotonic())
+            if self._is_wanted(request.began) and request.began >= self._sample.begins:
+                self._sample.requests.append(request)
+            try:
+                yield
+                request.size += _REQUEST_BYTES
+            finally:
+                request.ended = time.monotonic()
+        finally:
+            self._leave(admitted)
+
+    def moved(self, size: int) -> None:
+        """Count bytes of this thread's request, and wait until the bandwidth allows them."""
+        if request := getattr(self._current, "request", None):
+            request.size += size
+        if self._bandwidth and self._bandwidth.spend(size):
+            self._last_wanted = 0  # More requests would only wait as well.
+
+    def throttled(self) -> None:
+        """The store has refused this thread's last request as one too many. Those sent with it tell nothing more."""
+        with self._lock:
+            if self._current.request.began >= self._changed:
+                self._retune(self._tuning.throttled())
+
+    def add_thread(self) -> bool:
+        """Whether a transfer may start one more thread, after a short wait. Asking is what makes the limit grow."""
+        with self._lock:
+            self._measure()
+            if not self._has_room():
+                self._thread_left.wait(MEASURED_SECONDS / 4)
+            self._threads += (has_room := self._has_room())
+            return has_room
+
+    def remove_thread(self) -> None:
+        with self._lock:
+            self._threads -= 1
+            self._thread_left.notify()
+
+    def has_too_many_threads(self) -> bool:
+        return self._threads > self.limit
+
+    def _has_room(self) -> bool:
+        return self._threads < self.limit
+
+    def _is_wanted(self, now: float) -> bool:
+        return now - self._last_wanted < 5 * MEASURED_SECONDS
+
+    def _measure(self) -> None:
+        now = time.monotonic()
+        if not self._is_wanted(now):  # With too little to do, a limit says nothing of the store.
+            self._sample = _Sample(max(now, self._sample.begins))
+        self._last_wanted = now
+        self._sample.count(self._in_flight, now)
+        if (rate := self._sample.rate(self.limit, now)) is not None:
+            self._retune(self._tuning.measured(rate))
+
+    def _retune(self, tuning: Tuning) -> None:
+        self._tuning, self._changed = tuning, time.monotonic()
+        self._sample = _Sample(self._changed + tuning.wait)
+        self._admit()
+
+    def _admit(self) -> None:
+        self._sample.count(self._in_flight, time.monotonic())
+        while self._line and self._in_flight < self.limit:
+            self._in_flight += 1
+            self._line.popleft().set()
+
+    def _leave(self, admitted: threading.Event) -> None:
+        with self._lock:
+            self._last_used = time.monotonic()
+            self._sample.count(self._in_flight, self._last_used)
+            if admitted.is_set():
+                self._in_flight -= 1
+            elif admitted in self._line:  # Ctrl-C came while it waited.
+                self._line.remove(admitted)
+            self._admit()
+
+
+class Bandwidth:
+    """Bytes a second, for any number of threads."""
+
+    def __init__(self, rate: int) -> None:
+        self._rate, self._paid_until, self._lock = rate, 0.0, threading.Lock()
+
+    def spend(self, size: int) -> bool:
+        """Returns whether it had to wait."""
+        with self._lock:
+            now = time.monotonic()
+            # A sleep always lasts a little too long, which the next one may make up for.
+            self._paid_until = max(self._paid_until, now - MEASURED_SECONDS / 4) + size / self._rate
+            seconds = self._paid_until - now
+        time.sleep(max(seconds, 0))
+        return seconds > 0
+
+
+def link_to(place: str, settings: Connection, *, is_measured: bool) -> Link:
+    """The same for the same bucket, or kind of store, and the same limits."""
+    return _link(place, settings.concurrency, settings.max_bandwidth, is_measured)
+
+
+@functools.cache
+def _link(place: str, concurrency: int | None, rate: int | None, is_measured: bool) -> Link:
+    most = concurrency or (MOST_REQUESTS if is_measured else STEADY)
+    if (open_files := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) != resource.RLIM_INFINITY:
+        most = min(most, open_files // _FILES_A_REQUEST)
+    if rate:
+        most = min(most, rate // _SLOWEST_REQUEST)
+    is_fixed = bool(concurrency) or not is_measured
+    return Link(max(most, 1), is_fixed=is_fixed, bandwidth=_bandwidth(rate) if rate else None)
+
+
+_bandwidth = functools.cache(Bandwidth)
+
+# A data loader's worker would inherit turns that no thread of its own ever ends.
+os.register_at_fork(after_in_child=_link.cache_clear)
+os.register_at_fork(after_in_child=_bandwidth.cache_clear)
