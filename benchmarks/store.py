@@ -1,6 +1,6 @@
-"""Uploads and restores beside `s5cmd sync`, on MinIO: `python -m benchmarks.store`.
+"""Uploads and restores beside `s5cmd sync`, on MinIO: `python -m benchmarks.store [CASE ...]`.
 
-It needs minio and s5cmd on PATH, and 30 GiB of disk. The contenders take turns, and each figure is a median.
+It needs minio and s5cmd on PATH, and 45 GiB of disk. The contenders take turns, and each figure is a median.
 """
 
 import json
@@ -12,14 +12,46 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.convert import TRAINFLOW, report
 from flows import server
 from tests.support import services
+from tests.support.link import narrow_link
 
-MIB, ROUNDS = 2**20, 5
-CASES = {"4 files of 512 MiB": (4, 512 * MIB), "2,000 files of 16 KiB": (2000, 16 * 1024)}
+MIB = 2**20
+MOST_MEMORY = 256
+NARROW = {"each": 1, "milliseconds": 30}
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    files: int
+    size: int
+    wall: float
+    """The target, of s5cmd's wall time."""
+    cpu: float | None = None
+    link: dict = field(default_factory=dict)
+    rounds: int = 5
+
+
+CASES = {
+    "narrow": Case("48 files of 8 MiB at 1 MiB/s a connection", 48, 8 * MIB, 1.0, link=NARROW, rounds=3),
+    "single": Case("one file of 400 MiB at 1 MiB/s a connection", 1, 400 * MIB, 0.3, link=NARROW, rounds=1),
+    "small": Case("2,000 files of 16 KiB with 30 ms of latency", 2000, 2**14, 1.0, link={"milliseconds": 30}),
+    "loopback": Case("4 files of 512 MiB on loopback", 4, 512 * MIB, 0.85, cpu=0.25),
+}
+
+
+class Cost(NamedTuple):
+    wall: float
+    cpu: float
+    memory: float = 0
+    """The whole process's peak, in MiB."""
 
 
 def transfer(direction, folder, url):
@@ -31,24 +63,21 @@ def transfer(direction, folder, url):
 
     store = RunStore(url)
     store.published()
-    wall, cpu, before = time.perf_counter(), time.process_time(), memory("VmRSS")
+    wall, cpu = time.perf_counter(), time.process_time()
     if direction == "up":
         [checkpoint] = Scanner(folder).complete()
         upload(store, checkpoint.name, checkpoint.step, checkpoint.files)
     else:
         restore(store, store.newest(), Path(folder))
-    added = memory("VmHWM") - before
-    print(json.dumps([time.perf_counter() - wall, time.process_time() - cpu, added]))
-
-
-def memory(field):
-    """In MiB. `getrusage` would count what the parent had when it forked."""
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    # `getrusage` would count what the parent had when it forked.
+    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    print(json.dumps([time.perf_counter() - wall, time.process_time() - cpu, peak]))
 
 
 def alone(*arguments):
     os.sync()
-    return json.loads(subprocess.check_output([sys.executable, "-m", "benchmarks.store", *map(str, arguments)]))
+    command = [sys.executable, "-m", "benchmarks.store", *map(str, arguments)]
+    return Cost(*json.loads(subprocess.check_output(command)))
 
 
 def whole(*command):
@@ -57,7 +86,7 @@ def whole(*command):
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, process.returncode, usage = os.wait4(process.pid, 0)
     assert not process.returncode, command
-    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, 0
+    return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime)
 
 
 def write_checkpoint(folder, count, size):
@@ -69,60 +98,92 @@ def write_checkpoint(folder, count, size):
     return path
 
 
-def compare(minio, scratch, name):
-    source, back = scratch / "run", scratch / "back"
-    checkpoint, s5cmd = write_checkpoint(source, *CASES[name]), ["s5cmd", "--endpoint-url", minio.endpoint, "sync"]
-    rounds = []
-    for _ in range(ROUNDS):
-        url = f"s3://{minio.new_bucket()}"
-        shutil.rmtree(source / ".trainflow", ignore_errors=True)
-        costs = {
-            "upload: s5cmd sync": whole(*s5cmd, f"{checkpoint}/", f"{url}/theirs/"),
-            "upload: the transfer": alone("up", source, f"{url}/ours"),
-            "upload: trainflow publish": whole(TRAINFLOW, "publish", source, "--to", url, "--no-convert"),
-            "restore: s5cmd sync": whole(*s5cmd, f"{url}/theirs/*", f"{back}/theirs/"),
-            "restore: the transfer": alone("down", back / "ours", f"{url}/ours"),
-            "restore: trainflow restore": whole(TRAINFLOW, "restore", f"{url}/ours", back / "command"),
-        }
-        subprocess.run(["diff", "-r", checkpoint, back / "ours"], check=True)
-        whole(*s5cmd[:-1], "rm", f"{url}/*")
-        shutil.rmtree(back)
-        rounds.append(costs)
-    shutil.rmtree(source)
-    costs = {key: [*map(statistics.median, zip(*(one[key] for one in rounds), strict=True))] for key in rounds[0]}
-    print(f"\n{name}")
-    for key, (wall, cpu, added) in costs.items():
-        theirs = costs[f"{key.partition(':')[0]}: s5cmd sync"]
-        ratios = f"{wall / theirs[0]:5.2f}x wall {cpu / theirs[1]:5.2f}x CPU"
-        print(f"  {key:28}{wall:6.2f} s {cpu:6.2f} s CPU {ratios}" + f" {added:4.0f} MiB added" * ("transfer" in key))
+def way_to(minio, link):
+    return narrow_link(minio.endpoint, **link) if link else nullcontext(minio)
+
+
+def one_round(minio, endpoint, checkpoint, back):
+    url, source = f"s3://{minio.new_bucket()}", checkpoint.parent
+    s5cmd = ["s5cmd", "--endpoint-url", endpoint, "sync"]
+    os.environ["AWS_ENDPOINT_URL"] = endpoint
+    costs = {
+        "upload: s5cmd sync": whole(*s5cmd, f"{checkpoint}/", f"{url}/theirs/"),
+        "upload: the transfer": alone("up", source, f"{url}/ours"),
+        "upload: trainflow publish": whole(TRAINFLOW, "publish", source, "--to", url, "--no-convert"),
+        "restore: s5cmd sync": whole(*s5cmd, f"{url}/theirs/*", f"{back}/theirs/"),
+        "restore: the transfer": alone("down", back / "ours", f"{url}/ours"),
+        "restore: trainflow restore": whole(TRAINFLOW, "restore", f"{url}/ours", back / "command"),
+    }
+    for copy in "theirs", "ours", "command":
+        subprocess.run(["diff", "-r", checkpoint, back / copy], check=True)
+    whole("s5cmd", "--endpoint-url", minio.endpoint, "rm", f"{url}/*")
+    shutil.rmtree(back)
+    shutil.rmtree(source / ".trainflow")
     return costs
 
 
-def main():
+def compare(minio, scratch, case):
+    checkpoint = write_checkpoint(scratch / "run", case.files, case.size)
+    with way_to(minio, case.link) as way:
+        rounds = [one_round(minio, way.endpoint, checkpoint, scratch / "back") for _ in range(case.rounds)]
+    shutil.rmtree(checkpoint.parent)
+    costs = {key: Cost(*map(statistics.median, zip(*(one[key] for one in rounds), strict=True))) for key in rounds[0]}
+    print(f"\n{case.title}")
+    met = []
+    for key, cost in costs.items():
+        theirs = costs[f"{key.partition(':')[0]}: s5cmd sync"]
+        wall, cpu = cost.wall / theirs.wall, cost.cpu / theirs.cpu
+        print(f"  {key:28}{cost.wall:7.2f} s {cost.cpu:6.2f} s CPU {wall:5.2f}x wall {cpu:5.2f}x CPU")
+        if cost.memory:
+            met.append(report(f"    {wall:.2f}x s5cmd's wall time", f"{case.wall}x", wall <= case.wall))
+            if case.cpu:
+                met.append(report(f"    {cpu:.2f}x its CPU", f"{case.cpu}x", cpu <= case.cpu))
+            met.append(within_memory(max(one[key].memory for one in rounds)))
+    return all(met)
+
+
+def within_memory(peak):
+    return report(f"    {peak:.0f} MiB at most", str(MOST_MEMORY), peak <= MOST_MEMORY)
+
+
+def memory_at_scale(minio, scratch):
+    """The largest input, the most requests in flight, and the most bytes that they hold whole."""
+    met = []
+    for title, files, size, link in (
+        ("one file of 20 GiB on loopback", 1, 20 * 2**30, {}),
+        ("4 GiB at 1 MiB/s a connection", 16, 256 * MIB, NARROW),
+        ("20,000 files of 128 KiB with 100 ms of latency", 20_000, 2**17, {"milliseconds": 100}),
+    ):
+        path, url = write_checkpoint(scratch / "run", 0, 0), f"s3://{minio.new_bucket()}/run"
+        for number in range(files):
+            (sparse := path / f"part-{number}").touch()
+            os.truncate(sparse, size)
+        print(f"\n{title}, up and down")
+        with way_to(minio, link) as way:
+            os.environ["AWS_ENDPOINT_URL"] = way.endpoint
+            costs = alone("up", path.parent, url), alone("down", scratch / "back", url)
+        met += [within_memory(cost.memory) for cost in costs]
+        whole("s5cmd", "--endpoint-url", minio.endpoint, "rm", f"{url}/*")
+        shutil.rmtree(path.parent)
+        shutil.rmtree(scratch / "back")
+    return all(met)
+
+
+def main(names):
     with tempfile.TemporaryDirectory(prefix="trainflow-benchmark-") as name:
         services.isolate(f"{name}/home")
         with services.minio_server(scratch := Path(name)) as minio:
-            os.environ["AWS_ENDPOINT_URL"] = minio.endpoint
             server.start()
             try:
-                large, _ = (compare(minio, scratch, case) for case in CASES)
+                met = [compare(minio, scratch, CASES[one]) for one in names if one != "memory"]
             finally:
                 server.stop()
-            (path := write_checkpoint(scratch / "huge", 0, 0)).joinpath("sparse").touch()
-            os.truncate(path / "sparse", 20 * 2**30)
-            added = [large["upload: the transfer"][2], alone("up", path.parent, f"s3://{minio.new_bucket()}/huge")[2]]
-    ours, theirs = large["upload: the transfer"], large["upload: s5cmd sync"]
-    wall, cpu = ours[0] / theirs[0], ours[1] / theirs[1]
-    back = large["restore: the transfer"][0] / large["restore: s5cmd sync"][0]
-    print()
-    met = [
-        report(f"upload: {wall:.2f}x s5cmd's wall time", "0.9x", wall <= 0.9),
-        report(f"upload: {cpu:.2f}x its CPU", "0.4x", cpu <= 0.4),
-        report(f"upload: {added[0]:.0f} MiB added at 2 GiB, {added[1]:.0f} at 20 GiB", "128", max(added) <= 128),
-        report(f"restore: {back:.2f}x its wall time", "1.2x", back <= 1.2),
-    ]
+            if "memory" in names:
+                met.append(memory_at_scale(minio, scratch))
     return 0 if all(met) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(transfer(*sys.argv[1:]) if sys.argv[1:] else main())
+    if sys.argv[1:2] in (["up"], ["down"]):
+        sys.exit(transfer(*sys.argv[1:]))
+    sys.exit(main(sys.argv[1:] or [*CASES, "memory"]))

@@ -44,6 +44,7 @@ def publish(
     credentials: str | None = None,
     logs: LogSync | None = None,
     work_dir: Path | None = None,
+    overrides: list[str] = [],  # noqa: B006  A form shows a list better than `list | None`.
 ) -> dict[str, Any]:
     """Publish each complete checkpoint that the store lacks, newest first, and sync the logs.
 
@@ -62,9 +63,10 @@ def publish(
         credentials: An AWS Credentials or MinIO Credentials block. The default is the usual AWS environment.
         logs: Which other files to sync.
         work_dir: Where exports and results are kept. The default is `.trainflow` in the folder.
+        overrides: How the store is reached, each as `store.KEY=VALUE`, such as `store.kms_key=alias/lab`.
     """
     force = force and flow_run.run_count == 1  # The UI's Retry repeats no finished work.
-    folder = patiently(folder_to_publish, directory, to, name, layout, convert, credentials, logs, work_dir)
+    folder = patiently(folder_to_publish, directory, to, name, layout, convert, credentials, logs, work_dir, overrides)
     inventory = Inventory(folder, Results(folder.work_dir).recall)
     watched = WatchedFolder(inventory, Goal(force=force), ended=ended)
     # Another flow is waited for long enough to outlast one that was killed. After that it is left to do the work,

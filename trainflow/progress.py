@@ -15,9 +15,9 @@ _REPEAT_SECONDS = 86400
 waits = logging.getLogger("trainflow.waits")
 
 
-def show_progress(doing: str, done: float, total: float) -> None:
-    """Move a bar in the terminal. It goes away when `done` reaches `total`."""
-    logging.getLogger("trainflow.progress").debug(doing, extra={"progress": (done, total)})
+def show_progress(doing: str, done: float, total: float, *, in_bytes: bool = False) -> None:
+    """Move a bar in the terminal. It goes away when `done` reaches `total`. One `in_bytes` shows their rate."""
+    logging.getLogger("trainflow.progress").debug(doing, extra={"progress": (done, total, in_bytes)})
 
 
 @contextmanager

@@ -66,10 +66,11 @@ def report(error: TrainflowError) -> None:
 
 def progress() -> "Progress":
     """Progress bars that leave nothing behind, and draw nothing where no one is watching."""
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+    from rich.progress import Progress
 
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-    return Progress(*columns, console=err, transient=True, disable=not err.is_terminal, redirect_stdout=False)
+    from flows.cli.bars import columns
+
+    return Progress(*columns(), console=err, transient=True, disable=not err.is_terminal, redirect_stdout=False)
 
 
 def print_table(table: Sequence[Mapping[str, str]], dispensable: Sequence[str] = ()) -> None:
@@ -141,12 +142,12 @@ class TerminalHandler(logging.Handler):
                 Text.assemble((clock, "dim"), (text, style or ("cyan" if record.name == "trainflow.output" else "")))
             )
 
-    def _move(self, name: str, done: float, total: float) -> None:
+    def _move(self, name: str, done: float, total: float, in_bytes: bool) -> None:
         if not self._bars:
             self._bars = progress()
             self._bars.start()
         if done < total and name not in self._tasks:
-            self._tasks[name] = self._bars.add_task(name, completed=int(done), total=total)
+            self._tasks[name] = self._bars.add_task(name, completed=int(done), total=total, in_bytes=in_bytes)
         if done < total:
             self._bars.update(self._tasks[name], completed=done, total=total)
         elif name in self._tasks:

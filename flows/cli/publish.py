@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from cyclopts import Parameter
 
 from flows.cli.output import JsonFlag, run_flow
+from flows.cli.transfers import StoreOverrides
 from trainflow.errors import InputError
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ def publish(
     include: list[str] | None = None,
     exclude: list[str] | None = None,
     work_dir: Path | None = None,
+    overrides: StoreOverrides = (),
     json: JsonFlag = False,
 ) -> None:
     """Convert and upload each complete checkpoint that the store lacks, newest first, and sync the logs.
@@ -72,8 +74,9 @@ def publish(
         raise InputError("--dtype has no effect with --no-convert. Remove one.")
     # Bad input is answered before Prefect's slow import.
     known_as = _layout(layout)
-    folder = folder_to_publish(directory, to, name, known_as, None, credentials, None, work_dir)
+    folder = folder_to_publish(directory, to, name, known_as, None, credentials, None, work_dir, overrides)
     request: dict[str, Any] = {"name": name, "layout": known_as, "credentials": credentials}
+    request["overrides"] = list(overrides)
     request["to"] = escape(folder.store.url or "")
     if include or exclude:
         logs = folder.store.logs

@@ -77,5 +77,5 @@ def stored_run(text: str | None, block: str | None, overrides: Sequence[str]) ->
 @contextmanager
 def bar(description: str) -> Iterator["Progress"]:
     with progress() as bars:
-        task = bars.add_task(description, total=None)
+        task = bars.add_task(description, total=None, in_bytes=True)
         yield lambda done, total: bars.update(task, completed=done, total=total)

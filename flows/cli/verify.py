@@ -22,7 +22,7 @@ def verify(
     overrides: StoreOverrides = (),
     json: JsonFlag = False,
 ) -> int:
-    """Check uploads against their manifests. The exit status is 1 if any is not whole.
+    """Check uploads against their manifests. The exit status is 1 if any is not whole, or is archived.
 
     Damage is recorded in the store, so that status shows it and the next pretrain or publish mends it.
 
@@ -53,7 +53,7 @@ def verify(
 
 def _check(store: "RunStore", name: str, deep: bool) -> dict[str, Any]:
     from trainflow.store.damage import check_upload, read_manifest
-    from trainflow.store.errors import Overtaken
+    from trainflow.store.errors import Archived, Overtaken
     from trainflow.store.manifest import DamagedRecord
 
     try:
@@ -61,6 +61,8 @@ def _check(store: "RunStore", name: str, deep: bool) -> dict[str, Any]:
             return {"name": name, "problems": ["its manifest was removed just now"]}
         with bar(f"Verifying {name}") as report:
             found = check_upload(store, manifest, deep=deep, progress=report)
+    except Archived as error:
+        return {"name": name, "archived": True, "problems": [str(error)]}
     except (DamagedRecord, Overtaken) as error:
         return {"name": name, "problems": [str(error)]}
     problems = [f"{file} {problem}" for file, problem in found.items()]
@@ -81,6 +83,7 @@ def _show(row: dict[str, Any]) -> None:
         facts += f", {Check.from_json(row['check'])}" if "check" in row else ""
         out.print(Text.assemble(("whole    ", "green"), f"{row['name']} ({facts})"), soft_wrap=True)
         return
-    out.print(Text.assemble(("DAMAGED  ", "bold red"), row["name"]), soft_wrap=True)
+    verdict = ("ARCHIVED ", "bold yellow") if row.get("archived") else ("DAMAGED  ", "bold red")
+    out.print(Text.assemble(verdict, row["name"]), soft_wrap=True)
     for problem in row["problems"]:
         out.print(f"         {problem}".encode(errors="replace").decode(), soft_wrap=True)

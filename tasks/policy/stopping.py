@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
+from datetime import timedelta
 
 from prefect.exceptions import TerminationSignal
 
@@ -79,10 +80,11 @@ def transfer_progress(doing: str) -> Progress:
     def report(done: int, total: int) -> None:
         nonlocal reported
         context.copy().run(pause)
-        show_progress(doing, done, total)
+        show_progress(doing, done, total, in_bytes=True)
         if (now := time.monotonic()) - reported >= REPORT_SECONDS:
             reported, speed = now, done / 2**20 / (now - started)
-            context.copy().run(log.info, "%s: %d%%, %.0f MiB/s", doing, 100 * done // max(total, 1), speed)
+            left = f", {timedelta(seconds=round((total - done) / 2**20 / speed))} left" if speed else ""
+            context.copy().run(log.info, "%s: %d%%, %.0f MiB/s%s", doing, 100 * done // max(total, 1), speed, left)
 
     return report
 

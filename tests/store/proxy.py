@@ -16,6 +16,7 @@ ERRORS = {
     "expired": (400, "ExpiredToken"),
     "error-in-200": (200, "InternalError"),
     "denied": (403, "AccessDenied"),
+    "archived": (403, "InvalidObjectState"),
     "unsupported": (501, "NotImplemented"),
 }
 
@@ -48,9 +49,14 @@ class Proxy:
     endpoint: str = ""
     requests: list = field(default_factory=list)
     faults: list = field(default_factory=list)
+    in_flight: set = field(default_factory=set)
 
     def fault(self, request):
         return None
+
+    def edit(self, request, status, headers, content):
+        """The reply as another kind of server would give it."""
+        return status, headers, content
 
     def fail(self, fault, operation, path="", times=1):
         """Inject a fault into the next few such requests."""
@@ -77,6 +83,13 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def relay(self):
+        self.server.proxy.in_flight.add(self)
+        try:
+            self._relay()
+        finally:
+            self.server.proxy.in_flight.discard(self)
+
+    def _relay(self):
         proxy, url = self.server.proxy, urlsplit(self.path)
         length = int(self.headers.get("Content-Length", 0))
         body = self.rfile.read(length)
@@ -108,14 +121,16 @@ class _Handler(BaseHTTPRequestHandler):
             content = _flip(content)
         dropped = {"transfer-encoding", "connection"} | (set() if self.command == "HEAD" else {"content-length"})
         reply_headers = [(name, value) for name, value in reply.getheaders() if name.lower() not in dropped]
+        status, reply_headers, content = proxy.edit(request, reply.status, reply_headers, content)
         if self.command != "HEAD":
             reply_headers.append(("Content-Length", len(content)))
-        self.answer(reply.status, reply_headers, content[: len(content) // 2] if fault == "cut-reply" else content)
+        self.answer(status, reply_headers, content[: len(content) // 2] if fault == "cut-reply" else content)
         return self.hang_up() if fault == "cut-reply" else None
 
     do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = relay
 
     def answer(self, status, headers, content):
+        self.server.proxy.in_flight.discard(self)  # The client's next request may come before this call returns.
         self.send_response_only(status)
         for name, value in headers:
             self.send_header(name, value)
@@ -130,7 +145,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class _Server(ThreadingHTTPServer):
-    request_queue_size = 128
+    request_queue_size = 512
 
     def handle_error(self, request, client_address):
         """Clients are killed on purpose."""

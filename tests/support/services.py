@@ -1,10 +1,12 @@
 """The real servers that tests and benchmarks start, all on loopback."""
 
+import base64
 import getpass
 import json
 import os
 import shutil
 import signal
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -20,6 +22,7 @@ from tests.support.waiting import wait_for
 from trainflow.processes import Process, free_port
 
 ACCESS_KEY, SECRET_KEY = "dummy-access", "dummy-secret-key"
+KMS_KEY = "lab-key"
 SANDBOX = Path(__file__).with_name("slurm-sandbox")
 SLURM_INSTALL = "apt-get install slurm-wlm slurmdbd munge mariadb-server"
 MINIO_INSTALL = "micromamba create -p DIR -c conda-forge minio-server=2025.01.20.14.49.07, and put DIR/bin on PATH"
@@ -83,32 +86,37 @@ class S3Server:
         return name
 
 
-def _answers(url):
+def _answers(url, certificate=None):
     try:
-        with urllib.request.urlopen(url, timeout=5):
+        with urllib.request.urlopen(
+            url, timeout=5, context=certificate and ssl.create_default_context(cafile=certificate)
+        ):
             return True
     except OSError:
         return False
 
 
 @contextmanager
-def _serving(command, port, health, **environment):
+def _serving(command, port, health, certificate=None, **environment):
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, env=os.environ | environment, **quiet) as process:
         try:
-            server = S3Server(f"http://127.0.0.1:{port}", process)
-            wait_for(lambda: _answers(server.endpoint + health), command[0])
+            server = S3Server(f"{'https' if certificate else 'http'}://127.0.0.1:{port}", process)
+            wait_for(lambda: _answers(server.endpoint + health, certificate), command[0])
             yield server
         finally:
             process.kill()
 
 
 def minio_server(folder, port=None):
+    """With `public.crt` and `private.key` in `folder/certs`, it speaks HTTPS."""
     port = port or free_port()
     command = ["minio", "server", f"{folder}/data", "--certs-dir", f"{folder}/certs", "--address", f"127.0.0.1:{port}"]
     settings = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
     settings |= {"MINIO_ROOT_USER": ACCESS_KEY, "MINIO_ROOT_PASSWORD": SECRET_KEY}
-    return _serving(command, port, "/minio/health/cluster", **settings)
+    settings["MINIO_KMS_SECRET_KEY"] = f"{KMS_KEY}:{base64.b64encode(bytes(range(32))).decode()}"
+    certificate = Path(folder, "certs/public.crt")
+    return _serving(command, port, "/minio/health/cluster", certificate if certificate.exists() else None, **settings)
 
 
 def moto_server():

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from trainflow.config.connection import Connection
-from trainflow.config.document import Value, apply_override
+from trainflow.config.document import apply_override, dump_document, parse_document
 from trainflow.config.fields import Section
 from trainflow.config.validation import validate
+from trainflow.errors import InputError
 
 
 class _OnlyTheStore(Section):
@@ -20,9 +21,12 @@ def is_of_connection(override: str) -> bool:
 
 def connection_from(overrides: Sequence[str], start: Connection | None = None) -> Connection:
     """An override of any other key is refused."""
-    document = Value({}, "--set")
+    document = parse_document(
+        dump_document({"store": (start or Connection()).connection.model_dump(mode="json")}), "--set"
+    )
     for override in overrides:
+        if "=" in override and not is_of_connection(override):
+            keys = ", ".join(Connection.model_fields)
+            raise InputError(f"--set {override.partition('=')[0]}: this takes only store.KEY, for one of {keys}.")
         document = apply_override(document, override)
-    given = validate(_OnlyTheStore, document, None).store
-    changes = {key: getattr(given, key) for key in given.model_fields_set}
-    return start.connection.model_copy(update=changes) if start else given
+    return validate(_OnlyTheStore, document, None).store

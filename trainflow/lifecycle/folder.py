@@ -1,7 +1,7 @@
 """A folder of checkpoints and what is to become of them, whether trainflow launched its run or not."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -16,6 +16,7 @@ from trainflow.config.checkpoints import Convert, CustomLayout, RollingLayout
 from trainflow.config.fields import RESOLVED, Name
 from trainflow.config.paths import existing_path, local_path, location, naming
 from trainflow.config.store import LogSync, Store
+from trainflow.config.store_overrides import connection_from
 from trainflow.errors import InputError
 from trainflow.jobs.interpreter import recorded_python
 from trainflow.runs.ownership import require_original, require_own_checkpoint_dir
@@ -99,6 +100,7 @@ def folder_to_publish(
     credentials: str | None = None,
     logs: LogSync | None = None,
     work_dir: Path | None = None,
+    overrides: Sequence[str] = (),
 ) -> CheckpointFolder:
     """Check what `publish` was given, and fill in what that leaves out. Nothing is written."""
     with naming("directory"):
@@ -117,6 +119,7 @@ def folder_to_publish(
         url = None if to is None else location(to)
     given = {"url": url, "credentials": credentials, "logs": logs}
     store = checked(Store, {**known.store.model_dump(), **{key: one for key, one in given.items() if one is not None}})
+    store = store.model_copy(update=dict(connection_from(overrides, store)))
     if not store.url:
         ways = f"{option('--to', 's3://bucket/prefix')}, or {option('--to', 'FOLDER')}"
         raise InputError(f"Say where to publish {directory}: {ways}.")

@@ -73,6 +73,8 @@ class Digest:
     @property
     def crc(self) -> int:
         """The CRC64NVME of the whole file."""
+        if len(self.part_crcs) == 1:
+            return self.part_crcs[0]
         whole = 0
         for part, crc in self.parts():
             whole = combine_crc64nvme(whole, crc, part.size)

@@ -16,6 +16,8 @@ from trainflow.store.tuning import Tuning
 STEADY = 12
 """The number in flight for a store whose requests are not measured."""
 MEASURED_SECONDS = 0.2
+_SETTLING_SECONDS = 0.1
+"""New connections take a moment to open, and then fill their buffers at once."""
 _IDLE_SECONDS = 10
 _REQUEST_BYTES = 2**14
 """What a request counts as by itself, so that those which carry nothing have a throughput too."""
@@ -25,32 +27,21 @@ _FILES_A_REQUEST = 4
 
 
 @dataclass
-class _Request:
-    began: float
-    ended: float | None = None
-    size: int = 0
-
-
 class _Sample:
-    """The requests that began under one limit. Those from before it would speak for another."""
+    """What has moved under one limit."""
 
-    def __init__(self, begins: float) -> None:
-        self.begins, self.requests = begins, list[_Request]()
-        self._counted_to, self._request_seconds = begins, 0.0
+    begins: float
+    size: int = 0
+    pieces: int = 0
 
-    def count(self, in_flight: int, now: float) -> None:
-        """Call it before the number in flight changes."""
-        if now > self._counted_to:
-            self._request_seconds += in_flight * (now - self._counted_to)
-            self._counted_to = now
+    def add(self, size: int) -> None:
+        if time.monotonic() >= self.begins:
+            self.size, self.pieces = self.size + size, self.pieces + 1
 
     def rate(self, limit: int, now: float) -> float | None:
-        """One request's speed times the number in flight, which is known long before a large part is through."""
-        heard_from = [request for request in self.requests if request.size]
-        if now - self.begins < MEASURED_SECONDS or len(heard_from) < limit / 4:
-            return None
-        seconds = sum((request.ended or now) - request.began for request in heard_from)
-        return sum(request.size for request in heard_from) / seconds * self._request_seconds / (now - self.begins)
+        """The bytes a second, once each request has had the time to show in them."""
+        seconds = now - self.begins
+        return self.size / seconds if seconds >= MEASURED_SECONDS and self.pieces >= 2 * limit else None
 
 
 class Link:
@@ -81,28 +72,22 @@ class Link:
                 self._line.append(admitted)
                 self._admit()
             admitted.wait()
-            request = self._current.request = _Request(time.monotonic())
-            if self._is_wanted(request.began) and request.began >= self._sample.begins:
-                self._sample.requests.append(request)
-            try:
-                yield
-                request.size += _REQUEST_BYTES
-            finally:
-                request.ended = time.monotonic()
+            self._current.began = time.monotonic()
+            yield
+            self._sample.add(_REQUEST_BYTES)
         finally:
             self._leave(admitted)
 
     def moved(self, size: int) -> None:
         """Count bytes of this thread's request, and wait until the bandwidth allows them."""
-        if request := getattr(self._current, "request", None):
-            request.size += size
+        self._sample.add(size)
         if self._bandwidth and self._bandwidth.spend(size):
             self._last_wanted = 0  # More requests would only wait as well.
 
     def throttled(self) -> None:
         """The store has refused this thread's last request as one too many. Those sent with it tell nothing more."""
         with self._lock:
-            if self._current.request.began >= self._changed:
+            if self._current.began >= self._changed:
                 self._retune(self._tuning.throttled())
 
     def add_thread(self) -> bool:
@@ -125,25 +110,20 @@ class Link:
     def _has_room(self) -> bool:
         return self._threads < self.limit
 
-    def _is_wanted(self, now: float) -> bool:
-        return now - self._last_wanted < 5 * MEASURED_SECONDS
-
     def _measure(self) -> None:
         now = time.monotonic()
-        if not self._is_wanted(now):  # With too little to do, a limit says nothing of the store.
-            self._sample = _Sample(max(now, self._sample.begins))
+        if now - self._last_wanted > 5 * MEASURED_SECONDS:  # With too little to do, a limit says nothing of the store.
+            self._sample = _Sample(max(now + _SETTLING_SECONDS, self._sample.begins))
         self._last_wanted = now
-        self._sample.count(self._in_flight, now)
         if (rate := self._sample.rate(self.limit, now)) is not None:
             self._retune(self._tuning.measured(rate))
 
     def _retune(self, tuning: Tuning) -> None:
         self._tuning, self._changed = tuning, time.monotonic()
-        self._sample = _Sample(self._changed + tuning.wait)
+        self._sample = _Sample(self._changed + max(tuning.wait, _SETTLING_SECONDS))
         self._admit()
 
     def _admit(self) -> None:
-        self._sample.count(self._in_flight, time.monotonic())
         while self._line and self._in_flight < self.limit:
             self._in_flight += 1
             self._line.popleft().set()
@@ -151,7 +131,6 @@ class Link:
     def _leave(self, admitted: threading.Event) -> None:
         with self._lock:
             self._last_used = time.monotonic()
-            self._sample.count(self._in_flight, self._last_used)
             if admitted.is_set():
                 self._in_flight -= 1
             elif admitted in self._line:  # Ctrl-C came while it waited.

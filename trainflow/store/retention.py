@@ -13,7 +13,7 @@ from trainflow.checkpoints import Checkpoint, CheckpointGone, Scanner
 from trainflow.errors import InputError, TrainflowError
 from trainflow.store.content import LocalFile
 from trainflow.store.damage import check_upload, read_manifest
-from trainflow.store.errors import Overtaken, SourceChanged
+from trainflow.store.errors import Archived, Overtaken, SourceChanged
 from trainflow.store.manifest import DamagedRecord, escape, export_name
 from trainflow.store.run_store import RunStore
 from trainflow.store.verify import differing
@@ -130,6 +130,8 @@ def _doubt(
             source.require_unchanged()
     except TrainflowError as error:
         reason = f"the store could not vouch for it: {error}"
+        if isinstance(error, Archived):
+            return _Doubt("in the store it is archived, and cannot be read")
         if isinstance(error, DamagedRecord):
             return _Doubt(reason, damaged=name)
         return _Doubt(reason, unchecked=not isinstance(error, SourceChanged | Overtaken | InputError))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-FIRST = 16
+FIRST = 32
 WORTHWHILE = 1.15
 """What doubling has to multiply the throughput by."""
 SHORTEST_REST, LONGEST_REST = 0.25, 30.0

@@ -112,21 +112,22 @@ class Workers:
             finally:
                 link.remove_thread()
 
-        def start(target: Callable[[], None]) -> None:
+        def start(target: Callable[[], None]) -> bool:
             thread = threading.Thread(target=copy_context().run, args=[target], name="store")  # For the flow's log.
-            thread.start()
+            try:
+                thread.start()
+            except RuntimeError:  # Login nodes limit a user's threads.
+                return False
             threads[:] = [*filter(threading.Thread.is_alive, threads), thread]
+            return True
 
         try:
-            if has_more() and not self._failure:
-                start(first)
+            if has_more() and not self._failure and not start(first):
+                first()
             while has_more() and not self._failure:
-                if link.add_thread():
-                    try:
-                        start(further)
-                    except RuntimeError:  # Login nodes limit a user's threads.
-                        link.remove_thread()
-                        break
+                if link.add_thread() and not start(further):
+                    link.remove_thread()
+                    break
             for thread in threads:
                 thread.join()
         except BaseException as interruption:

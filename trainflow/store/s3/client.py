@@ -4,11 +4,11 @@ import functools
 import http.client
 import io
 import os
+import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
-from urllib.parse import quote, urlencode
 
 import botocore.loaders
 import botocore.session
@@ -17,12 +17,13 @@ from botocore import exceptions as boto_errors
 from botocore.config import Config
 from botocore.parsers import ResponseParserError
 
-from trainflow.config.connection import MOST_REQUESTS, Connection
+from trainflow.config.connection import MOST_REQUESTS
 from trainflow.errors import TrainflowError
 from trainflow.store.backend import Access
-from trainflow.store.content import buffer
+from trainflow.store.content import BUFFER_SIZE
 from trainflow.store.errors import Hiccup, Refused, StoreError, patiently
 from trainflow.store.link import link_to
+from trainflow.store.s3.policy import Policy, header_names, headers_of, policy_of
 from trainflow.store.s3.refusals import KeysExpired, Throttled, meaning
 from trainflow.store.s3.small import SMALL, SmallObjects
 from trainflow.store.workers import under_way
@@ -30,6 +31,7 @@ from trainflow.store.workers import under_way
 Chunks = Callable[[], Iterable[bytes | memoryview]]
 """Gives the same bytes each time that it is called."""
 
+_MOST_UNSENT = 2 * BUFFER_SIZE
 _KEYS = "aws_access_key_id", "aws_secret_access_key", "aws_session_token"
 _DROPPED = (
     boto_errors.ConnectionError,
@@ -66,7 +68,7 @@ class Client:
     def __init__(self, bucket: str, access: Access) -> None:
         self.bucket, self._access = bucket, access
         self.link = link_to(f"s3://{bucket}", access.settings, is_measured=True)
-        self._policy = policy_arguments(access.settings)
+        self._policy = policy_of(bucket, access.settings)
         self._session: _Session | None = None
         self._connecting = threading.Lock()
         self._drops = 0
@@ -76,21 +78,16 @@ class Client:
 
     def once(self, operation: str, **arguments: Any) -> Any:
         """A `Body` is bytes, or `Chunks`."""
-        with self._turn(arguments.get("Key") or arguments.get("Prefix", "")) as session:
-            if callable(body := arguments.get("Body")):
-                arguments["Body"] = _Body(body, functools.partial(under_way, self.link))
-            elif body is not None:
-                under_way(self.link, len(body))
-                if operation == "put_object" and len(body) <= SMALL and (reply := self._put_small(session, arguments)):
-                    return reply
-            return getattr(session.boto, operation)(Bucket=self.bucket, **arguments)
+        send = functools.partial(self._send, operation, arguments)
+        is_continuing = operation in {"upload_part", "complete_multipart_upload"}
+        return self._policy.continuing_upload(send) if is_continuing else send()
 
     def chunks(self, key: str, start: int, size: int) -> Iterator[memoryview]:
         """As `Backend.chunks`."""
         wanted = {"Range": f"bytes={start}-{start + size - 1}"}
         with self._turn(key) as session:
             if start + size <= SMALL:
-                headers = _headers(session.boto, "GetObject", self._policy | wanted)
+                headers = headers_of(session.boto, "GetObject", self._policy.arguments | wanted)
                 if (small := session.small.send("GetObject", key, headers)) and len(small.body) <= size:
                     under_way(self.link, len(small.body))
                     yield memoryview(small.body)
@@ -109,11 +106,21 @@ class Client:
         with self._turn(key) as session:
             yield session.boto
 
+    def _send(self, operation: str, arguments: Mapping[str, Any]) -> Any:
+        with self._turn(arguments.get("Key") or arguments.get("Prefix", "")) as session:
+            if callable(body := arguments.get("Body")):
+                arguments = {**arguments, "Body": _Body(body, functools.partial(under_way, self.link))}
+            elif body is not None:
+                under_way(self.link, len(body))
+                if operation == "put_object" and len(body) <= SMALL and (reply := self._put_small(session, arguments)):
+                    return reply
+            return getattr(session.boto, operation)(Bucket=self.bucket, **arguments)
+
     def _put_small(self, session: _Session, arguments: Mapping[str, Any]) -> dict[str, str] | None:
-        headers = _headers(session.boto, "PutObject", {**self._policy, **arguments})
+        headers = headers_of(session.boto, "PutObject", {**self._policy.arguments, **arguments})
         if not (reply := session.small.send("PutObject", arguments["Key"], headers, arguments["Body"])):
             return None
-        names = _header_names(session.boto.meta.service_model.operation_model("PutObject").output_shape)
+        names = header_names(session.boto.meta.service_model.operation_model("PutObject").output_shape)
         return {field: reply.headers[name] for field, name in names.items() if name in reply.headers}
 
     @contextmanager
@@ -162,19 +169,6 @@ class Client:
                 self._session = None
 
 
-def policy_arguments(settings: Connection) -> dict[str, str]:
-    """The settings as boto3 names them. Each request gets those that it has a place for."""
-    arguments = {
-        "ServerSideEncryption": settings.encryption or (settings.kms_key and "aws:kms"),
-        "SSEKMSKeyId": settings.kms_key,
-        "StorageClass": settings.storage_class,
-        "ACL": settings.acl,
-        "Tagging": urlencode(settings.tags, quote_via=quote),
-        "RequestPayer": "requester" if settings.requester_pays else None,
-    }
-    return {name: value for name, value in arguments.items() if value}
-
-
 class _Body(io.RawIOBase):
     """Hands chunks to the HTTP client as they are, whatever size it asks for, which saves a copy of every byte."""
 
@@ -196,25 +190,13 @@ class _Body(io.RawIOBase):
 def _received(body: Any, size: int) -> Iterator[memoryview]:
     try:
         while size:
-            view = buffer()[:size]
-            if not (count := body.readinto(view)):
+            if not (chunk := body.read(min(size, BUFFER_SIZE))):  # Its `readinto` only copies what `read` gives.
                 raise ConnectionError("the reply broke off")
-            size -= count
-            yield view[:count]
+            size -= len(chunk)
+            yield memoryview(chunk)
     finally:
         if size:
             body.close()
-
-
-def _headers(boto: Any, operation: str, arguments: Mapping[str, Any]) -> dict[str, str]:
-    names = _header_names(boto.meta.service_model.operation_model(operation).input_shape)
-    return {names[field]: str(value) for field, value in arguments.items() if field in names}
-
-
-@functools.lru_cache(8)
-def _header_names(shape: Any) -> dict[str, str]:
-    places = {field: member.serialization for field, member in shape.members.items()}
-    return {field: place["name"].lower() for field, place in places.items() if place.get("location") == "header"}
 
 
 @functools.cache
@@ -231,7 +213,7 @@ class _Given(NamedTuple):
         return self.credentials
 
 
-def _connect(options: dict[str, Any], policy: Mapping[str, str]) -> _Session:
+def _connect(options: dict[str, Any], policy: Policy) -> _Session:
     # A new session finds credentials afresh. It shares the parsed service models, which are most of its cost.
     session: Any = botocore.session.get_session()
     session.register_component("data_loader", _loader())
@@ -251,10 +233,9 @@ def _connect(options: dict[str, Any], policy: Mapping[str, str]) -> _Session:
     except ValueError as error:
         raise StoreError(f"{error}. Write the endpoint as https://host:port.") from None
 
-    def add_policy(params: dict[str, Any], model: Any, **_: object) -> None:
-        params.update({name: value for name, value in policy.items() if name in model.input_shape.members})
-
-    client.meta.events.register("provide-client-params.s3", add_policy)
+    # Without this, each slow connection takes in 4 MiB at once: a gigabyte in all, which would also count as sent.
+    client._endpoint.http_session._socket_options.append((socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT))
+    policy.apply_to(client)
     client.meta.events.register_last("before-call.s3", _skip_handshake)
     trusted = options.get("verify"), session.get_config_variable("ca_bundle"), os.getenv("REQUESTS_CA_BUNDLE"), True
     verify = next(one for one in trusted if one is not None)

@@ -87,6 +87,7 @@ class Multipart:
     def __init__(self, client: Client, key: str, level: Level, upload_id: str, held: Mapping[int, Any]) -> None:
         self._client, self._level, self._held = client, level, held
         self._which = {"Key": key, "UploadId": upload_id}
+        self._is_complete = False
 
     @classmethod
     def start(cls, client: Client, key: str, level: Level) -> Self:
@@ -135,10 +136,12 @@ class Multipart:
             if isinstance(error.__cause__, Mismatch):
                 self.abort()  # Or every later try would resume it, and fail alike.
             raise
+        self._is_complete = True
         return reply
 
     def abort(self) -> None:
-        abort(self._client, self._which["Key"], self._which["UploadId"])
+        if not self._is_complete:
+            abort(self._client, self._which["Key"], self._which["UploadId"])
 
 
 def abort(client: Client, key: str, upload_id: str) -> None:

@@ -43,10 +43,12 @@ def _probe(client: Client, key: str) -> Abilities:
     try:
         levels = (level for level in (Level.CRC64NVME, Level.CRC32, Level.MD5) if _enforces(client, key, level))
         level = next(levels, Level.READ_BACK)
-        # Whatever stops this write, such as denied access, is an error and no reason to step down.
+        # Whatever stops these plain writes, such as denied access, is an error and no reason to step down.
         right = {"Key": key, "Body": _CONTENT, **Sums.of([_CONTENT], level).arguments}
-        client.request("put_object", **right)
-        conditional = _fails_with(Overtaken, lambda: client.once("put_object", IfNoneMatch="*", **right))
+        if level is Level.READ_BACK:  # Or the object is there already.
+            client.request("put_object", **right)
+        if not (conditional := _fails_with(Overtaken, lambda: client.once("put_object", IfNoneMatch="*", **right))):
+            client.request("put_object", **right)
     except Refused as error:
         raise Refused(str(error).replace(key, key.partition(PROBE)[0]), error.code) from error
     with suppress(TrainflowError):

@@ -10,7 +10,6 @@ import re
 import threading
 import urllib.request
 from collections.abc import Mapping
-from concurrent.futures import wait
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import SplitResult, quote, urlsplit
@@ -26,7 +25,8 @@ SMALL = 2**17
 FEW = 24
 """So many are not worth a second client."""
 
-_TIMEOUT = 120
+_TIMEOUT = 15
+"""The CRT repeats a request for minutes, also one that can never work."""
 _SIGNED_FOR = re.compile(r"AWS4-HMAC-SHA256 Credential=[^/]*/\d+/([^/]+)/s3/")
 
 
@@ -53,8 +53,7 @@ class SmallObjects:
         # The CRT has its own rules for proxies, and must not go where botocore would not.
         config = boto.meta.config
         self._is_off = bool(config.proxies or config.client_cert or urllib.request.getproxies().keys() - {"no"})
-        for operation in "PutObject", "GetObject":
-            boto.meta.events.register_last(f"request-created.s3.{operation}", self._note_route)
+        boto.meta.events.register_last("request-created.s3", self._note_route)  # After the signer.
 
     def send(self, operation: str, key: str, headers: Mapping[str, str], body: bytes | None = None) -> Reply | None:
         """None where botocore is to send it."""
@@ -77,7 +76,6 @@ class SmallObjects:
             error = request.finished_future.exception(_TIMEOUT)
         except BaseException as interruption:
             request.cancel()
-            wait([request.finished_future], _TIMEOUT)
             if not isinstance(error := interruption, TimeoutError):
                 raise
         if not error:
@@ -86,7 +84,9 @@ class SmallObjects:
         self._is_off = self._is_off or getattr(error, "status_code", None) not in {404, 412}
         return None
 
-    def _note_route(self, request: Any, **_: object) -> None:
+    def _note_route(self, request: Any, operation_name: str, **_: object) -> None:
+        if operation_name not in {"PutObject", "GetObject"}:
+            return
         key, signed = _quoted(request.context["input_params"]["Key"]), request.headers.get("Authorization", "")
         if request.url.endswith(key) and (found := _SIGNED_FOR.match(signed)):
             self._route = _Route(urlsplit(request.url.removesuffix(key)), found[1])
