@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import socket
 import threading
 import time
 
@@ -18,6 +17,7 @@ from trainflow.store.content import part_size_for
 from trainflow.store.link import Link, link_to
 from trainflow.store.restore import restore
 from trainflow.store.run_store import RunStore
+from trainflow.store.throughput import Opening
 from trainflow.store.tuning import FIRST, LONGEST_REST, Tuning
 from trainflow.store.verify import verify
 from trainflow.store.workers import Workers, under_way
@@ -61,6 +61,23 @@ def test_throttling_halves_the_limit_down_to_one_from_where_it_grows_again():
     tunings = list(itertools.accumulate(range(7), lambda tuning, _: tuning.throttled(), initial=Tuning.up_to(256)))
     assert [tuning.limit for tuning in tunings] == [32, 16, 8, 4, 2, 1, 1, 1]
     assert tunings[-1].measured(1).measured(2).limit == 4
+
+
+@pytest.mark.parametrize(
+    ("mib_in_each_fifth_of_a_second", "expected"),
+    [
+        ([100, 30, 6, 6], [False, False, True, True]),
+        ([0, 0, 100, 0], [False, False, False, True]),
+        ([15, 23, 22, 23], [False, False, False, False]),
+        ([8, 0, 8, 0], [False, False, False, False]),
+    ],
+)
+def test_buffer_on_the_way_is_told_from_a_link_that_is_full_or_slow(mib_in_each_fifth_of_a_second, expected):
+    opening, seen = Opening(0), []
+    for number, mib in enumerate(mib_in_each_fifth_of_a_second, 1):
+        opening.unanswered += mib * MIB
+        seen.append(opening.is_buffered(32, number * 0.21))
+    assert seen == expected
 
 
 def test_refusals_of_requests_that_were_sent_together_halve_the_limit_once():
@@ -234,11 +251,3 @@ def test_upload_backs_off_to_what_a_throttling_store_admits(proxy, tmp_path):
     publish(proxy.store, checkpoint)
     assert 0 < len(proxy.faults) < 120
     assert stored(proxy.store, "opt_step-1") == tree(checkpoint.path)
-
-
-@pytest.mark.slow
-def test_sockets_hold_little_unsent_data(proxy):
-    proxy.store.published()
-    pools = proxy.store.backend._client._session.boto._endpoint.http_session._manager.pools
-    [connection] = filter(None, pools[next(iter(pools.keys()))].pool.queue)
-    assert connection.sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT) == MIB // 2

@@ -1,6 +1,7 @@
 """The way from this process to one store. All its transfers share the requests in flight, and the bandwidth."""
 
 import functools
+import math
 import os
 import resource
 import threading
@@ -8,16 +9,16 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from trainflow.config.connection import MOST_REQUESTS, Connection
+from trainflow.store.throughput import LARGE, Opening, Sample
 from trainflow.store.tuning import Tuning
 
 STEADY = 12
 """The number in flight for a store whose requests are not measured."""
-MEASURED_SECONDS = 0.2
 _SETTLING_SECONDS = 0.1
 """New connections take a moment to open, and then fill their buffers at once."""
+_MOMENT = 0.05
 _IDLE_SECONDS = 10
 _REQUEST_BYTES = 2**14
 """What a request counts as by itself, so that those which carry nothing have a throughput too."""
@@ -26,22 +27,10 @@ _SLOWEST_REQUEST = 2**18
 _FILES_A_REQUEST = 4
 
 
-@dataclass
-class _Sample:
-    """What has moved under one limit."""
+class _Request(threading.local):
+    """The one that this thread has in flight, or had last."""
 
-    begins: float
-    size: int = 0
-    pieces: int = 0
-
-    def add(self, size: int) -> None:
-        if time.monotonic() >= self.begins:
-            self.size, self.pieces = self.size + size, self.pieces + 1
-
-    def rate(self, limit: int, now: float) -> float | None:
-        """The bytes a second, once each request has had the time to show in them."""
-        seconds = now - self.begins
-        return self.size / seconds if seconds >= MEASURED_SECONDS and self.pieces >= 2 * limit else None
+    began, size = 0.0, 0
 
 
 class Link:
@@ -52,10 +41,11 @@ class Link:
         self._bandwidth = bandwidth
         self._lock = threading.Lock()
         self._thread_left = threading.Condition(self._lock)
-        self._tuning, self._changed, self._sample = self._first, 0.0, _Sample(0)
+        self._tuning, self._changed, self._sample = self._first, 0.0, Sample(0)
         self._in_flight, self._line = 0, deque[threading.Event]()
-        self._threads, self._last_used, self._last_wanted = 0, 0.0, 0.0
-        self._current = threading.local()
+        self._threads, self._last_used, self._last_wanted = 0, -math.inf, -math.inf
+        self._opening: Opening | None = None
+        self._current = _Request()
 
     @property
     def limit(self) -> int:
@@ -69,25 +59,30 @@ class Link:
             with self._lock:
                 if not self._in_flight and time.monotonic() - self._last_used > _IDLE_SECONDS:
                     self._retune(self._first)
+                    self._opening = None if self._first.limit == self._first.most else Opening(self._changed)
                 self._line.append(admitted)
                 self._admit()
             admitted.wait()
             self._current.began = time.monotonic()
             yield
-            self._sample.add(_REQUEST_BYTES)
+            self._sample.add(_REQUEST_BYTES, time.monotonic())
         finally:
             self._leave(admitted)
 
     def moved(self, size: int) -> None:
         """Count bytes of this thread's request, and wait until the bandwidth allows them."""
-        self._sample.add(size)
+        self._current.size += size
+        self._sample.add(size, time.monotonic())
+        if opening := self._opening:
+            opening.unanswered += size
         if self._bandwidth and self._bandwidth.spend(size):
-            self._last_wanted = 0  # More requests would only wait as well.
+            self._last_wanted, self._opening = -math.inf, None  # More requests would only wait as well.
 
     def throttled(self) -> None:
         """The store has refused this thread's last request as one too many. Those sent with it tell nothing more."""
         with self._lock:
             if self._current.began >= self._changed:
+                self._opening = None
                 self._retune(self._tuning.throttled())
 
     def add_thread(self) -> bool:
@@ -95,7 +90,7 @@ class Link:
         with self._lock:
             self._measure()
             if not self._has_room():
-                self._thread_left.wait(MEASURED_SECONDS / 4)
+                self._thread_left.wait(_MOMENT)
             self._threads += (has_room := self._has_room())
             return has_room
 
@@ -112,15 +107,19 @@ class Link:
 
     def _measure(self) -> None:
         now = time.monotonic()
-        if now - self._last_wanted > 5 * MEASURED_SECONDS:  # With too little to do, a limit says nothing of the store.
-            self._sample = _Sample(max(now + _SETTLING_SECONDS, self._sample.begins))
+        # With too little to do, or with requests left from a higher limit, this one is not what would be measured.
+        if now - self._last_wanted > 1 or self._in_flight > self.limit:
+            self._sample = Sample(max(now + _SETTLING_SECONDS, self._sample.begins), self._tuning.seconds)
         self._last_wanted = now
-        if (rate := self._sample.rate(self.limit, now)) is not None:
+        if self._opening and self._opening.is_buffered(self._in_flight, now):
+            self._opening = None
+            self._retune(self._tuning.unmeasurable())
+        elif (rate := self._sample.rate(self.limit, now)) is not None:
             self._retune(self._tuning.measured(rate))
 
     def _retune(self, tuning: Tuning) -> None:
         self._tuning, self._changed = tuning, time.monotonic()
-        self._sample = _Sample(self._changed + max(tuning.wait, _SETTLING_SECONDS))
+        self._sample = Sample(self._changed + max(tuning.wait, _SETTLING_SECONDS), tuning.seconds)
         self._admit()
 
     def _admit(self) -> None:
@@ -131,6 +130,11 @@ class Link:
     def _leave(self, admitted: threading.Event) -> None:
         with self._lock:
             self._last_used = time.monotonic()
+            size, self._current.size = self._current.size, 0
+            if size >= LARGE:
+                self._opening = None
+            elif self._opening:
+                self._opening.unanswered -= size
             if admitted.is_set():
                 self._in_flight -= 1
             elif admitted in self._line:  # Ctrl-C came while it waited.
@@ -149,7 +153,7 @@ class Bandwidth:
         with self._lock:
             now = time.monotonic()
             # A sleep always lasts a little too long, which the next one may make up for.
-            self._paid_until = max(self._paid_until, now - MEASURED_SECONDS / 4) + size / self._rate
+            self._paid_until = max(self._paid_until, now - _MOMENT) + size / self._rate
             seconds = self._paid_until - now
         time.sleep(max(seconds, 0))
         return seconds > 0

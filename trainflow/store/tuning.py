@@ -6,6 +6,7 @@ FIRST = 32
 WORTHWHILE = 1.15
 """What doubling has to multiply the throughput by."""
 SHORTEST_REST, LONGEST_REST = 0.25, 30.0
+LONGEST_MEASUREMENT = 3.0
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class Tuning:
         rest = 0 if self.before else self.rest
         return Tuning(min(2 * self.limit, self.most), self.most, (self.limit, rate), rest)
 
+    def unmeasurable(self) -> "Tuning":
+        """Too many requests cost little, and too few cost most of the link."""
+        return Tuning(self.most, self.most, rest=LONGEST_REST)
+
     def throttled(self) -> "Tuning":
         return self._back_to(max(self.limit // 2, 1))
 
@@ -39,6 +44,11 @@ class Tuning:
     def wait(self) -> float:
         """A trial is measured at once."""
         return 0 if self.before else self.rest
+
+    @property
+    def seconds(self) -> float:
+        """How long to measure. Where doubling has failed before, a lucky moment is not to decide."""
+        return min(4 * self.rest, LONGEST_MEASUREMENT)
 
     def _back_to(self, limit: int) -> "Tuning":
         # One measurement may have been unlucky, so the first rests are short.

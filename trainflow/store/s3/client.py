@@ -4,7 +4,6 @@ import functools
 import http.client
 import io
 import os
-import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -31,7 +30,6 @@ from trainflow.store.workers import under_way
 Chunks = Callable[[], Iterable[bytes | memoryview]]
 """Gives the same bytes each time that it is called."""
 
-_MOST_UNSENT = 2 * BUFFER_SIZE
 _KEYS = "aws_access_key_id", "aws_secret_access_key", "aws_session_token"
 _DROPPED = (
     boto_errors.ConnectionError,
@@ -233,8 +231,6 @@ def _connect(options: dict[str, Any], policy: Policy) -> _Session:
     except ValueError as error:
         raise StoreError(f"{error}. Write the endpoint as https://host:port.") from None
 
-    # Without this, each slow connection takes in 4 MiB at once: a gigabyte in all, which would also count as sent.
-    client._endpoint.http_session._socket_options.append((socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT))
     policy.apply_to(client)
     client.meta.events.register_last("before-call.s3", _skip_handshake)
     trusted = options.get("verify"), session.get_config_variable("ca_bundle"), os.getenv("REQUESTS_CA_BUNDLE"), True
