@@ -1,7 +1,7 @@
 """What follows `await_checkpoint`, in `pretrain`, `publish` and `evaluate` alike.
 
                   ┌─ upload ──────────────────────────────────────┐
-await_checkpoint ─┤            ┌─ upload_export ── a user's task ─┼─ prune ── write_report ── sync_logs
+await_checkpoint ─┤            ┌─ upload_export ── a user's task ─┼─ prune ── thin ── write_report ── sync_logs
                   └─ convert ──┤                                  │
                                └─ evaluate ───────────────────────┘
 
@@ -21,6 +21,7 @@ from tasks.list_published import list_published
 from tasks.notify import notify
 from tasks.prune import prune
 from tasks.sync_logs import sync_logs
+from tasks.thin import thin
 from tasks.upload import upload, upload_export
 from tasks.watch import Watch
 from tasks.write_report import write_report
@@ -71,7 +72,7 @@ def checkpoint_steps(watch: Watch, due: DueWork, one: DueCheckpoint) -> Any:
 
 
 def folder_steps(watch: Watch, due: DueWork, one: DueFolder) -> None:
-    """The tasks of a whole run. The last three are due only once those that they follow have ended, well or badly."""
+    """The tasks of a whole run. The last four are due only once those that they follow have ended, well or badly."""
     for need, (notice, block) in one.notices.items():
         watch.track([need], notify.submit(one.run, notice, block, **after(due)))
 
@@ -81,7 +82,11 @@ def folder_steps(watch: Watch, due: DueWork, one: DueFolder) -> None:
     follows = after(allow_failure(one.follows) if one.follows else due)
 
     if needs := one.needs(TaskName.PRUNE):
-        watch.track(needs, prune.submit(one.run, one.inventory, **follows))
+        pruned = watch.track(needs, prune.submit(one.run, one.inventory, **follows))
+        follows = after(allow_failure(pruned))  # A copy here goes more simply while the store has its own.
+
+    if needs := one.needs(TaskName.THIN):
+        watch.track(needs, thin.submit(one.run, one.inventory, **follows))
 
     if needs := one.needs(TaskName.WRITE_REPORT):
         artifacts = watch.artifacts if watch.goal.draws_timeline else None

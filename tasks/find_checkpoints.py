@@ -111,6 +111,9 @@ def bring_back_for_evaluation(runs: Sequence[Run]) -> bool:
 
 def fetch_missing(asked: Asked) -> None:
     """Put each checkpoint that has work to do into the inventory, through `restore_upload` if it is not here."""
+    for target in asked.missing:
+        if not target.checkpoint and not target.id.origin:
+            disk.make_folder(asked.scratch(target))  # Thinning spares it from now on, although its turn may be far off.
     for target, pairs in asked.missing.items():
         # The run's own checkpoints share their exports with `pretrain`.
         is_own = target.checkpoint and not target.id.origin

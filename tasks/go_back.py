@@ -20,6 +20,7 @@ from trainflow.runs.run import Run
 from trainflow.store.errors import DamagedUpload
 from trainflow.store.manifest import Manifest, escape
 from trainflow.store.restore import restore_into
+from trainflow.store.thinning import set_thinned_aside
 
 log = logging.getLogger("trainflow")
 
@@ -109,6 +110,8 @@ def _go_back(
     scanner = run.scanner()
     for manifest in (one for later in stored if later > step for one in stored[later]):
         scanner.aside.add(SetAside(manifest.name, manifest.step, reason, attempt))
+    if stored:  # Otherwise the store may be down.
+        set_thinned_aside(Destination.of(run).open(), scanner, step, reason, attempt)
     for checkpoint in reversed(scanner.complete(ended=True)):
         if checkpoint.step > step:
             set_aside(scanner, checkpoint, reason, attempt)

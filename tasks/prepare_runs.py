@@ -12,7 +12,7 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from tasks.credentials import Destination, access_to
-from tasks.fetch_init import locate_init
+from tasks.fetch_init import locate_init, pin_start
 from tasks.go_back import step_to_go_on_from
 from tasks.notify import load_block
 from tasks.plan_shards import plan_shards, show_plan
@@ -24,6 +24,7 @@ from trainflow.evaluations.pairs import define_all, define_new
 from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.watch import Phase, observe
 from trainflow.lifecycle.later_evaluations import has_had
+from trainflow.lifecycle.starts import starting_points
 from trainflow.records import read_record
 from trainflow.runs.flow_records import watched_runs
 from trainflow.runs.launch import Action, Decision, Launch, Mode, decide
@@ -87,6 +88,9 @@ def prepare_runs(decision: Decision, plans: Plans) -> list[Run]:
             define_new(run, decision.freezer)
         elif run.experiment.evaluations:
             define_all(run, decision.freezer, [one.name for one in run.scanner().complete(ended=True)])
+    to_start = [one for one in launches if one.action is not Action.ATTACH and not one.run.jobs.has_saved()]
+    for start, run in {start: one.run for one in to_start for start in starting_points(one.run, one.init)}.items():
+        pin_start(start, run)
     runs = [launch.run for launch in launches]
     if not plans and len(runs) == 1 and runs[0].steps and not launches[0].changes:
         show_plan(read_record(runs[0].plan_file))

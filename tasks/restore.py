@@ -18,6 +18,7 @@ from trainflow.store.errors import DamagedUpload
 from trainflow.store.manifest import Manifest
 from trainflow.store.restore import restore, restore_into
 from trainflow.store.run_store import RunStore
+from trainflow.store.thinning import set_thinned_aside
 from trainflow.stored.records import read_records
 from trainflow.stored.stored_run import stored_url
 
@@ -50,6 +51,8 @@ def restore_start(run: Run) -> Checkpoint | None:
             damaged.append(manifest)
     for one in damaged:  # Or the trainer's next save of that name would collide with it.
         scanner.aside.add(SetAside(one.name, one.step, "it is damaged in the store"))
+    if damaged:
+        set_thinned_aside(store, scanner, restored.step if restored else here, "the later ones are damaged")
     if restored or here >= 0 or not (origin := run.identity.origin):
         return restored
     log.info("%s starts from step %d of %s", run.name, origin.step, origin.folder)

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -25,13 +25,15 @@ from trainflow.jobs.watch import Phase, observe
 from trainflow.lifecycle import keys
 from trainflow.lifecycle.due import Failure, Need, TaskName, still_open
 from trainflow.lifecycle.failing import FailedWork, failed_work, write_failing
-from trainflow.lifecycle.inventory import InStore, Inventory
+from trainflow.lifecycle.inventory import Inventory
 from trainflow.lifecycle.needs import Goal, Scoring, checkpoint_needs
 from trainflow.lifecycle.notices import Notice, Notices
 from trainflow.lifecycle.retention import beyond_policy
 from trainflow.lifecycle.summary import describe_failure, problems_of
+from trainflow.lifecycle.thinning import may_thin
 from trainflow.lifecycle.training_jobs import TrainingJob
 from trainflow.runs.moves import note_taken_over
+from trainflow.runs.run import Run
 from trainflow.store.errors import Conflict
 from trainflow.store.owner import TakenOver
 
@@ -42,9 +44,11 @@ UNREADABLE_SECONDS = 120.0
 LAGGING_SECONDS = 90.0
 """How long the last checkpoint may take to show here, or to lie still, once its job is over."""
 _MOST_EDGES = 20
-"""Into one task run of `prune` or `write_report`. Any earlier ones say nothing new."""
+"""Into one task run of `prune`, `thin` or `write_report`. Any earlier ones say nothing new."""
 _WARNED_OF = {"uploads-behind", "disk-full", "unknown-weights", "diverged", "slowed", "loss-unread"}
 _SENDING = {TaskName.LIST_PUBLISHED, TaskName.UPLOAD, TaskName.CONVERT, TaskName.UPLOAD_EXPORT, TaskName.SYNC_LOGS}
+_DELETING: dict[TaskName, Callable[[Run, Inventory], object]] = {TaskName.PRUNE: beyond_policy, TaskName.THIN: may_thin}
+"""Each with whether it could find anything to do."""
 
 
 class WatchedFolder:
@@ -69,7 +73,8 @@ class WatchedFolder:
         self._found_again: set[Need] = set()
         self._only_stored: set[str] = set()
         """The checkpoints that a listing or `prune` has found in the store, and that are no longer here."""
-        self._pruned_at: object = None
+        self._looked_at: dict[TaskName, object] = {}
+        """What `_prunable` gave when `prune`, and `thin`, were last handed out."""
         self._unreadable_since = 0.0
         self._look_until: float | None = None
         self._has_seen_it_live = bool(job and not job.is_over)
@@ -134,9 +139,8 @@ class WatchedFolder:
             by_name.setdefault(need.checkpoint, []).append(need)
         own, inventory, follows = by_name.pop("", []), self.inventory, list[Future]()
         tasks = {need.task for need in own}
-        if TaskName.PRUNE in tasks:
-            self._pruned_at = self._prunable()
-        if tasks & {TaskName.PRUNE, TaskName.WRITE_REPORT, TaskName.SYNC_LOGS}:
+        self._looked_at |= dict.fromkeys(tasks & _DELETING.keys(), self._prunable())
+        if tasks & {*_DELETING, TaskName.WRITE_REPORT, TaskName.SYNC_LOGS}:
             follows, self._just_ended = list(self._just_ended), {}
         checkpoints = []
         for name, found in by_name.items():
@@ -186,7 +190,7 @@ class WatchedFolder:
             result = error
         except Exception as error:
             result = error
-        if need.checkpoint or need.task in {TaskName.PRUNE, TaskName.WRITE_REPORT}:
+        if need.checkpoint or need.task in {*_DELETING, TaskName.WRITE_REPORT}:
             self._just_ended[future] = None
         if len(self._just_ended) > _MOST_EDGES:
             del self._just_ended[next(iter(self._just_ended))]
@@ -227,13 +231,15 @@ class WatchedFolder:
         if job := self.job:
             goal = replace(goal, scoring=self._scoring(job))
         yield from checkpoint_needs(inventory, goal, is_last_try=self.is_closed)
-        prune = self._need(TaskName.PRUNE)
-        has_news = self._prunable() != self._pruned_at or prune in self.failures
-        if goal.prunes and run and inventory.knows_store and has_news and beyond_policy(run, inventory):
-            yield prune
+        if not (goal.prunes and run and inventory.knows_store):
+            return
+        for task, may_delete in _DELETING.items():
+            has_news = self._prunable() != self._looked_at.get(task) or self._need(task) in self.failures
+            if has_news and may_delete(run, inventory):
+                yield self._need(task)
 
     def _prunable(self) -> object:
-        """Changes with whatever may let another checkpoint be pruned."""
+        """Changes with whatever may let another checkpoint be pruned or thinned."""
         if not (job := self.job) or job.standing.step is None:
             return self.inventory.changes
         return self.inventory.changes, job.standing.proven, job.standing.is_left_diverged, job.is_over
@@ -272,7 +278,7 @@ class WatchedFolder:
             case TaskName.UPLOAD | TaskName.CONVERT | TaskName.UPLOAD_EXPORT:
                 self._take_done(need, future, result)
             case TaskName.LIST_PUBLISHED:
-                stored = [state for state in inventory.all() if state.uploaded is InStore.YES]
+                stored = [state for state in inventory.all() if not state.uploaded.is_owed]
                 self._only_stored.update(state.name for state in stored if not state.local)
             case TaskName.AFTER_EXPORT:
                 key = keys.after_export_key(need.name, name, inventory.export_tag(name) or "")

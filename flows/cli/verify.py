@@ -35,6 +35,7 @@ def verify(
     """
     from trainflow.config.paths import existing_location, naming
     from trainflow.store.run_store import RunStore
+    from trainflow.store.thinning import read_thinned
 
     with naming("URL"):
         url = existing_location(url)
@@ -42,7 +43,9 @@ def verify(
     with access(asked_for(credentials, overrides)) as keys:
         store, only = RunStore.locate(url, keys)
         for name in [only] if only else sorted(store.published(), key=lambda name: ("/" in name, len(name), name)):
-            rows.append(_check(store, name, deep))
+            if (row := _check(store, name, deep))["problems"] and not only and read_thinned(store, name):
+                continue  # Since it was listed.
+            rows.append(row)
             if not json:
                 _show(rows[-1])
     whole = not any(row["problems"] for row in rows)

@@ -99,7 +99,7 @@ def concerns(run: Run, status: Status, inventory: Inventory, standing: Standing,
 def _of_training(run: Run, status: Status, inventory: Inventory) -> Iterator[Concern]:
     last = status.attempts[-1] if status.attempts else None
     if status.phase in {Phase.FAILED, Phase.STOPPED_EARLY}:
-        advice = remedy(run, status, [state.id.step for state in inventory.in_use()])
+        advice = remedy(run, status, [state.id.step for state in inventory.resumable()])
         if last and last.outcome in FAILURES:
             yield Concern(
                 str(last.outcome), _why(last), f"{_to_its_log(run)}{advice}", gist=_gist(last), error=_error(last)
@@ -219,7 +219,7 @@ def _of_waiting(run: Run, status: Status) -> Iterator[Concern]:
 def _of_its_end(run: Run, status: Status, inventory: Inventory, care: Care) -> Iterator[Concern]:
     if status.phase not in {Phase.STOPPED, Phase.CANCELLED}:
         return
-    steps = [state.id.step for state in inventory.in_use()]
+    steps = [state.id.step for state in inventory.resumable()]
     saved = f"Its newest checkpoint is of step {steps[-1]}." if steps else "It has no checkpoint."
     # An administrator's scancel, or a job that has vanished, is news to its user.
     is_asked_for = status.wish in {Wish.STOP, Wish.CANCEL}

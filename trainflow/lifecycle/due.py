@@ -29,6 +29,7 @@ class TaskName(StrEnum):
     """A task of the user's."""
     EVALUATE = "evaluate"
     PRUNE = "prune"
+    THIN = "thin"
     WRITE_REPORT = "write_report"
     SYNC_LOGS = "sync_logs"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trainflow import disk
 from trainflow.lifecycle.due import Failure, Need, TaskName
-from trainflow.lifecycle.inventory import InStore, Inventory
+from trainflow.lifecycle.inventory import Inventory
 from trainflow.records import read_if_there, write_record
 from trainflow.secret_values import masked_text
 
@@ -56,8 +56,8 @@ def still_failing(failed: list[FailedWork], inventory: Inventory) -> list[Failed
         if not state or not state.local:
             return False
         if one.task is TaskName.UPLOAD:
-            return state.uploaded is not InStore.YES
-        return bool(inventory.folder.convert) and state.export_uploaded is not InStore.YES
+            return state.uploaded.is_owed
+        return bool(inventory.folder.convert) and state.export_uploaded.is_owed
 
     return list(filter(is_undone, failed))
 

@@ -5,46 +5,46 @@ did. `pretrain`, `publish`, `evaluate`, `prune` and `status` all decide from thi
 """
 
 import logging
-import re
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from enum import Enum, StrEnum, auto
+from enum import Enum, auto
 from pathlib import Path
 from typing import Self
 
 from trainflow import disk
-from trainflow.checkpoints import Checkpoint, CheckpointGone
-from trainflow.errors import TrainflowError
+from trainflow.checkpoints import Checkpoint
 from trainflow.evaluations.pairs import Pair
 from trainflow.evaluations.scores import CheckpointId, Score, in_order, read_scores
 from trainflow.export_check import Check, read_check
 from trainflow.lifecycle import keys
 from trainflow.lifecycle.folder import CheckpointFolder
 from trainflow.lifecycle.own_tasks import own_tasks_of
+from trainflow.lifecycle.states import (
+    UNREADABLE,
+    cannot_mend_export,
+    current_uploads,
+    fingerprint_of,
+    holds,
+    is_of_earlier_save,
+    oldest_first,
+    step_in,
+    upload_names,
+)
+from trainflow.lifecycle.states import CheckpointState as CheckpointState
+from trainflow.lifecycle.states import InStore as InStore
 from trainflow.records import read_if_there, write_record
 from trainflow.runs.run import Run
 from trainflow.store.damage import is_damaged, read_manifest
 from trainflow.store.errors import Overtaken
 from trainflow.store.manifest import EXPORTS, DamagedRecord, Manifest, escape, export_name
-from trainflow.store.run_store import RunStore
-from trainflow.store.upload import written_before
+from trainflow.store.pins import Pins
+from trainflow.store.run_store import RunStore, StoreListing
+from trainflow.store.thinning import read_thinned
 from trainflow.store.verify import objects_tag
 from trainflow.store.workers import Workers
 
 log = logging.getLogger(__name__)
-
-
-class InStore(StrEnum):
-    """Whether the store has a checkpoint, or an export."""
-
-    NO = "no"
-    YES = "yes"
-    CHANGED = "changed"
-    """It has the name, but the checkpoint here has changed since, or the settings that make the export have."""
-    DAMAGED = "damaged"
-    """It was uploaded, and has since been found not to be whole."""
 
 
 class Extent(Enum):
@@ -53,38 +53,6 @@ class Extent(Enum):
     ALL = auto()
     LOCAL = auto()
     NEWEST_UPLOADED = auto()
-
-
-@dataclass(eq=False)
-class CheckpointState:
-    """All that is known of one checkpoint."""
-
-    id: CheckpointId
-    work_dir: Path
-    """Gets its export, and its tasks' results."""
-    saved: float | None = None
-    local: Checkpoint | None = None
-    """None once it is no longer on the disk."""
-    fingerprint: str = ""
-    uploaded: InStore = InStore.NO
-    export: Path | None = None
-    """Its export on the disk, where that is known to be made with the present settings."""
-    export_uploaded: InStore = InStore.NO
-    check: Check | None = None
-    """Of its export, once that has been read."""
-    must_convert: bool = False
-    """An export on the disk is not to be trusted, whatever a result says."""
-    own_tasks_done: set[str] = field(default_factory=set)
-    """The names of the user's tasks that have had its export."""
-    passed_over: bool = False
-    """The flow was asked to leave it alone."""
-    when_last_local: tuple[InStore, InStore] | None = None
-    """`uploaded` and `export_uploaded`. Off the disk they go by its name alone, which will not do if it returns."""
-
-    @property
-    def name(self) -> str:
-        """Its name on the disk and in the store."""
-        return self.id.name
 
 
 class Inventory:
@@ -102,6 +70,10 @@ class Inventory:
         """The tag of each manifest in the store."""
         self.damaged: set[str] = set()
         """Those of the `tags` whose uploads are not whole."""
+        self.thinned: set[str] = set()
+        """The uploads that were deleted from the store on purpose, by their escaped names."""
+        self.half_thinned: frozenset[str] = frozenset()
+        self.pins = Pins()
         self.knows_store = False
         self.own_tasks = list(own_tasks_of(folder.run)) if folder.run else []
         """The names of the user's tasks that each export is to have."""
@@ -132,15 +104,19 @@ class Inventory:
 
     def all(self) -> list[CheckpointState]:
         """Those on the disk, in the store, or seen before they were deleted. Oldest first."""
-        return _oldest_first(self.checkpoints.copy().values())
+        return oldest_first(self.checkpoints.copy().values())
 
     def in_use(self) -> list[CheckpointState]:
         """As `all`, less those that are set aside."""
         return [state for state in self.all() if state.name not in self.scanner.set_aside]
 
+    def resumable(self) -> list[CheckpointState]:
+        """As `in_use`, less those that thinning has left no copy of."""
+        return [state for state in self.in_use() if state.local or state.uploaded is not InStore.THINNED]
+
     def local(self) -> list[CheckpointState]:
         """Those on the disk, oldest first."""
-        return _oldest_first(self._local.copy().values())
+        return oldest_first(self._local.copy().values())
 
     def place(self, name: str) -> int:
         """Its number among the run's checkpoints, from 1, which `every` counts by. It takes `knows_store`."""
@@ -182,9 +158,10 @@ class Inventory:
         for name in names:
             if not (state := self._local.pop(name, None)):
                 continue
-            state.local = state.export = None
+            was_thinned = state.thinned is not None
+            state.local = state.export = state.thinned = None
             state.when_last_local = state.uploaded, state.export_uploaded
-            if escape(name) in self.tags:
+            if was_thinned or escape(name) in self.tags:
                 self._note_only_stored(state)  # Even if a scan took its deletion, half done, for a change.
             elif self.folder.run and disk.exists(self.folder.path) and name not in self.scanner.set_aside:
                 log.warning("%s/%s: not uploaded, since it was deleted first", self.folder.name, name)
@@ -193,9 +170,10 @@ class Inventory:
 
     def read_store(self, store: RunStore, extent: Extent = Extent.ALL, *, check_newest: bool = False) -> None:
         """Look at the store, after a `scan`. With `check_newest`, the newest upload's objects are listed too."""
-        listing = store.listing()
+        listing = self.follow_thinning(store)
         with self._changing:
             self.tags = listing.tags | self.tags
+            self.thinned |= listing.thinned.difference(self.tags)
             self.damaged |= {name for name in listing.damaged if self.tags[name] == listing.tags[name]}
         local = self.local()
         if extent is Extent.NEWEST_UPLOADED:
@@ -208,7 +186,8 @@ class Inventory:
                 workers.files(lambda state: self._compare(state, store), local)
         has_uploaded = any(state.uploaded is InStore.YES for state in local)
         if extent is Extent.ALL or (extent is Extent.NEWEST_UPLOADED and not has_uploaded):
-            others = self.tags.keys() - {escape(state.name) for state in local}
+            stored = self.tags.keys() | (self.thinned if extent is Extent.ALL else ())
+            others = stored - {escape(state.name) for state in local}
             with Workers() as workers:
                 workers.files(lambda name: self._read_stored(name, store), (one for one in others if "/" not in one))
         if check_newest:
@@ -224,10 +203,10 @@ class Inventory:
         if not self.knows_store:
             return
         known = self.tags.copy()  # Before the listing, or an upload that ends in between would seem to have vanished.
-        listing = store.listing()
-        local = {name for state in self.local() for name in _upload_names(state)}
+        listing = self.follow_thinning(store)
+        local = {name for state in self.local() for name in upload_names(state)}
         # The manifest of one that is not current goes while a task replaces it.
-        vanished = {name for state in self.local() for name in _current_uploads(state)} - listing.tags.keys()
+        vanished = {name for state in self.local() for name in current_uploads(state)} - listing.tags.keys()
         for name in (listing.damaged | vanished) & known.keys():
             self.add_damage(name, known[name], store)
         # Those that are here are settled by their upload.
@@ -237,11 +216,46 @@ class Inventory:
                     self.add_upload(state.name, listing.tags[name], of_export=name != escape(state.name))
         self._check_newest(store, known, listing.tags)
 
+    def follow_thinning(self, store: RunStore) -> StoreListing:
+        """List the store, and take in what others have pinned, thinned, or uploaded again since it was thinned."""
+        known, thinned = self.tags.copy(), self.thinned.copy()
+        listing = store.listing()
+        for name in listing.thinned & known.keys():
+            self.add_thinned(name, known[name], store)
+        for name in thinned & listing.tags.keys():
+            if state := self._state_of(name):
+                self.add_upload(state.name, listing.tags[name], of_export=name != escape(state.name), is_current=False)
+        if listing.pins != self.pins or listing.half_thinned - self.half_thinned:
+            self.changes += 1
+        self.pins, self.half_thinned = listing.pins, listing.half_thinned
+        for state in self.local():
+            self._show_thinned(state)
+        return listing
+
+    def add_thinned(self, name: str, tag: str | None, store: RunStore) -> bool:
+        """Ask whether the upload that had this escaped name and this tag has been thinned, and take that in."""
+        if not (record := read_thinned(store, name)) or not (state := self._state_of(name)):
+            return False
+        fingerprint, is_own = state.fingerprint, name == escape(state.name)
+        is_here = is_own and (local := state.local) is not None and record.was_of(local)
+        with self._changing:
+            if self.tags.get(name) == tag:
+                self.tags.pop(name, None)
+                self.damaged.discard(name)
+                self.thinned.add(name)
+                if is_here and state.local and state.fingerprint == fingerprint:
+                    state.thinned = record
+                self._show_thinned(state)
+        self.changes += 1
+        return True
+
     def add_damage(self, name: str, tag: str | None, store: RunStore) -> None:
         """The upload of this escaped name was found damaged while it had this tag. A later one stands."""
         if name in self.damaged or not tag or not (state := self._state_of(name)):
             return
-        must_convert = name != escape(state.name) and self._cannot_mend_export(state, store)
+        if self.add_thinned(name, tag, store):
+            return  # Its manifest is missing on purpose.
+        must_convert = name != escape(state.name) and cannot_mend_export(state, store)
         with self._changing:
             if self.tags.get(name) != tag:
                 return
@@ -258,6 +272,8 @@ class Inventory:
         with self._changing:
             self.tags[key] = tag
             self.damaged.discard(key)
+            if key in self.thinned:
+                self._note_uploaded_again(state, key)
             if is_current and of_export:
                 self._note_export(state, InStore.YES)
             elif is_current:
@@ -305,7 +321,7 @@ class Inventory:
         """Have every local checkpoint uploaded and converted again."""
         for state in self.local():
             state.uploaded = state.export_uploaded = InStore.NO
-            state.export, state.must_convert = None, True
+            state.export, state.must_convert, state.thinned = None, True, None
 
     def url_of(self, name: str) -> str:
         """Where the store has, or will have, an upload of this name."""
@@ -332,22 +348,30 @@ class Inventory:
         if state.when_last_local:
             (state.uploaded, state.export_uploaded), state.when_last_local = state.when_last_local, None
         state.local, state.saved = checkpoint, checkpoint.saved_at()
-        if self.recall and (fingerprint := _fingerprint(checkpoint)) != state.fingerprint:
+        if self.recall and (fingerprint := fingerprint_of(checkpoint)) != state.fingerprint:
+            if (record := state.thinned) and fingerprint != UNREADABLE and not record.was_of(checkpoint):
+                state.thinned = None
             with self._changing:
-                if state.export_uploaded is InStore.YES and escape(state.name) not in self.tags:
+                if state.export_uploaded is InStore.YES and escape(state.name) not in self.tags and not state.thinned:
                     state.export_uploaded = InStore.CHANGED  # It is of a version that the store will never have.
                 state.fingerprint, state.uploaded = fingerprint, InStore.NO
             if settings := self.folder.convert:
                 state.export = keys.standing_export(self.recall, state.name, fingerprint, settings)
             self.changes += 1
+        self._show_thinned(state)
         self._show_damage(state)
         self.add_local(state)
 
     def _read_stored(self, name: str, store: RunStore) -> None:
-        if manifest := self._manifest(name, store):
+        if name not in self.thinned and (manifest := self._manifest(name, store)):
             new = CheckpointState(CheckpointId(manifest.name, manifest.step), self.folder.work_dir, manifest.saved)
         elif name in self.damaged:
-            new = CheckpointState(CheckpointId(name, _step_in(name)), self.folder.work_dir)
+            new = CheckpointState(CheckpointId(name, step_in(name)), self.folder.work_dir)
+        elif record := read_thinned(store, name):
+            new = CheckpointState(CheckpointId(record.name, record.step), self.folder.work_dir, record.saved)
+            with self._changing:
+                self.tags.pop(name, None)  # It may have gone since the listing.
+                self.thinned.add(name)
         else:
             return
         if not (state := self.checkpoints.setdefault(new.name, new)).local:
@@ -358,22 +382,46 @@ class Inventory:
             state.uploaded = InStore.YES
             if self.export_tag(state.name):
                 self._note_export(state, InStore.YES)
+            self._show_thinned(state)
             self._show_damage(state)
+
+    def _note_uploaded_again(self, state: CheckpointState, name: str) -> None:
+        """A copy here counts as uploaded only once its task has compared the two."""
+        self.thinned.discard(name)
+        in_store = InStore.NO if state.local else InStore.YES
+        if name == escape(state.name):
+            state.uploaded, state.thinned = in_store, None
+        else:
+            state.export_uploaded = in_store
+        self._show_thinned(state)
+
+    def _show_thinned(self, state: CheckpointState) -> None:
+        """A copy here is owed to the store after all if it is another checkpoint, or has been pinned since."""
+        own, export = upload_names(state)
+        with self._changing:
+            stays_out = not state.local or (state.thinned and not self.pins.reason(state.id.step))
+            in_store = InStore.THINNED if stays_out else InStore.NO
+            if own in self.thinned:
+                state.uploaded = in_store
+            if export in self.thinned:
+                state.export_uploaded = in_store
 
     def _compare(self, state: CheckpointState, store: RunStore) -> None:
         """Learn whether what the store lists under a local checkpoint's name is that checkpoint, and its export."""
         fingerprint, uploaded, export_uploaded = state.fingerprint, None, None
         if not (checkpoint := state.local):
             return
+        if escape(state.name) in self.thinned:
+            self.add_thinned(escape(state.name), None, store)
         if tag := self.tags.get(escape(state.name)):
             if not self.recall:
                 if manifest := self._manifest(state.name, store):
-                    uploaded = InStore.YES if _holds(manifest, checkpoint) else InStore.CHANGED
+                    uploaded = InStore.YES if holds(manifest, checkpoint) else InStore.CHANGED
             elif self._upload_result(state, state.name).get("tag") == tag:
                 uploaded = InStore.YES
         if self.export_tag(state.name):
             export_uploaded = InStore.YES if self._is_export_current(state, store) else InStore.CHANGED
-        must_convert = escape(export_name(state.name)) in self.damaged and self._cannot_mend_export(state, store)
+        must_convert = escape(export_name(state.name)) in self.damaged and cannot_mend_export(state, store)
         with self._changing:
             if must_convert:
                 state.export, state.must_convert = None, True
@@ -389,19 +437,19 @@ class Inventory:
         result = self._upload_result(state, export_name(state.name))
         if result.get("made_with") and result["tag"] == self.export_tag(state.name):
             return result["made_with"] == keys.made_with(settings)
-        if self.recall and escape(state.name) not in self.tags:
+        if self.recall and escape(state.name) not in self.tags and not state.thinned:
             return False  # It may be of an earlier save under this name.
         if not (manifest := self._manifest(export_name(state.name), store)):
             return False
         state.check = manifest.check or Check.from_json(None)
         if manifest.made_with:
-            if self.recall and _is_of_earlier_save(manifest, state.local):
+            if self.recall and is_of_earlier_save(manifest, state.local):
                 return False  # A flow was killed between the upload of the new save and that of its export.
             return manifest.made_with == keys.made_with(settings)
         # The first release did not record the settings. Its results and its exports on the disk tell them.
         if not self.recall:
             return True
-        if state.export and not _holds(manifest, Checkpoint(state.name, 0, state.export, "export")):
+        if state.export and not holds(manifest, Checkpoint(state.name, 0, state.export, "export")):
             state.export, state.must_convert = None, True
             return False
         return self.recall(keys.convert_key(state.name, state.fingerprint, settings)) is not None
@@ -427,28 +475,18 @@ class Inventory:
         return self.checkpoints.get(name) or next((one for one in self.all() if escape(one.name) == name), None)
 
     def _show_damage(self, state: CheckpointState) -> None:
-        own, export = _upload_names(state)
+        own, export = upload_names(state)
         with self._changing:
             if own in self.damaged:
                 state.uploaded = InStore.DAMAGED
             if export in self.damaged:
                 state.export_uploaded = InStore.DAMAGED
 
-    def _cannot_mend_export(self, state: CheckpointState, store: RunStore) -> bool:
-        """Whether there is an export here that is not the one that was sent, and so may be damaged as well."""
-        if not (export := state.export):
-            return False
-        with suppress(DamagedRecord, CheckpointGone, OSError):
-            if manifest := store.manifest(export_name(state.name)):
-                here = Checkpoint(state.name, 0, export, "export")
-                return here.files().keys() != manifest.files.keys() or not _holds(manifest, here)
-        return True
-
     def _check_newest(self, store: RunStore, known: Mapping[str, str], listed: Mapping[str, str]) -> None:
         """`known` has the tags of manifests as they were before the store `listed` them."""
         for state in reversed(self.in_use()):
             if state.uploaded is InStore.YES and escape(state.name) in known:
-                for name in _current_uploads(state) & known.keys():
+                for name in current_uploads(state) & known.keys():
                     with suppress(Overtaken):
                         if not self._is_whole(state, name, listed.get(name, ""), store):
                             self.add_damage(name, known[name], store)
@@ -463,44 +501,3 @@ class Inventory:
             return False
         self._found_whole[name] = tag, objects
         return True
-
-
-def _upload_names(state: CheckpointState) -> tuple[str, str]:
-    """Its own and its export's, as the store lists them."""
-    return escape(state.name), escape(export_name(state.name))
-
-
-def _current_uploads(state: CheckpointState) -> set[str]:
-    standing = zip(_upload_names(state), (state.uploaded, state.export_uploaded), strict=True)
-    return {name for name, in_store in standing if in_store is InStore.YES}
-
-
-def _step_in(name: str) -> int:
-    """For a checkpoint of which nothing else can be read. 0 where the name leaves a doubt."""
-    numbers = re.findall(r"\d+", name)
-    return int(numbers[0]) if len(numbers) == 1 else 0
-
-
-def _oldest_first(states: Iterable[CheckpointState]) -> list[CheckpointState]:
-    return sorted(states, key=lambda state: (state.id.step, state.name))
-
-
-def _fingerprint(checkpoint: Checkpoint) -> str:
-    with suppress(TrainflowError, OSError):
-        return checkpoint.fingerprint()
-    return "unknown"  # Its tasks meet the same error, and report it as this checkpoint's.
-
-
-def _is_of_earlier_save(export: Manifest, checkpoint: Checkpoint | None) -> bool:
-    with suppress(TrainflowError, OSError):
-        return checkpoint is not None and written_before(export, checkpoint.files)
-    return False  # Its upload meets the same error, and reports it.
-
-
-def _holds(manifest: Manifest, checkpoint: Checkpoint) -> bool:
-    try:
-        stats = {name: disk.afresh(Path.stat, path) for name, path in checkpoint.files().items()}
-    except (CheckpointGone, OSError):
-        return True  # It is being deleted here, and the store's copy stands.
-    stored = {name: (file.digest.size, file.mtime_ns) for name, file in manifest.files.items()}
-    return all(stored.get(name) == (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items())

@@ -12,6 +12,7 @@ from trainflow.advice import is_for_a_form
 from trainflow.config.evaluation import Evaluation
 from trainflow.config.experiment import Experiment
 from trainflow.config.loading import evaluation_names
+from trainflow.config.store import Store
 from trainflow.errors import TrainflowError
 from trainflow.evaluations.pairs import scores_of, settings_of
 from trainflow.lifecycle.inventory import Inventory
@@ -78,11 +79,20 @@ class LaterEvaluations:
         keeping |= {"keep_last": None, "keep_every": None} if resting else {}
         checkpoints = run.experiment.checkpoints.model_copy(update=keeping)
         evaluations = tuple(one for one in launched.evaluations if one not in resting)
-        run.experiment = run.experiment.model_copy(update={"evaluations": evaluations, "checkpoints": checkpoints})
+        changes = {"evaluations": evaluations, "checkpoints": checkpoints, "store": self._store(launched, resting)}
+        run.experiment = run.experiment.model_copy(update=changes)
         self._launched = launched if resting else None
         if names:
             log.info("%s: a later launch has added or changed %s. This flow takes that up.", run.name, ", ".join(names))
         return names
+
+    def _store(self, launched: Experiment, resting: Collection[Evaluation]) -> Store:
+        """It thins as the last launch says, and not at all if that names another store."""
+        store = self._run.experiment.store
+        if resting or launched.store.url != store.url:
+            return store.model_copy(update={"keep_last": None, "keep_every": None})
+        names = "keep_last", "keep_every", "keep_exports"
+        return store.model_copy(update={name: getattr(launched.store, name) for name in names})
 
     def _tell_of_file(self, file: Path) -> None:
         known = {one.name for one in (self._launched or self._run.experiment).evaluations}

@@ -51,16 +51,16 @@ def checkpoint_needs(inventory: Inventory, goal: Goal, *, is_last_try: bool = Fa
             fingerprint=state.fingerprint,
             is_last_try=is_last_try,
         )
-        is_export_stored = state.export_uploaded is InStore.YES  # Read once: `prune` asks from its own thread.
-        if is_export_stored:
+        export_uploaded = state.export_uploaded  # Read once: `prune` asks from its own thread.
+        if export_uploaded is InStore.YES:
             yield from (
                 need(TaskName.AFTER_EXPORT, name=one) for one in goal.own_tasks if one not in state.own_tasks_done
             )
         if not state.local:
             continue
-        if goal.uploads and state.uploaded is not InStore.YES:
+        if goal.uploads and state.uploaded.is_owed:
             yield need(TaskName.UPLOAD)
-        lacks_export = goal.uploads and inventory.folder.convert and not is_export_stored
+        lacks_export = goal.uploads and inventory.folder.convert and export_uploaded.is_owed
         evaluations = _unscored(inventory, state, goal.scoring, is_last=state in last)
         conversion = None
         if inventory.folder.convert and not state.export and (lacks_export or evaluations):

@@ -155,7 +155,7 @@ class Notices:
         run, local = self._job.run, self._inventory.local()
         if not self._backlog:
             self._backlog = {state.name for state in local}  # What a flow finds at its start has not fallen behind.
-        waiting = [state.name for state in local if state.uploaded is not InStore.YES]
+        waiting = [state.name for state in local if state.uploaded.is_owed]
         failed = (failures.get(Need(TaskName.UPLOAD, run.folder, name)) for name in waiting)
         late = {state.name for state in local if state.uploaded in {InStore.NO, InStore.CHANGED}} - self._backlog
         if not waiting:
@@ -167,7 +167,7 @@ class Notices:
 
     def _of_damage(self, failures: Mapping[Need, Failure]) -> Iterator[Notice]:
         for name, text in warn_of_damage(self._inventory, failures).items():
-            yield Notice("damaged", f"{name} {self._inventory.tags[name]}", text)
+            yield Notice("damaged", f"{name} {self._inventory.tags.get(name)}", text)
 
     def _of_weights(self) -> Iterator[Notice]:
         """Searching costs more than a scan, so it is done less and less often, up to every two minutes."""

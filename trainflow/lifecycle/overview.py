@@ -114,8 +114,8 @@ def _gpu_hours(status: Status, now: float) -> float | None:
 
 
 def _row(inventory: Inventory, state: CheckpointState, activity: Mapping[Need, str]) -> dict[str, Any]:
-    """`converted` and `uploaded` are `yes`, `no`, `running`, `failed`, `changed` (since the upload), `damaged`
-    or `unknown`."""
+    """`converted` and `uploaded` are `yes`, `no`, `running`, `failed`, `changed` (since the upload), `damaged`,
+    `thinned` or `unknown`."""
     folder, name = inventory.folder, state.name
     set_aside = inventory.scanner.set_aside.get(name)
     converted, uploaded = state.export_uploaded, str(state.uploaded)
@@ -132,9 +132,11 @@ def _row(inventory: Inventory, state: CheckpointState, activity: Mapping[Need, s
         "converted": activity.get(Need(TaskName.CONVERT, folder.path, name), str(converted)),
         "check": None if converted is InStore.NO else inventory.check_of(state).to_json(),
         "uploaded": activity.get(Need(TaskName.UPLOAD, folder.path, name), uploaded),
-        "url": None if state.uploaded is InStore.NO else inventory.url_of(name),
+        "url": None if state.uploaded in {InStore.NO, InStore.THINNED} else inventory.url_of(name),
         "export_url": inventory.url_of(export_name(name)) if inventory.export_tag(name) else None,
         "pruned": not state.local and not set_aside,
+        **({"pinned": True} if state.id.step in inventory.pins.by_hand else {}),
+        **({"starts_a_run": True} if state.id.step in inventory.pins.starts else {}),
         **({"set_aside": set_aside.reason} if set_aside else {}),
     }
 

@@ -112,13 +112,13 @@ class PublishSummary:
         log.log(logging.ERROR if standing == "failed" else logging.INFO, "%s: %s: %s", name, standing, reason)
 
     def _is_in_the_store(self, state: CheckpointState) -> bool:
-        has_export = not self._inventory.folder.convert or state.export_uploaded is InStore.YES
-        return state.uploaded is InStore.YES and has_export
+        has_export = not self._inventory.folder.convert or not state.export_uploaded.is_owed
+        return not state.uploaded.is_owed and has_export
 
     def _plan(self, state: CheckpointState, force: bool, require_converted: bool) -> tuple[Standing, str]:
-        is_uploaded = state.uploaded is InStore.YES
+        is_uploaded = not state.uploaded.is_owed
         if self._is_in_the_store(state):
-            return "skipped", _ALREADY
+            return "skipped", "it was thinned from the store" if state.uploaded is InStore.THINNED else _ALREADY
         try:
             if require_converted and state.local and not _holds_a_model(state.local):
                 return "skipped", "it has no converted model yet"

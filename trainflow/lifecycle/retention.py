@@ -1,20 +1,26 @@
 """Which of a run's checkpoints something still needs, and pruning the others."""
 
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 
 from trainflow.curves.standing import read_standing
 from trainflow.evaluations.scores import Score, best_of, read_scores
 from trainflow.jobs.attempts import Outcome
 from trainflow.jobs.watch import Phase, observe
 from trainflow.lifecycle.due import Need, TaskName
-from trainflow.lifecycle.inventory import InStore, Inventory
+from trainflow.lifecycle.inventory import Inventory
 from trainflow.lifecycle.keys import Recall
 from trainflow.lifecycle.needs import Goal, Scoring, checkpoint_needs
 from trainflow.lifecycle.own_tasks import own_tasks_of
+from trainflow.lifecycle.states import CheckpointState, InStore
+from trainflow.lifecycle.store_policy import check_newest, kept_by_store_policy, steps_to_start_from
+from trainflow.lifecycle.thinning_lock import Pause, thinning_lock
 from trainflow.runs.ownership import require_original, require_own_checkpoint_dir
 from trainflow.runs.run import Run, pair_folders
 from trainflow.store import retention
 from trainflow.store.manifest import escape
+from trainflow.store.pins import read_pins
 from trainflow.store.run_store import RunStore
 
 _READING = "an evaluation is reading it"
@@ -42,38 +48,61 @@ def beyond_policy(run: Run, inventory: Inventory) -> set[str]:
 
 
 def prune_run(
-    run: Run, inventory: Inventory, store: RunStore, *, preview: bool = False
+    run: Run, inventory: Inventory, store: RunStore, *, preview: bool = False, pause: Pause = time.sleep
 ) -> list[retention.PruneDecision]:
     """Delete what the settings let go and nothing needs. The inventory only ever spares: the store is asked afresh."""
     settings = run.experiment.checkpoints
     require_original(run)
     require_own_checkpoint_dir(run)
     store.require_free_for(run.identity.owner)
-    candidates = beyond_policy(run, inventory)
+    inventory.follow_thinning(store)
+    candidates, local = beyond_policy(run, inventory), inventory.local()
+    last_copies = [state for state in local if state.name in candidates and state.uploaded is InStore.THINNED]
     tags = inventory.tags.copy()
-    decisions = retention.prune(
-        inventory.scanner,
-        store,
-        keep_last=settings.keep_last,
-        keep_every=settings.keep_every,
-        needed=_needed(run, inventory, candidates) | _damaged(inventory) | _to_go_back_to(run, inventory),
-        among=candidates,
-        listed=inventory.tags,
-        exports=run.folder / "exports",
-        preview=preview,
-    )
+    # `pin` takes the lock before it says that a last copy is safe.
+    with thinning_lock(run, pause) if last_copies and not preview else nullcontext():
+        needed = _kept_as_last_copies(run, inventory, store, last_copies) | still_needed(run, inventory, candidates)
+        needed |= _damaged(inventory) | to_go_back_to(run, local)
+        needed |= {state.name: "it is pinned" for state in local if state.id.step in inventory.pins.by_hand}
+        decisions = retention.prune(
+            inventory.scanner,
+            store,
+            keep_last=settings.keep_last,
+            keep_every=settings.keep_every,
+            needed=needed,
+            among=candidates,
+            listed=inventory.tags,
+            exports=run.folder / "exports",
+            thinned={state.name for state in last_copies},
+            preview=preview,
+        )
     for name in (escape(decision.damaged) for decision in decisions if decision.damaged):
         inventory.add_damage(name, tags.get(name), store)
     return decisions
 
 
-def _to_go_back_to(run: Run, inventory: Inventory) -> dict[str, str]:
-    """The last checkpoint from before each divergence, and from before one that may have begun unnoticed."""
+def _kept_as_last_copies(
+    run: Run, inventory: Inventory, store: RunStore, states: Sequence[CheckpointState]
+) -> dict[str, str]:
+    """Of those that were thinned from the store, the reason for each that would not be thinned today."""
+    if not states:
+        return {}
+    settings, pins, reasons = run.experiment.store, read_pins(store.backend), {}
+    newest, starts = check_newest(inventory, store, settings), steps_to_start_from(run, inventory)
+    for state in states:
+        step = state.id.step
+        if reason := pins.reason(step) or starts.get(step) or kept_by_store_policy(state.id, newest, settings):
+            reasons[state.name] = f"this is its last copy, since it was thinned from the store, and {reason}"
+    return reasons
+
+
+def to_go_back_to(run: Run, states: Sequence[CheckpointState]) -> dict[str, str]:
+    """The last checkpoint from before each divergence, and of these, those that may turn out to be that."""
     standing, attempts, reasons = read_standing(run.jobs), run.jobs.last("attempt"), {}
     is_finished = bool(attempts) and run.jobs.attempt(attempts).outcome is Outcome.FINISHED
     if standing.step is not None and not standing.is_left_diverged and not is_finished:
-        later = [one for state in inventory.local() if (one := state.local) and one.step >= (standing.proven or 0)]
-        on_the_curve = sum((one.saved_at() or 0) <= (standing.time or 0) + _CURVE_LAG_SECONDS for one in later)
+        later = [state for state in states if state.id.step >= (standing.proven or 0)]
+        on_the_curve = sum((one.saved or 0) <= (standing.time or 0) + _CURVE_LAG_SECONDS for one in later)
         in_doubt = (one.name for one in later[: on_the_curve + _MOST_BEYOND_THE_CURVE])
         reasons = dict.fromkeys(in_doubt, "the loss has yet to show that a later one is good")
     for divergence in standing.divergences:
@@ -94,7 +123,7 @@ def _damaged(inventory: Inventory) -> dict[str, str]:
     return reasons
 
 
-def _needed(run: Run, inventory: Inventory, candidates: set[str]) -> dict[str, str]:
+def still_needed(run: Run, inventory: Inventory, candidates: set[str]) -> dict[str, str]:
     """The reason for each. Evaluations are read from the disk again, so that it holds for other flows' too."""
     goal = Goal(scoring=Scoring.BY_SCHEDULE, own_tasks=tuple(own_tasks_of(run)))  # Another flow may have added one.
     needs = [

@@ -26,6 +26,7 @@ _FAILED = {
     TaskName.CONVERT: "not converted",
     TaskName.UPLOAD_EXPORT: "its export was not uploaded",
     TaskName.PRUNE: "pruning failed",
+    TaskName.THIN: "its store was not thinned",
     TaskName.WRITE_REPORT: "its report was not written",
     TaskName.SYNC_LOGS: "the logs were not synced",
 }
@@ -135,5 +136,5 @@ def _shortened(problems: Sequence[str]) -> str:
 
 
 def _ending(job: TrainingJob, inventory: Inventory) -> str:
-    steps = [state.id.step for state in inventory.in_use()]
+    steps = [state.id.step for state in inventory.resumable()]
     return f"{job.run.name} {job.status}\n{remedy(job.run, job.status, steps)}"

@@ -99,9 +99,7 @@ def checkpoints_table(runs: Sequence[Overview]) -> Table:
         {
             **_run_column(run, runs),
             **values,
-            "checkpoint": row["name"]
-            + " (best)" * (row["name"] == run["best"])
-            + " (set aside)" * ("set_aside" in row),
+            "checkpoint": _checkpoint_label(row, run),
             "step": str(row["step"]),
             "saved": clock(row["saved"]),
             "converted": row["converted"],
@@ -176,7 +174,7 @@ def stored_runs_table(runs: Sequence[Overview]) -> Table:
             "step": "/".join(str(step) for step in (run["step"] or 0, run["final_step"]) if step is not None),
             "checkpoints": str(len(run["checkpoints"])),
             "size": "over " * (not run["is_size_whole"]) + decimal(run["size"]),
-            "damaged": ", ".join(name for row in run["checkpoints"] for name in row["damaged"]),
+            "damaged": ", ".join(name for row in (*run["checkpoints"], *run["thinned"]) for name in row["damaged"]),
             "best": run["best"] or "",
             **_cells(own, names),
             "succeeded by": run.get("succeeded_by") or "",
@@ -186,19 +184,30 @@ def stored_runs_table(runs: Sequence[Overview]) -> Table:
 
 
 def stored_checkpoints_table(run: Overview) -> Table:
-    """A row for each checkpoint that `ls` has found of a run."""
-    names = headline(name for row in run["checkpoints"] for name in row["metrics"])
+    """A row for each checkpoint that `ls` has found of a run, and for each of which only the export is left."""
+    rows = sorted([*run["checkpoints"], *run["thinned"]], key=lambda row: (row["step"] is not None, row["step"] or 0))
+    names = headline(name for row in rows for name in row["metrics"])
     return [
         {
-            "checkpoint": row["name"] + " (best)" * (row["name"] == run["best"]) + " (set aside)" * row["set_aside"],
+            "checkpoint": _checkpoint_label(row, run),
             "step": "" if row["step"] is None else str(row["step"]),
-            "size": "" if row["size"] is None else decimal(row["size"]),
+            "size": "thinned" if row in run["thinned"] else "" if row["size"] is None else decimal(row["size"]),
             "export": "" if row["export_size"] is None else decimal(row["export_size"]),
             "damaged": ", ".join(row["damaged"]),
             **_cells(row["metrics"], names),
         }
-        for row in run["checkpoints"]
+        for row in rows
     ]
+
+
+def _checkpoint_label(row: Overview, run: Overview) -> str:
+    notes = {
+        "best": row["name"] == run["best"],
+        "pinned": row.get("pinned"),
+        "starts a run": row.get("starts_a_run"),
+        "set aside": "set_aside" in row and row["set_aside"] is not False,
+    }
+    return " ".join([row["name"], *(f"({note})" for note, applies in notes.items() if applies)])
 
 
 def _headline_metrics(run: Overview) -> Mapping[str, float | str]:

@@ -16,9 +16,11 @@ from trainflow.store.damage import check_upload, read_manifest
 from trainflow.store.errors import Overtaken, SourceChanged
 from trainflow.store.manifest import DamagedRecord, escape, export_name
 from trainflow.store.run_store import RunStore
+from trainflow.store.thinning import read_thinned
 from trainflow.store.verify import differing
 
 _ABSENT = "it is not in the store"
+_WHOLE, _THINNED = "the store has it whole", "it was thinned from the store, which has later ones whole"
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ def prune(
     among: Collection[str] | None = None,
     listed: Collection[str] | None = None,
     exports: Path | None = None,
+    thinned: Collection[str] = (),
     preview: bool = False,
 ) -> list[PruneDecision]:
     """Delete the checkpoints that the policy lets go, no one needs, and the store has whole, each with its export.
@@ -79,6 +82,7 @@ def prune(
         needed: Why each of these stays.
         among: The only ones that may go, where `needed` was worked out for no others.
         listed: The manifests that the store is known to have. It is not asked about any other.
+        thinned: Those that may go with no copy there, if the store says that it had these very files and let them go.
     """
     checkpoints = [one for one in scanner.complete() if one.written_ns is None]  # Nothing piles up of a rolling one.
     kept = {**(needed or {}), **kept_by_policy(checkpoints, keep_last, keep_every)}
@@ -86,15 +90,17 @@ def prune(
         kept = {one.name: "it has not been looked at yet" for one in checkpoints if one.name not in among} | kept
     decisions = []
     for checkpoint in checkpoints:
-        name, size, doubt = checkpoint.name, 0, None
+        name, size, doubt, is_thinned = checkpoint.name, 0, None, False
         try:
             reason = kept.get(name)
-            if not reason and listed is not None and escape(name) not in listed:
+            is_thinned = not reason and name in thinned and _was_thinned(store, checkpoint)
+            if not reason and not is_thinned and listed is not None and escape(name) not in listed:
                 reason = _ABSENT
             if not reason:
                 files = checkpoint.files()
+                doubt = None if is_thinned else _doubt(store, name, files, listed)
                 # A damaged export is mended from its checkpoint.
-                if doubt := _doubt(store, name, files, listed) or _doubt_of_export(store, name, listed):
+                if doubt := doubt or _doubt_of_export(store, name, listed):
                     reason = doubt.reason
                 elif checkpoint.files() != files:
                     reason = "it changed just now"
@@ -108,9 +114,16 @@ def prune(
         except OSError as error:
             reason = f"it cannot be deleted: {error}"
         in_doubt = bool(reason) and name not in kept
-        decision = PruneDecision(name, checkpoint.step, not reason, reason or "the store has it whole", size, in_doubt)
+        ground = _THINNED if is_thinned else _WHOLE
+        decision = PruneDecision(name, checkpoint.step, not reason, reason or ground, size, in_doubt)
         decisions.append(replace(decision, damaged=doubt.damaged, unchecked=doubt.unchecked) if doubt else decision)
     return decisions
+
+
+def _was_thinned(store: RunStore, files: Checkpoint) -> bool:
+    with suppress(TrainflowError):
+        return (record := read_thinned(store, files.name)) is not None and record.was_of(files)
+    return False
 
 
 def _doubt(
@@ -148,7 +161,10 @@ def _doubt_of_export(store: RunStore, checkpoint: str, listed: Collection[str] |
 
 def _prune_export(store: RunStore, name: str, folder: Path, preview: bool) -> int:
     files = {str(path.relative_to(folder)): path for path in disk.glob(folder, "**/*") if not disk.is_dir(path)}
-    if not files or disk.is_symlink(folder) or _doubt(store, export_name(name), files):
+    if not files or disk.is_symlink(folder):
+        return 0
+    export = Checkpoint(export_name(name), 0, folder, "export")
+    if _doubt(store, export.name, files) and not _was_thinned(store, export):
         return 0
     size = _size(files)
     if not preview:

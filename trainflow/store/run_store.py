@@ -14,6 +14,7 @@ from trainflow.store.errors import Conflict, NotFound
 from trainflow.store.folder import Folder
 from trainflow.store.manifest import EXPORTS, DamagedRecord, Manifest, decode, encode, escape
 from trainflow.store.owner import Owner, another_runs, history_key
+from trainflow.store.pins import Pins
 from trainflow.store.urls import open_backend
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 MANIFESTS, OWNER, SYNCED = "manifests", "owner.json", "synced.json"
 SUMMARY = "summary.json"
 RESERVED = {EXPORTS, MANIFESTS, OWNER, SYNCED}
+_THINNING, _THINNED = ".thinning", ".thinned"
 
 
 class StoreListing(NamedTuple):
@@ -30,6 +32,11 @@ class StoreListing(NamedTuple):
     """The tag of each one's manifest."""
     damaged: set[str]
     """Those of them that are marked as damaged."""
+    thinned: frozenset[str] = frozenset()
+    """Those that were deleted on purpose, and so have no manifest."""
+    half_thinned: frozenset[str] = frozenset()
+    """Those whose thinning has begun and not ended, with a manifest or without."""
+    pins: Pins = Pins()
 
 
 class RunStore:
@@ -50,8 +57,17 @@ class RunStore:
         if parent.endswith(f"/{EXPORTS}"):
             places.insert(0, (parent.removesuffix(f"/{EXPORTS}"), f"{EXPORTS}/{name}"))
         for parent, name in places:
-            if parent and not parent.endswith(":/") and name in (store := cls(parent, access)).published():
+            if not parent or parent.endswith(":/"):
+                continue
+            listing = (store := cls(parent, access)).listing()
+            if name in listing.tags:
                 return store, name
+            if name in listing.thinned:
+                export = f" Its export is still there: {store.url_of(f'{EXPORTS}/{name}')}"
+                raise NotFound(
+                    f"{url} was deleted by the run's store.keep_last or store.keep_every. "
+                    f"`trainflow ls {store.url}` lists what is left.{export * (f'{EXPORTS}/{name}' in listing.tags)}"
+                )
         raise NotFound(
             f"Nothing is published at {url}: there is no manifest for it. "
             "Give URL/NAME or URL/NAME/CHECKPOINT of an upload that has finished."
@@ -132,7 +148,12 @@ class RunStore:
         names = {key.removeprefix(f"{MANIFESTS}/"): entry for key, entry in entries.items() if key.endswith(".json")}
         tags = {name.removesuffix(".json"): _version(entry) for name, entry in names.items()}
         marks = {key for key, entry in entries.items() if entry.size}
-        return StoreListing(tags, {name for name in tags if self.mark_key(name) in marks})
+
+        def marked(suffix: str) -> frozenset[str]:
+            return frozenset(key[len(MANIFESTS) + 1 : -len(suffix)] for key in marks if key.endswith(suffix))
+
+        damaged, begun = {name for name in tags if self.mark_key(name) in marks}, marked(_THINNING)
+        return StoreListing(tags, damaged, (marked(_THINNED) | begun).difference(tags), begun, Pins.among(entries))
 
     def manifest_tag(self, name: str) -> str | None:
         """What `published` gives for this name."""
@@ -177,6 +198,16 @@ class RunStore:
     def mark_key(self, name: str) -> str:
         """The first release takes only `.json` for a manifest, and so passes over this."""
         return f"{MANIFESTS}/{escape(name)}.damaged"
+
+    def thinning_key(self, name: str) -> str:
+        return f"{MANIFESTS}/{escape(name)}{_THINNING}"
+
+    def thinned_key(self, name: str) -> str:
+        return f"{MANIFESTS}/{escape(name)}{_THINNED}"
+
+    def has(self, key: str) -> bool:
+        """Of a record. An empty object is what is left of one that could not be deleted."""
+        return bool((entry := self.backend.stat(key)) and entry.size)
 
     def record(self, key: str) -> dict[str, Any] | None:
         try:

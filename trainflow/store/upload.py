@@ -20,6 +20,7 @@ from trainflow.store.damage import check_upload, is_marked, read_manifest, read_
 from trainflow.store.errors import Conflict, Overtaken, SourceChanged, StoreError, os_errors
 from trainflow.store.manifest import EXPORTS, DamagedRecord, Manifest, StoredFile, encode, escape, export_name
 from trainflow.store.run_store import RESERVED, RunStore
+from trainflow.store.thinning import reopen
 from trainflow.store.verify import differing, has_bytes, objects_tag, verify
 from trainflow.store.workers import Progress
 
@@ -159,6 +160,7 @@ def _upload(
         kept = _still_good(store, old, sources, problems)
         if kept.keys() >= sources.keys() | old.files.keys() and not _needs_label(old, made_with):
             return Upload(old, committed=False)
+    reopen(store, name)
     # Files that are only added or mended make the old manifest no less true, so it stands until the new one does.
     if force:
         store.backend.delete(store.manifest_key(name))
@@ -296,6 +298,8 @@ def _commit(store: RunStore, manifest: Manifest, *, replace: bool) -> Manifest:
         file, problem = next(iter(problems.items()))
         raise Overtaken(f"{store.backend.url_of(manifest.key(file))} {problem}, though it was sent whole.")
     store.backend.write(key, encode(manifest.to_json()), exclusive=not replace)
+    if store.has(store.thinning_key(manifest.name)):  # Before the files are checked again, since it deletes those.
+        raise Overtaken(f"{store.url_of(manifest.name)} was being thinned during its upload.")
     standing = store.manifest(manifest.name)
     if not standing or not standing.same_bytes(manifest) or verify(store, manifest):
         raise Overtaken(f"Another process was publishing other content as {store.url_of(manifest.name)}.")

@@ -37,8 +37,12 @@ def list_runs(backend: Backend) -> list[dict[str, Any]]:
 
 
 def describe(run: StoredRun, most_manifests: int | None = None) -> dict[str, Any]:
-    """With its checkpoints, oldest first. Those whose manifests were not read have no step or size."""
-    summary, (tags, damaged) = run.summary, run.store.listing()
+    """With its checkpoints, oldest first. Those whose manifests were not read have no step or size.
+
+    Under `thinned` are those of which only the export is left.
+    """
+    summary, listing = run.summary, run.store.listing()
+    tags = listing.tags
     known = {escape(one.name): one for one in summary.uploads if tags.get(escape(one.name)) == one.tag}
     unknown = sorted(tags.keys() - known.keys(), key=lambda name: naturally(name.rpartition("/")[2]), reverse=True)
     for manifest in run.store.manifests(among=unknown[:most_manifests]):
@@ -47,15 +51,18 @@ def describe(run: StoredRun, most_manifests: int | None = None) -> dict[str, Any
     def row(key: str) -> dict[str, Any]:
         facts, export = known.get(key), known.get(export_name(key))
         name = facts.name if facts else key
+        step = facts.step if facts else export.step if export and key in listing.thinned else None
         return {
             "name": name,
-            "step": facts.step if facts else None,
+            "step": step,
             "size": facts.size if facts else None,
             "has_export": export_name(key) in tags,
             "export_size": export.size if export else None,
             "metrics": summary.metrics.get(name, {}),
             "set_aside": name in summary.set_aside,
-            "damaged": sorted(damaged & {key, export_name(key)}),
+            "damaged": sorted(listing.damaged & {key, export_name(key)}),
+            "pinned": step in listing.pins.by_hand,
+            "starts_a_run": step in listing.pins.starts,
         }
 
     rows = [row(key) for key in tags if not key.startswith(f"{EXPORTS}/")]
@@ -73,6 +80,7 @@ def describe(run: StoredRun, most_manifests: int | None = None) -> dict[str, Any
         "best": summary.best,
         "succeeds": summary.succeeds,
         "checkpoints": rows,
+        "thinned": [row(key) for key in sorted(listing.thinned, key=naturally) if export_name(key) in tags],
     }
 
 
