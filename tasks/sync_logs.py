@@ -57,7 +57,7 @@ def send_logs(
     if run := _run_in(folder, owner):
         patiently(run.hide_secrets)
     files = patiently(run_files, store, folder, scanner, settings.include, settings.exclude, ended=ended)
-    return patiently(sync, store, files, progress, owner.number)
+    return patiently(sync, store, files, progress, owner.number, growing=not ended)
 
 
 def send_records(destination: Destination, folder: Path, *, is_attended: bool) -> None:

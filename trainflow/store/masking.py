@@ -30,8 +30,15 @@ class _MaskedFile(LocalFile):
                 starred[begin:end] = b"*" * (end - begin)
             yield memoryview(starred)[own]
 
-    def holds_a_value(self) -> bool:
-        return any(value in window for window, _, _ in self._windows(0, self.size) for value in self.values)
+    def holds_a_value(self, start: int) -> bool:
+        windows = self._windows(start, self.size - start)
+        return any(value in window for window, _, _ in windows for value in self.values)
+
+    def unsettled(self) -> int:
+        """How many of its last bytes may be the beginning of a value."""
+        size = min(self.size, max(map(len, self.values)) - 1)
+        end = b"".join(map(bytes, super().chunks(self.size - size, size)))
+        return max((n for value in self.values for n in range(1, len(value)) if end.endswith(value[:n])), default=0)
 
     def _windows(self, start: int, size: int) -> Iterator[tuple[bytes, slice, bool]]:
         """Each step with enough on either side to see a value across its borders, and whether that ends the file."""
@@ -52,10 +59,11 @@ class _MaskedFile(LocalFile):
                 yield from ((len(window) - n, len(window)) for n in lengths if window.endswith(value[:n]))
 
 
-def masked(source: LocalFile, *, weak: bool = True) -> LocalFile | None:
+def masked(source: LocalFile, *, weak: bool = True, clean_before: int = 0) -> LocalFile | None:
     """None for a binary file that holds a secret, since stars would corrupt it. Raises as reading the source does.
 
     Without `weak`, a value that may as well be a word or a number stays.
+    A binary file is searched only from `clean_before` on.
     """
     if not (values := tuple(map(os.fsencode, masked_forms(weak=weak)))):
         return source
@@ -63,10 +71,20 @@ def masked(source: LocalFile, *, weak: bool = True) -> LocalFile | None:
     if not patiently(lambda: _is_binary(source)):
         return starred
     strong = tuple(map(os.fsencode, masked_forms(weak=False)))
-    if not strong or not patiently(replace(starred, values=strong).holds_a_value):
+    if not strong or not patiently(lambda: replace(starred, values=strong).holds_a_value(clean_before)):
         return source
     warn_once(f"{source.path} is not stored: it holds a secret, and masking would corrupt it.")
     return None
+
+
+def secret_forms() -> frozenset[bytes]:
+    """What `masked` looks for just now."""
+    return frozenset(map(os.fsencode, masked_forms()))
+
+
+def settled_size(source: LocalFile) -> int:
+    """Of a file that `masked` gave: up to where its stars stay as they are, whatever is added to it."""
+    return source.size - source.unsettled() if isinstance(source, _MaskedFile) else source.size
 
 
 def _is_binary(source: LocalFile) -> bool:

@@ -3,10 +3,12 @@
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from trainflow import disk
 from trainflow.store.content import MIB, LocalFile
 from trainflow.store.errors import Overtaken
+from trainflow.store.pieces import open_log
 from trainflow.store.run_store import RunStore
 
 
@@ -19,7 +21,16 @@ def send_once(store: RunStore, key: str, source: LocalFile) -> None:
 
 def fetch(store: RunStore, key: str, dest: Path) -> None:
     """Raises `NotFound`."""
-    with store.backend.reader(key) as source:
+    _copy(store.backend.reader(key), dest)
+
+
+def fetch_log(store: RunStore, key: str, dest: Path) -> None:
+    """As `fetch`, for a synced file, which may be in pieces."""
+    _copy(open_log(store.backend, key), dest)
+
+
+def _copy(source: BinaryIO, dest: Path) -> None:
+    with source:
         disk.make_folder(dest.parent)
         with dest.open("wb") as file:
             shutil.copyfileobj(source, file, 8 * MIB)

@@ -4,6 +4,7 @@ from typing import BinaryIO
 
 from trainflow.runs.rank_logs import ranks_among
 from trainflow.store.errors import NotFound
+from trainflow.store.pieces import open_log
 from trainflow.store.run_store import RunStore
 
 
@@ -18,6 +19,6 @@ class StoredLogs:
 
     def open(self, attempt: int, rank: int) -> BinaryIO | None:
         try:
-            return self._backend.reader(f"logs/attempt-{attempt}/rank-{rank}.log")
+            return open_log(self._backend, f"logs/attempt-{attempt}/rank-{rank}.log")
         except NotFound:
             return None

@@ -20,7 +20,7 @@ from trainflow.store.errors import NotFound
 from trainflow.store.manifest import Manifest
 from trainflow.store.owner import Owner
 from trainflow.store.run_store import OWNER, SYNCED, RunStore
-from trainflow.stored.files import fetch
+from trainflow.stored.files import fetch_log
 from trainflow.stored.first_release import forgotten_owner, pieced_summary, pieced_together
 from trainflow.stored.records import Records, read_records
 from trainflow.stored.summary import StoredSummary, read_summary
@@ -136,7 +136,7 @@ class StoredRun:
         """Fetch each attempt's steps and saves, which came with its logs."""
         for key in (f"logs/attempt-{number}/{name}" for number in self.logged_attempts for name in (STEPS, SAVES)):
             with suppress(NotFound):
-                fetch(self.store, key, folder / key)
+                fetch_log(self.store, key, folder / key)
 
     def set_aside_in(self, scanner: Scanner) -> None:
         for record in self.require_records().set_aside:

@@ -38,7 +38,7 @@ from trainflow.store.errors import NotFound
 from trainflow.store.owner import Owner
 from trainflow.stored.closing import close, fill_gaps
 from trainflow.stored.code import fetch_code
-from trainflow.stored.files import fetch
+from trainflow.stored.files import fetch, fetch_log
 from trainflow.stored.life import SILENT_SECONDS, last_word
 from trainflow.stored.saving import save_run
 from trainflow.stored.settings import Comparison, compare, last_code, plan_path
@@ -221,7 +221,7 @@ def _stage(take_over: TakeOver, owner: Owner, staged: Path) -> RunMove:
         fetch_code(stored.store, code, staged / "code" / number, experiment.code.root)
     disk.make_folder(staged / "code")
     with suppress(NotFound):
-        fetch(stored.store, "logs/job.log", jobs.job_log)  # The next job adds to it.
+        fetch_log(stored.store, "logs/job.log", jobs.job_log)  # The next job adds to it.
     stored.lay_out_curve(staged)
     _update(staged / records.accepted_in, settings=dump_document(comparison.accepted.resolved()))
     identity = {"owner": owner.owner, "name": stored.name, "base": str(take_over.base)}
