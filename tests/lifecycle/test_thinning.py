@@ -30,7 +30,7 @@ from trainflow.runs.launch import Request, decide
 from trainflow.runs.preparing import prepare
 from trainflow.runs.run import Origin, Run
 from trainflow.store import damage
-from trainflow.store.errors import StoreError
+from trainflow.store.errors import Archived
 from trainflow.store.owner import Owner, TakenOver
 from trainflow.store.pins import PinKind, add_pin
 from trainflow.store.run_store import RunStore
@@ -158,7 +158,7 @@ def test_newest_counts_only_if_it_is_whole_and_in_use(one):
 
 def test_error_from_a_check_vouches_for_nothing(one, monkeypatch, trainflow_cli):
     def refuse(store, manifest):
-        raise StoreError("it is archived")
+        raise Archived.at(manifest.name)
 
     monkeypatch.setattr(store_policy, "check_upload", refuse)
     assert "could not vouch" in one.cli(trainflow_cli, "prune", one.run.folder, "--yes", status=1)

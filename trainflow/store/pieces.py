@@ -87,8 +87,8 @@ class StoredLog:
     def entry(self) -> Entry | None:
         """As if it were one object."""
         if len(self.chain) < 2:
-            return self.chain[0].entry if self.chain else None
-        entries = repr([tuple(piece.entry) for piece in self.chain])
+            return Entry(self.size, self.chain[0].entry.tag) if self.chain else None
+        entries = repr([(piece.entry.size, piece.entry.tag) for piece in self.chain])
         return Entry(self.size, f"pieces-{hashlib.sha256(entries.encode()).hexdigest()[:16]}")
 
     def at(self, start: int) -> Piece | None:

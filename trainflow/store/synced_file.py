@@ -78,7 +78,7 @@ class SyncedFile:
     def _replace(self, source: LocalFile, end: int) -> StoredFile:
         has_shrunk = self._name.startswith("logs/") and source.size < self._log.size
         if (entry := self._log.entry) and (self._is_inherited or has_shrunk):
-            version = hashlib.sha256(repr(tuple(entry)).encode()).hexdigest()[:8]
+            version = hashlib.sha256(repr((entry.size, entry.tag)).encode()).hexdigest()[:8]
             if not self._backend.stat(copy := history_key(self._owner, f"replaced/{version}/{self._key}")):
                 _join(self._backend, self._log, copy)
         return self._stored(source, self._put(source, 0, end))
@@ -142,14 +142,13 @@ def _join(backend: Backend, log: StoredLog, key: str) -> None:
             raise Overtaken(f"{backend.url_of(piece.key)} was written by another process meanwhile.")
         return content
 
-    with backend.writer(key) as write:
+    with backend.writer(key, log.size) as write:
         for piece in log.chain:
             for start in range(0, piece.entry.size, 8 * MIB):
                 write(read(piece, start))
 
 
 def _drop(backend: Backend, workers: Workers, pieces: Sequence[Piece]) -> None:
-    keys = [piece.key for piece in pieces]
-    if keys:
-        workers.parts(lambda key: delete_or_empty(backend, key), keys)  # The threads of `files` are all our callers.
+    if keys := [piece.key for piece in pieces]:
+        workers.files(lambda key: delete_or_empty(backend, key), keys)
         remove_empty_folders(backend, keys)
