@@ -110,7 +110,7 @@ def _go_back(
     scanner = run.scanner()
     for manifest in (one for later in stored if later > step for one in stored[later]):
         scanner.aside.add(SetAside(manifest.name, manifest.step, reason, attempt))
-    if stored:  # Otherwise the store may be down.
+    with suppress(TransientError):  # It falls back on what the disk has, also while the store is down.
         set_thinned_aside(Destination.of(run).open(), scanner, step, reason, attempt)
     for checkpoint in reversed(scanner.complete(ended=True)):
         if checkpoint.step > step:

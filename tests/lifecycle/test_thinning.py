@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 
 import pytest
 
+from tasks import find_checkpoints, go_back
 from tests.store.killing import killed_at
 from tests.store.samples import make_checkpoint, publish
 from tests.support.project import evaluation
@@ -17,7 +18,7 @@ from trainflow.config.store import Store
 from trainflow.curves.standing import Standing, write_standing
 from trainflow.errors import TransientError
 from trainflow.evaluations.scores import CheckpointId, Score
-from trainflow.lifecycle import store_policy
+from trainflow.lifecycle import later_evaluations, store_policy
 from trainflow.lifecycle.inventory import Inventory
 from trainflow.lifecycle.needs import Goal, Scoring, checkpoint_needs
 from trainflow.lifecycle.pinning import pin_step
@@ -30,11 +31,10 @@ from trainflow.runs.launch import Request, decide
 from trainflow.runs.preparing import prepare
 from trainflow.runs.run import Origin, Run
 from trainflow.store import damage
-from trainflow.store.errors import Archived
+from trainflow.store.errors import Archived, StoreError
 from trainflow.store.owner import Owner, TakenOver
 from trainflow.store.pins import PinKind, add_pin
 from trainflow.store.run_store import RunStore
-from trainflow.store.thinning import set_thinned_aside
 
 
 @pytest.mark.parametrize(
@@ -175,6 +175,34 @@ def test_what_is_best_or_yet_to_be_scored_or_fetched_stays(one):
     (one.run.folder / "restored/opt_step-3").mkdir(parents=True)
     kept = one.thin(inventory)
     assert (kept[1], kept[2]) == ("the best so far", "score has yet to evaluate it") and "due to read" in kept[3]
+    shutil.rmtree(one.run.folder / "checkpoints/opt_step-2")
+    assert "may be the best" in one.thin()[2]
+
+
+def test_evaluate_spares_all_that_it_is_to_fetch_before_it_fetches_the_first(one, monkeypatch):
+    one.project.configure(evaluations=[evaluation(every=10)])
+    one.run = prepared(one.project)
+    shutil.rmtree(one.run.folder / "checkpoints")
+
+    def thin_meanwhile(url, *_):
+        one.thin()
+        raise StoreError(f"{url} was not fetched.")
+
+    monkeypatch.setattr(find_checkpoints, "restore_upload", thin_meanwhile)
+    [asked] = find_checkpoints.find_checkpoints.fn([one.run], "all", False)
+    find_checkpoints.fetch_missing(asked)
+    assert len(asked.missing) == 4 and one.steps() == [1, 2, 3, 4]
+
+
+def test_live_flow_stops_thinning_when_a_later_launch_does(one, monkeypatch):
+    monkeypatch.setattr(later_evaluations, "LOOK_SECONDS", 0)
+    later = later_evaluations.LaterEvaluations(one.run, inventory := one.inventory())
+    later.look(())
+    decisions = thin_run(one.run, inventory, one.store)
+    assert next(decisions).delete
+    prepared(one.project, "store.keep_last=null")
+    later.look(())
+    assert not any(decision.delete for decision in decisions) and not may_thin(one.run, inventory)
 
 
 @pytest.mark.parametrize("is_local", [True, False])
@@ -310,10 +338,10 @@ def test_last_copy_stays_while_the_newest_upload_is_damaged(one):
 
 def test_going_back_sets_thinned_names_aside(one):
     one.thin()
-    for step in 1, 2:
-        shutil.rmtree(one.run.folder / f"checkpoints/opt_step-{step}")
-    set_thinned_aside(one.store, one.run.scanner(), 1, "a test")
-    assert list(one.run.scanner().aside.set_aside()) == ["opt_step-2"] and one.save(2).name == "opt_step-2~2"
+    shutil.rmtree(one.run.folder / "checkpoints/opt_step-2")
+    go_back._go_back(one.run, one.project.status(), 1, {}, "a test")
+    assert sorted(one.run.scanner().aside.set_aside()) == [f"opt_step-{step}" for step in (2, 3, 4)]
+    assert one.project.on_disk() == [1] and one.save(2).name == "opt_step-2~2"
 
 
 def test_pins_from_the_command_line(one, trainflow_cli):

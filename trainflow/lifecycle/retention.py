@@ -55,7 +55,7 @@ def prune_run(
     require_original(run)
     require_own_checkpoint_dir(run)
     store.require_free_for(run.identity.owner)
-    inventory.follow_thinning(store)
+    pins = inventory.follow_thinning(store).pins
     candidates, local = beyond_policy(run, inventory), inventory.local()
     last_copies = [state for state in local if state.name in candidates and state.uploaded is InStore.THINNED]
     tags = inventory.tags.copy()
@@ -63,7 +63,7 @@ def prune_run(
     with thinning_lock(run, pause) if last_copies and not preview else nullcontext():
         needed = _kept_as_last_copies(run, inventory, store, last_copies) | still_needed(run, inventory, candidates)
         needed |= _damaged(inventory) | to_go_back_to(run, local)
-        needed |= {state.name: "it is pinned" for state in local if state.id.step in inventory.pins.by_hand}
+        needed |= {state.name: "it is pinned" for state in local if state.id.step in pins.by_hand}
         decisions = retention.prune(
             inventory.scanner,
             store,

@@ -130,7 +130,8 @@ class _Thinning:
         starts = steps_to_start_from(run, inventory)
         for state in others:
             why = needed.get(state.name) or starts.get(state.id.step)
-            if why := why or _why_fetched(run, state) or _why_unexported(run, state):
+            why = why or _why_fetched(run, state) or _why_unscored(run, inventory, state)
+            if why := why or _why_unexported(run, state):
                 reasons[state.name] = why
         return reasons
 
@@ -171,6 +172,17 @@ def _why_fetched(run: Run, state: CheckpointState) -> str | None:
     """`evaluate` makes this folder before it fetches anything, and removes it once all is scored."""
     folder = run.folder / "restored" / state.name
     return f"an evaluation is due to read it from the store, into {folder}" if disk.exists(folder) else None
+
+
+def _why_unscored(run: Run, inventory: Inventory, state: CheckpointState) -> str | None:
+    """No flow scores one that only the store has, as after a take-over, and it may be the best."""
+    best = run.experiment.checkpoints.best
+    for evaluation in run.experiment.evaluations:
+        is_ranking = best and best.metric.partition("/")[0] == evaluation.name
+        is_due = is_ranking and not inventory.place(state.name) % evaluation.every
+        if is_due and (evaluation.name, state.name) not in inventory.scores:
+            return f"it may be the best, and {evaluation.name} has yet to evaluate it"
+    return None
 
 
 def _why_unexported(run: Run, state: CheckpointState) -> str | None:
