@@ -1,9 +1,12 @@
 import json
 import os
+import re
 
 import pytest
+from prefect import get_client
 
 from tests.support.project import Project
+from tests.support.waiting import wait_for
 from trainflow.store.run_store import RunStore
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("prefect_server")]
@@ -11,6 +14,18 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("prefect_server")]
 
 def stored_steps(store):
     return [one.step for one in store.manifests(exports=False)]
+
+
+def edges_into(label, flow_run):
+    """Of each task run of that name, once the server has recorded the flow's last task."""
+
+    def recorded():
+        nodes = dict(client.request("GET", f"/flow_runs/{flow_run}/graph-v2").json()["nodes"])
+        return any(node["label"] == "sync logs of toy" for node in nodes.values()) and nodes
+
+    with get_client(sync_client=True) as client:
+        nodes = wait_for(recorded, "the task runs to be recorded")
+    return [{nodes[one["id"]]["label"] for one in node["parents"]} for node in nodes.values() if node["label"] == label]
 
 
 def test_live_run_is_thinned_and_keeps_what_a_run_at_another_site_starts_from(project, launch, trainflow_cli, tmp_path):
@@ -37,7 +52,8 @@ def test_live_run_is_thinned_and_keeps_what_a_run_at_another_site_starts_from(pr
 
     assert trainflow_cli("publish", project.run_dir, "--force").returncode == 0
     assert stored_steps(store) == [1, 2, 3, 4, 5]
-    launch("--set", "checkpoints.keep_last=1")
+    said = launch("--set", "checkpoints.keep_last=1").stderr
+    assert {"prune toy"} in edges_into("thin toy", re.search("flow-run/(.*)", said)[1])
     assert stored_steps(store) == [1, 4, 5] and project.on_disk() == [5]
     assert trainflow_cli("verify", store.url, "--deep").returncode == 0
 

@@ -14,7 +14,7 @@ from trainflow.store.damage import check_upload, is_damaged, read_mark
 from trainflow.store.errors import Conflict, DamagedUpload, Overtaken
 from trainflow.store.restore import restore
 from trainflow.store.retention import prune
-from trainflow.store.run_store import RunStore
+from trainflow.store.run_store import RunStore, StoreListing
 from trainflow.store.upload import upload
 
 MODEL, MARK = "opt_step-1/model.bin", "manifests/opt_step-1.damaged"
@@ -37,7 +37,9 @@ def export_of(folder, **options):
 def test_verify_marks_damage_and_an_upload_mends_only_the_bad_file(store, checkpoint, trainflow_cli):
     store.backend.delete(MODEL)
     assert trainflow_cli("verify", store.url).returncode == 1
-    assert store.listing() == (store.published(), {"opt_step-1"}) and list(store.published()) == ["opt_step-1"]
+    assert store.listing() == StoreListing(store.published(), {"opt_step-1"}) and list(store.published()) == [
+        "opt_step-1"
+    ]
     assert marked(store) == {"model.bin": "is missing"}
     assert publish(store, checkpoint).sent == 1
     assert list(store.backend.entries("manifests")) == ["manifests/opt_step-1.json"]
@@ -58,7 +60,7 @@ def test_mark_without_a_manifest_is_no_damaged_upload_and_goes_with_the_next(sto
     store.backend.delete(MODEL)
     assert is_damaged(store, "opt_step-1")
     store.backend.delete("manifests/opt_step-1.json")
-    assert store.listing() == ({}, set())
+    assert store.listing() == StoreListing({}, set())
     publish(store, checkpoint)
     assert not store.listing().damaged
 

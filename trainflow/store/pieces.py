@@ -20,7 +20,7 @@ FAN = 100
 _PIECE = re.compile(r"(?s)(.*tfevents[^/]*)\.from-([0-9]{15})|(.+)\.tail/([0-9]{15})")
 
 
-class Piece(NamedTuple):
+class LogPiece(NamedTuple):
     """One object of a log. The first is the one at the log's own key."""
 
     key: str
@@ -48,12 +48,12 @@ def piece_key(key: str, start: int) -> str:
     return f"{key}.from-{start:015}" if is_event_file(key) else f"{tail_folder(key)}/{start:015}"
 
 
-def pieces_among(entries: Mapping[str, Entry]) -> dict[str, list[Piece]]:
+def pieces_among(entries: Mapping[str, Entry]) -> dict[str, list[LogPiece]]:
     """By their log's key. An empty object is what is left of one that could not be deleted."""
-    found: dict[str, list[Piece]] = {}
+    found: dict[str, list[LogPiece]] = {}
     for key, entry in entries.items():
         if entry.size and (match := _PIECE.fullmatch(key)):
-            found.setdefault(match[1] or match[3], []).append(Piece(key, int(match[2] or match[4]), entry))
+            found.setdefault(match[1] or match[3], []).append(LogPiece(key, int(match[2] or match[4]), entry))
     return found
 
 
@@ -61,13 +61,13 @@ def pieces_among(entries: Mapping[str, Entry]) -> dict[str, list[Piece]]:
 class StoredLog:
     """What the store has under one file's key."""
 
-    chain: Sequence[Piece]
+    chain: Sequence[LogPiece]
     """What a reader takes, in order. It is empty where the store lacks the file."""
-    needless: Sequence[Piece] = ()
+    needless: Sequence[LogPiece] = ()
 
     @classmethod
-    def of(cls, key: str, head: Entry | None, pieces: Sequence[Piece]) -> Self:
-        by_start, chain = {piece.start: piece for piece in pieces}, [Piece(key, 0, head)] if head else []
+    def of(cls, key: str, head: Entry | None, pieces: Sequence[LogPiece]) -> Self:
+        by_start, chain = {piece.start: piece for piece in pieces}, [LogPiece(key, 0, head)] if head else []
         while chain and chain[-1].end and chain[-1].end in by_start:
             chain.append(by_start.pop(chain[-1].end))
         return cls(chain, list(by_start.values()))
@@ -91,7 +91,7 @@ class StoredLog:
         entries = repr([(piece.entry.size, piece.entry.tag) for piece in self.chain])
         return Entry(self.size, f"pieces-{hashlib.sha256(entries.encode()).hexdigest()[:16]}")
 
-    def at(self, start: int) -> Piece | None:
+    def at(self, start: int) -> LogPiece | None:
         """The object that begins there, whether a reader takes it or not."""
         return next((piece for piece in (*self.chain, *self.needless) if piece.start == start), None)
 

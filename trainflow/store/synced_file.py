@@ -13,7 +13,7 @@ from trainflow.store.growing import Sighting, crc_up_to, range_of, sendable_size
 from trainflow.store.manifest import StoredFile, escape
 from trainflow.store.masking import masked, secret_forms
 from trainflow.store.owner import history_key
-from trainflow.store.pieces import Piece, StoredLog, is_event_file, kept_apart, piece_key
+from trainflow.store.pieces import LogPiece, StoredLog, is_event_file, kept_apart, piece_key
 from trainflow.store.removing import delete_or_empty, remove_empty_folders
 from trainflow.store.workers import Workers
 
@@ -112,7 +112,7 @@ class SyncedFile:
             if old or not (emptied := backend.stat(key)) or emptied.size:
                 raise
             digest, entry = backend.put(key, range_of(source, start, end), self._workers, emptied)
-        chain = [*(piece for piece in log.chain if piece.start < start), Piece(key, start, entry)]
+        chain = [*(piece for piece in log.chain if piece.start < start), LogPiece(key, start, entry)]
         others = [piece for piece in (*log.chain, *log.needless) if piece not in (*chain, old, stale)]
         self._log, self.was_sent = StoredLog(chain, others), True
         return digest
@@ -136,7 +136,7 @@ def _begins_with(source: LocalFile, sent: Digest) -> bool:
 
 
 def _join(backend: Backend, log: StoredLog, key: str) -> None:
-    def read(piece: Piece, start: int) -> bytes:
+    def read(piece: LogPiece, start: int) -> bytes:
         size = min(8 * MIB, piece.entry.size - start)
         if len(content := patiently(lambda: b"".join(map(bytes, backend.chunks(piece.key, start, size))))) < size:
             raise Overtaken(f"{backend.url_of(piece.key)} was written by another process meanwhile.")
@@ -148,7 +148,7 @@ def _join(backend: Backend, log: StoredLog, key: str) -> None:
                 write(read(piece, start))
 
 
-def _drop(backend: Backend, workers: Workers, pieces: Sequence[Piece]) -> None:
+def _drop(backend: Backend, workers: Workers, pieces: Sequence[LogPiece]) -> None:
     if keys := [piece.key for piece in pieces]:
         workers.files(lambda key: delete_or_empty(backend, key), keys)
         remove_empty_folders(backend, keys)
