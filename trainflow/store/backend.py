@@ -11,6 +11,7 @@ from trainflow.config.connection import Connection
 from trainflow.errors import TransientError
 from trainflow.store.content import Digest, LocalFile, Part, crc_of
 from trainflow.store.errors import ATTEMPTS, patiently
+from trainflow.store.parts import SharedParts, Ticket
 from trainflow.store.workers import Progress, Workers
 
 Credentials = Callable[[], Mapping[str, Any]]
@@ -113,6 +114,15 @@ class Backend(ABC):
     @abstractmethod
     def clean(self, folder: str, older_than: float = 0) -> None:
         """Drop the unfinished uploads under a folder that are this many seconds old."""
+
+    @property
+    def takes_parts(self) -> bool:
+        """Whether several machines can each send parts of one object."""
+        return False
+
+    def shared_parts(self, key: str, replacing: Entry | None, ticket: Ticket | None = None) -> SharedParts:
+        """Where it `takes_parts`: the upload that a ticket names, or else the key's unfinished one, or a new one."""
+        raise NotImplementedError
 
     def restrict(self, folder: str, mode: int) -> None:  # noqa: B027
         """Let no one into a new folder whom this mode keeps out. A bucket goes by its own policy."""

@@ -39,6 +39,17 @@ class DamagedUpload(StoreError):
     """The store does not have what a manifest lists."""
 
 
+class BadFile(TrainflowError):
+    """One file of a restore is not in the store as its manifest lists it."""
+
+    def __init__(self, file: str, problem: str) -> None:
+        super().__init__(file, problem)
+        self.file, self.problem = file, problem
+
+    def __str__(self) -> str:
+        return f"{self.file} {self.problem}."
+
+
 class Conflict(StoreError):
     """The name is taken by other content, or by another run."""
 

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -14,13 +14,15 @@ from trainflow.advice import option
 from trainflow.checkpoints import CheckpointGone
 from trainflow.errors import InputError, TrainflowError
 from trainflow.export_check import Check
-from trainflow.store.backend import Entry, Level
+from trainflow.store.backend import Entry
 from trainflow.store.content import LocalFile
 from trainflow.store.damage import check_upload, is_marked, read_manifest, read_mark, remove_mark
 from trainflow.store.errors import Conflict, Overtaken, SourceChanged, StoreError, os_errors
 from trainflow.store.manifest import EXPORTS, DamagedRecord, Manifest, StoredFile, encode, escape, export_name
 from trainflow.store.run_store import RESERVED, RunStore
-from trainflow.store.verify import differing, has_bytes, objects_tag, verify
+from trainflow.store.team import Team
+from trainflow.store.transfer import Transfer
+from trainflow.store.verify import differing, objects_tag, verify
 from trainflow.store.workers import Progress
 
 log = logging.getLogger(__name__)
@@ -62,17 +64,20 @@ def upload(
     made_with: str = "",
     check: Check | None = None,
     owner: str | None = None,
+    team: Team | None = None,
 ) -> Upload:
     """Safe to repeat, to kill, and to run twice at once. `force` sends every file again, over whatever is there.
 
     Of a damaged upload, the bad files are sent again. A damaged export is replaced by one that was converted again.
     An export gives the digest of the settings that it was `made_with`, and replaces one that others made.
     Its `check` goes into the manifest. With an `owner`, nothing is committed once the run is another's.
+    A `team` has other nodes, which share the reading and the sending.
     """
     if name in RESERVED:
         raise InputError(f"The store needs the name {name} for itself. Rename that checkpoint.")
+    team = team or Team()
     try:
-        result = _upload(store, name, step, files, force, progress, made_with, check, owner)
+        result = _upload(Transfer(store, name, team), step, files, force, progress, made_with, check, owner)
     except Overtaken:
         _withdraw_if_untrue(store, name)
         raise
@@ -83,6 +88,7 @@ def upload(
             _tidy(store, name)  # No later upload will resume these parts.
             raise
         raise
+    team.journal.clear()
     if result.committed:
         _tidy(store, name)
     return result
@@ -130,8 +136,7 @@ def _conflict(store: RunStore, name: str, file: str) -> Conflict:
 
 
 def _upload(
-    store: RunStore,
-    name: str,
+    transfer: Transfer,
     step: int,
     files: Files,
     force: bool,
@@ -140,6 +145,7 @@ def _upload(
     check: Check | None,
     owner: str | None,
 ) -> Upload:
+    store, name = transfer.store, transfer.name
     sources = _snapshot(store, name, files)
     kept: dict[str, StoredFile] = {}
     try:
@@ -147,16 +153,16 @@ def _upload(
         was_published = old is not None
     except DamagedRecord as error:
         old, was_published = None, True
-        if not force and not (kept := _recognized(store, name, sources)):
+        if not force and not (kept := _recognized(transfer, sources)):
             if not name.startswith(f"{EXPORTS}/"):
                 raise Conflict(f"{error} Publish with {option('--force')} to replace it.") from None
             force = True
     problems = check_upload(store, old) if old and not force else {}
-    if old and not force and (reason := _why_replace(old, sources, made_with, is_damaged=bool(problems))):
+    if old and not force and (reason := _why_replace(transfer, old, sources, made_with, is_damaged=bool(problems))):
         log.warning("%s %s. Replacing it.", store.url_of(name), reason)
         force = True
     if old and not force:
-        kept = _still_good(store, old, sources, problems)
+        kept = _still_good(transfer, old, sources, problems)
         if kept.keys() >= sources.keys() | old.files.keys() and not _needs_label(old, made_with):
             return Upload(old, committed=False)
     # Files that are only added or mended make the old manifest no less true, so it stands until the new one does.
@@ -166,11 +172,11 @@ def _upload(
     missing = {file: source for file, source in sources.items() if file not in kept}
     # A mark outlasts its manifest, and an object that has rotted still has the checksum that the store kept of it.
     mark = None if old and not force else read_mark(store, name)
-    distrusted = missing.keys() if force else {*problems, *(mark.suspects(missing) if mark else ())}
-    sent, adopted = _transfer(store, name, missing, distrusted=distrusted, published=was_published, progress=progress)
+    damaged = {*problems, *(mark.suspects(missing) if mark else ())}
+    done = transfer.get_in(missing, force=force, damaged=damaged, published=was_published, progress=progress)
     # A check tells a manifest from the one before by its content, and a mended one may differ in nothing else.
     now = datetime.now(UTC).isoformat(timespec="microseconds" if was_published else "seconds")
-    manifest = Manifest(name, step, store.backend.level, now, {**kept, **adopted, **sent}, made_with, check)
+    manifest = Manifest(name, step, store.backend.level, now, kept | done.files, made_with, check)
 
     if files().keys() != sources.keys():
         raise SourceChanged(f"Files came or went in {name} during its upload.")
@@ -185,7 +191,7 @@ def _upload(
         remove_mark(store, name)
     for file in old.files.keys() - manifest.files.keys() if old else ():
         store.backend.delete(manifest.key(file))  # Or a plain S3 client would fetch a mix of the two versions.
-    return Upload(manifest, True, len(sent), len(adopted))
+    return Upload(manifest, True, len(done.sent), len(done.adopted))
 
 
 def _needs_label(manifest: Manifest, made_with: str) -> bool:
@@ -204,7 +210,9 @@ def _snapshot(store: RunStore, name: str, files: Files) -> dict[str, LocalFile]:
     return {file: LocalFile.at(path) for file, path in paths.items()}
 
 
-def _why_replace(old: Manifest, sources: Mapping[str, LocalFile], made_with: str, *, is_damaged: bool) -> str | None:
+def _why_replace(
+    transfer: Transfer, old: Manifest, sources: Mapping[str, LocalFile], made_with: str, *, is_damaged: bool
+) -> str | None:
     """Why an export with other bytes takes the place of the published one."""
     # Where some files are still those that were sent, the others were damaged here, and not converted again.
     is_new = not any(file in old.files and old.files[file].came_from(source) for file, source in sources.items())
@@ -214,31 +222,25 @@ def _why_replace(old: Manifest, sources: Mapping[str, LocalFile], made_with: str
         reason = "is damaged, and converting it again gave other bytes"
     else:
         return None
-    return reason if old.files.keys() != sources.keys() or differing(old, sources) else None
+    return reason if old.files.keys() != sources.keys() or differing(old, sources, transfer.digests) else None
 
 
-def _recognized(store: RunStore, name: str, sources: Mapping[str, LocalFile]) -> dict[str, StoredFile]:
+def _recognized(transfer: Transfer, sources: Mapping[str, LocalFile]) -> dict[str, StoredFile]:
     """The objects behind a manifest that cannot be read, if all are these files. Only that shows whose it was."""
-    entries = store.backend.entries(escape(name))
-    files = {key: file for file in sources if (key := escape(f"{name}/{file}")) in entries}
-
-    def recognize(key: str) -> StoredFile | None:
-        source, entry = sources[files[key]], entries[key]
-        if entry.size == source.size and store.backend.holds(key, digest := source.digest(workers), workers):
-            return StoredFile.of(source, digest, entry.tag)
-        return None
-
-    with store.backend.workers() as workers:
-        found = {file: one for file, one in zip(files.values(), workers.files(recognize, files), strict=True) if one}
+    backend = transfer.store.backend
+    entries = backend.entries(escape(transfer.name))
+    with backend.workers() as workers:
+        found = transfer.copies(sources, entries, workers)
     return found if len(found) == len(entries) else {}
 
 
 def _still_good(
-    store: RunStore, old: Manifest, sources: Mapping[str, LocalFile], problems: Mapping[str, str]
+    transfer: Transfer, old: Manifest, sources: Mapping[str, LocalFile], problems: Mapping[str, str]
 ) -> dict[str, StoredFile]:
     """The published files that need no upload. A checkpoint may have gained files since, or lost some, but not both."""
+    store = transfer.store
     added, lost = sorted(sources.keys() - old.files.keys()), old.files.keys() - sources.keys()
-    if different := differing(old, sources) or (lost and added):
+    if different := differing(old, sources, transfer.digests) or (lost and added):
         raise _conflict(store, old.name, different[0])
     for file, problem in problems.items():
         if file in lost:
@@ -248,44 +250,6 @@ def _still_good(
             )
         log.warning("%s/%s %s. Sending it again.", store.url_of(old.name), file, problem)
     return {file: stored for file, stored in old.files.items() if file not in problems}
-
-
-def _transfer(
-    store: RunStore,
-    name: str,
-    sources: Mapping[str, LocalFile],
-    *,
-    distrusted: Collection[str],
-    published: bool,
-    progress: Progress | None,
-) -> tuple[dict[str, StoredFile], dict[str, StoredFile]]:
-    """Get each file into the store. Returns those sent, and those adopted, which none of the `distrusted` is."""
-    backend = store.backend
-    entries = backend.entries(escape(name))
-    # A checksum that the store keeps but never checked is only the uploader's word.
-    trusted = backend.level is Level.CRC64NVME
-    sent: dict[str, StoredFile] = {}
-    adopted: dict[str, StoredFile] = {}
-
-    def transfer(file: str) -> None:
-        source, key = sources[file], escape(f"{name}/{file}")
-        if (entry := entries.get(key)) and file not in distrusted:
-            if entry.size == source.size:
-                digest = source.digest(workers)
-                if has_bytes(backend, key, digest, workers) if trusted else backend.holds(key, digest, workers):
-                    adopted[file] = StoredFile.of(source, digest, entry.tag)
-                    return
-            if not published and backend.stat(store.manifest_key(name)):
-                raise Overtaken(f"{store.url_of(name)} was published by another process meanwhile.")
-            log.warning(
-                "%s is there with other bytes, and no manifest vouches for them. Replacing it.", backend.url_of(key)
-            )
-        digest, entry = backend.put(key, source, workers, replacing=entry)
-        sent[file] = StoredFile.of(source, digest, entry.tag)
-
-    with backend.workers(sum(source.size for source in sources.values()), progress) as workers:
-        workers.files(transfer, sorted(sources, key=lambda file: -sources[file].size))
-    return sent, adopted
 
 
 def _commit(store: RunStore, manifest: Manifest, *, replace: bool) -> Manifest:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from trainflow.store.backend import Backend, Entry
 from trainflow.store.content import Digest, LocalFile
@@ -69,15 +69,18 @@ def has_bytes(backend: Backend, key: str, digest: Digest, workers: Workers) -> b
     return backend.holds(key, digest, workers)
 
 
-def differing(manifest: Manifest, sources: Mapping[str, LocalFile]) -> list[str]:
-    """Of the files that are both here and in the manifest, those whose bytes differ."""
+def differing(
+    manifest: Manifest,
+    sources: Mapping[str, LocalFile],
+    read: Callable[[Mapping[str, LocalFile]], Mapping[str, Digest]] | None = None,
+) -> list[str]:
+    """Of the files that are both here and in the manifest, those whose bytes differ. `read` gives their digests."""
+    stored = {name: file for name, file in manifest.files.items() if name in sources}
+    touched = {name: file.digest for name, file in stored.items() if not file.came_from(sources[name])}
+    digests = (read or _digests)({name: sources[name] for name in touched if sources[name].size == touched[name].size})
+    return sorted(name for name in touched if name not in digests or not touched[name].same_bytes(digests[name]))
 
-    def differs(name: str) -> bool:
-        file, source = manifest.files[name], sources[name]
-        if file.came_from(source):
-            return False
-        return file.digest.size != source.size or not file.digest.same_bytes(source.digest(workers))
 
-    shared = sorted(sources.keys() & manifest.files.keys())
+def _digests(sources: Mapping[str, LocalFile]) -> dict[str, Digest]:
     with Workers() as workers:
-        return [name for name, found in zip(shared, workers.files(differs, shared), strict=True) if found]
+        return dict(zip(sources, workers.files(lambda source: source.digest(workers), sources.values()), strict=True))

@@ -5,7 +5,7 @@ import io
 import re
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -15,10 +15,12 @@ from trainflow.errors import InputError, TrainflowError, TransientError
 from trainflow.store.backend import Access, Backend, Entry, Level, Write
 from trainflow.store.content import MIB, Digest, LocalFile, Part, buffer
 from trainflow.store.errors import Hiccup, NotFound, Overtaken, Refused, patiently
+from trainflow.store.parts import SharedParts, Ticket
 from trainflow.store.s3 import multipart
 from trainflow.store.s3.client import Client
 from trainflow.store.s3.multipart import Body, Multipart, SentPart, Sums
 from trainflow.store.s3.probe import PROBE, Abilities, abilities
+from trainflow.store.s3.shared_parts import SharedMultipart
 from trainflow.store.s3.streams import PartWriter, RangeReader
 from trainflow.store.staging import STAGED
 from trainflow.store.workers import Workers
@@ -108,8 +110,7 @@ class Bucket(Backend):
             patiently(once)
 
     def put(self, key: str, source: LocalFile, workers: Workers, replacing: Entry | None) -> tuple[Digest, Entry]:
-        if not self._abilities.conditional and self.stat(key) != replacing:
-            raise Overtaken(f"{self.url_of(key)} was written by another process meanwhile.")
+        self._require_still(key, replacing)
         send = self._put_whole if source.size <= source.part_size else self._put_parts
         try:
             parts, reply = send(self._prefix + key, source, workers, self._condition(replacing))
@@ -145,21 +146,24 @@ class Bucket(Backend):
 
         parts = workers.parts(send, source.parts())
         source.require_unchanged()
-        try:
-            reply = upload.complete(parts, condition)
-        except (Overtaken, NotFound):
-            upload.abort()
-            reply = None
-        return [part.sums for part in parts], reply
+        return [part.sums for part in parts], self._complete(upload, parts, condition)
 
-    def _confirm(self, key: str, digest: Digest, whole: Sums, reply: Mapping[str, Any] | None) -> Entry:
+    def _confirm(
+        self,
+        key: str,
+        digest: Digest,
+        whole: Sums,
+        reply: Mapping[str, Any] | None,
+        read_back: Callable[[], bool] | None = None,
+    ) -> Entry:
         """Compare the object with what was sent. No reply means that it is ours only if a lost request made it."""
         if reply and (whole.described_by(reply) if whole.crc_field else self.level is Level.MD5):
             return Entry(digest.size, _tag(reply))
         head = self._head(key, **({"ChecksumMode": "ENABLED"} if whole.crc_field else {}))
         if head and head["ContentLength"] == digest.size:
             with self.workers() as readers:
-                if (whole.crc_field and whole.described_by(head)) or self.holds(key, digest, readers):
+                read_back = read_back or (lambda: self.holds(key, digest, readers))
+                if (whole.crc_field and whole.described_by(head)) or read_back():
                     return Entry(digest.size, _tag(head))
         if reply:
             raise TransientError(f"{self.url_of(key)} does not have the bytes that were sent.")
@@ -198,6 +202,40 @@ class Bucket(Backend):
         config, bucket = TransferConfig(preferred_transfer_client="classic"), self._client.bucket
         with self._client.turn(self._prefix + key) as boto, create_transfer_manager(boto, config) as manager:
             manager.copy({"Bucket": bucket, "Key": self._prefix + source}, bucket, self._prefix + key).result()
+
+    @property
+    def takes_parts(self) -> bool:
+        return True
+
+    def shared_parts(self, key: str, replacing: Entry | None, ticket: Ticket | None = None) -> SharedParts:
+        level = Level(ticket["level"]) if ticket else self.level
+        if ticket:
+            upload = Multipart.join(
+                self._client, self._prefix + key, level, ticket["upload"], resumed=ticket["resumed"]
+            )
+        else:
+            upload = Multipart.resume(self._client, self._prefix + key, level)
+
+        def finish(digest: Digest, parts: Sequence[SentPart], read_back: Callable[[], bool]) -> Entry:
+            self._require_still(key, replacing)
+            reply = self._complete(upload, parts, self._condition(replacing))
+            return self._confirm(key, digest, Sums.joined([part.sums for part in parts]), reply, read_back)
+
+        return SharedMultipart(upload, level, finish)
+
+    def _require_still(self, key: str, replacing: Entry | None) -> None:
+        """For a store that ignores the condition of a write."""
+        if not self._abilities.conditional and self.stat(key) != replacing:
+            raise Overtaken(f"{self.url_of(key)} was written by another process meanwhile.")
+
+    def _complete(
+        self, upload: Multipart, parts: Sequence[SentPart], condition: Mapping[str, str]
+    ) -> Mapping[str, Any] | None:
+        try:
+            return upload.complete(parts, condition)
+        except (Overtaken, NotFound):
+            upload.abort()
+            return None
 
     def delete(self, key: str) -> None:
         with suppress(NotFound):

@@ -152,6 +152,20 @@ class Multipart:
             raise
         return reply
 
+    @classmethod
+    def join(cls, client: Client, key: str, level: Level, upload_id: str, *, resumed: bool) -> Self:
+        """One that another machine has started, or has `resumed`."""
+        return cls(client, key, level, upload_id, _parts(client, key, upload_id) if resumed else {})
+
+    @property
+    def id(self) -> str:
+        return self._which["UploadId"]
+
+    @property
+    def held(self) -> Mapping[int, Any]:
+        """The parts that the server listed when it was resumed, by their numbers."""
+        return self._held
+
     def abort(self) -> None:
         abort(self._client, self._which["Key"], self._which["UploadId"])
 

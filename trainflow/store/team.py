@@ -1,0 +1,116 @@
+"""The nodes of one transfer. The first decides all, and has the bytes moved in rounds, of which each does a share.
+
+Orders and replies are records on the shared disk. Each attempt of a job has a folder of its own for them, so a reply
+is always to this attempt's order. No one here looks for a lost node: Slurm ends the attempt, and starts another.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from trainflow import disk
+from trainflow.errors import TrainflowError
+from trainflow.records import read_record, write_record
+from trainflow.store.answers import answer_of, result_of
+from trainflow.store.journal import Journal
+from trainflow.store.run_store import RunStore
+from trainflow.store.shares import Piece, share_out
+from trainflow.store.workers import Workers
+
+D = TypeVar("D")
+R = TypeVar("R")
+
+_END = "end.json"
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
+
+
+@dataclass(frozen=True)
+class Member:
+    """What one node works with."""
+
+    store: RunStore
+    workers: Workers
+    journal: Journal
+
+
+Chore = Callable[[Member, Piece, D], R]
+"""Takes a piece and what the first node says of its file. That and the result are plain JSON values."""
+
+
+class Team:
+    """By default, this process alone."""
+
+    def __init__(self, nodes: int = 1, folder: Path = Path(), journal: Journal | None = None) -> None:
+        self.nodes, self._folder, self.journal = nodes, folder, journal or Journal()
+        self._round = 0
+
+    def share(
+        self, chore: Chore[D, R], store: RunStore, workers: Workers, pieces: Sequence[Piece], details: Mapping[str, D]
+    ) -> list[tuple[Piece, R]]:
+        """For the first node. Returns the pieces as they were cut, in order, each with its result.
+
+        An error on another node is raised once this one has done its share, which the next try then need not do.
+        """
+        if not pieces:
+            return []
+        self._round += 1
+        shares = share_out(pieces, self.nodes)
+        for node in range(1, self.nodes):
+            about = {piece.file: details[piece.file] for piece in shares[node]}
+            write_record(self._order(node), {"chore": chore.__name__, "pieces": shares[node], "details": about})
+        results = _do(chore, Member(store, workers, self.journal), shares[0], details)
+        for node in range(1, self.nodes):
+            _await(self._reply(node))
+            results += result_of(read_record(self._reply(node)))
+            for path in self._order(node), self._reply(node):
+                with suppress(OSError):
+                    path.unlink()
+        done = zip((piece for share in shares for piece in share), results, strict=True)
+        return sorted(done, key=lambda one: one[0])
+
+    def dismiss(self) -> None:
+        """For the first node, however it ends."""
+        if self.nodes > 1:
+            write_record(self._folder / _END, {})
+
+    def follow(self, node: int, open_store: Callable[[], RunStore], chores: Iterable[Chore[Any, Any]]) -> None:
+        """For each other node: do as ordered, until dismissed."""
+        by_name = {chore.__name__: chore for chore in chores}
+
+        def obey(order: Mapping[str, Any]) -> list[Any]:
+            if not (chore := by_name.get(order["chore"])):
+                raise TrainflowError("The job's nodes have different versions of trainflow. Install one for all.")
+            store, pieces = open_store(), [Piece(*fields) for fields in order["pieces"]]
+            with store.backend.workers(sum(piece.size for piece in pieces)) as workers:
+                return _do(chore, Member(store, workers, self.journal), pieces, order["details"])
+
+        while True:
+            self._round += 1
+            if _await(self._folder / _END, self._order(node)).name == _END:
+                return
+            write_record(self._reply(node), answer_of(partial(obey, read_record(self._order(node)))))
+
+    def _order(self, node: int) -> Path:
+        return self._folder / f"order-{self._round}-{node}.json"
+
+    def _reply(self, node: int) -> Path:
+        return self._folder / f"reply-{self._round}-{node}.json"
+
+
+def _do(chore: Chore[D, R], member: Member, pieces: Sequence[Piece], details: Mapping[str, D]) -> list[R]:
+    return member.workers.files(lambda piece: chore(member, piece, details[piece.file]), pieces)
+
+
+def _await(*paths: Path) -> Path:
+    """The first of them that is there."""
+    pause = _SHORTEST_PAUSE
+    while True:
+        with suppress(OSError):  # A file server that stalls must not cost a share.
+            if found := next(filter(disk.exists, paths), None):
+                return found
+        time.sleep(pause)
+        pause = min(pause * 1.2, _LONGEST_PAUSE)
