@@ -8,14 +8,14 @@ from typing import Any
 from trainflow import disk
 from trainflow.checkpoints import CheckpointGone
 from trainflow.errors import InputError, TrainflowError, TransientError
-from trainflow.store.errors import BadFile, Conflict, DamagedUpload, Overtaken, SourceChanged, StoreError
+from trainflow.store.errors import Archived, BadFile, Conflict, DamagedUpload, Overtaken, SourceChanged, StoreError
 from trainflow.store.owner import TakenOver
 
 log = logging.getLogger(__name__)
 
 _ERRORS = CheckpointGone, TransientError, TakenOver, InputError, Conflict, TrainflowError
 """All that a flow of an earlier release, which may still be running, can read as `error`."""
-_FINER = Overtaken, SourceChanged, BadFile, DamagedUpload, StoreError
+_FINER = Overtaken, SourceChanged, BadFile, DamagedUpload, Archived, StoreError
 _BY_NAME: dict[str, type[TrainflowError]] = {kind.__name__: kind for kind in (*_ERRORS, *_FINER)}
 
 

@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from trainflow.errors import TrainflowError, TransientError
 
@@ -48,6 +48,14 @@ class BadFile(TrainflowError):
 
     def __str__(self) -> str:
         return f"{self.file} {self.problem}."
+
+
+class Archived(StoreError):
+    """The object is there, and cannot be read until someone asks for it back."""
+
+    @classmethod
+    def at(cls, place: str) -> Self:
+        return cls(f"{place} is archived. To read it, ask for it back first, as with `aws s3api restore-object`.")
 
 
 class Conflict(StoreError):

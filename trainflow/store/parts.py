@@ -19,6 +19,7 @@ class TakenPart(NamedTuple):
 
     crc64: int
     crc32: int
+    md5: str
     tag: str
 
 

@@ -1,7 +1,7 @@
 """What each node of an upload does with its pieces."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -34,8 +34,8 @@ class Sending(TypedDict):
     name: str
     """The upload's."""
     source: SeenFile
-    replacing: tuple[int, str] | None
-    """The `Entry` that is under its key."""
+    replacing: Entry | None
+    """What is under its key. JSON makes a list of it."""
     unvouched: bool
     """Whether that has other bytes, and may be another process's, which has yet to write its manifest."""
     published: bool
@@ -138,7 +138,7 @@ def _here(file: SeenFile) -> LocalFile:
     source = LocalFile.at(Path(file["path"]))
     if (source.size, source.stat.st_mtime_ns) != (file["size"], file["mtime_ns"]):
         raise SourceChanged(f"{source.path} changed while it was read.")
-    return source
+    return replace(source, cut_into=file["part_size"])
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ class SharedMultipart:
 
     def send(self, source: LocalFile, part: Part) -> TakenPart:
         sent = self.upload.send(part.number, lambda: source.chunks(part.start, part.size))
-        return TakenPart(sent.sums.crc64, sent.sums.crc32, sent.etag)
+        return TakenPart(sent.sums.crc64, sent.sums.crc32, sent.sums.md5.hex(), sent.etag)
 
     def has(self, part: Part, taken: TakenPart) -> bool:
         held = self.upload.held.get(part.number, {})
@@ -31,7 +31,7 @@ class SharedMultipart:
 
     def complete(self, digest: Digest, parts: Sequence[TakenPart], read_back: Callable[[], bool]) -> str:
         sent = [
-            SentPart(Sums(self.level, part.size, taken.crc64, taken.crc32), taken.tag)
+            SentPart(Sums(self.level, part.size, taken.crc64, taken.crc32, bytes.fromhex(taken.md5)), taken.tag)
             for (part, _), taken in zip(digest.parts(), parts, strict=True)
         ]
         return self.finish(digest, sent, read_back).tag
