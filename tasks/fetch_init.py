@@ -9,6 +9,7 @@ from prefect.cache_policies import NO_CACHE
 
 from tasks.credentials import Destination, access_to
 from tasks.policy.stopping import transfer_progress
+from tasks.store_jobs import fetcher
 from trainflow.checkpoints import Checkpoint, CheckpointGone
 from trainflow.errors import InputError
 from trainflow.runs.run import Run
@@ -35,7 +36,8 @@ def fetch_init(run: Run, init: Init) -> Init:
     if not isinstance(found, Checkpoint):
         store, manifest = found
         folder = init_folder(run, store.url, manifest.name)
-        restore(store, manifest, folder, transfer_progress(f"{manifest.name}: restoring"))
+        by = fetcher(run.experiment.store, run.folder)
+        restore(store, manifest, folder, transfer_progress(f"{manifest.name}: restoring"), by=by)
         path, step = point_at_init(folder), manifest.step
     write_init(run, init := replace(init, step=step, path=str(path)))
     log.info("%s begins with %s", run.name, init)

@@ -9,7 +9,7 @@ from prefect.cache_policies import NO_CACHE
 
 from tasks.credentials import Destination
 from tasks.plan_shards import show_plan
-from tasks.policy.stopping import transfer_progress
+from tasks.restore import restore_for
 from trainflow.checkpoints.aside import SetAside
 from trainflow.checkpoints.going_back import set_aside
 from trainflow.errors import InputError, TransientError
@@ -19,7 +19,6 @@ from trainflow.runs.changing import Changes, commit, last_segment_end, listed, r
 from trainflow.runs.run import Run
 from trainflow.store.errors import DamagedUpload
 from trainflow.store.manifest import Manifest, escape
-from trainflow.store.restore import restore_into
 
 log = logging.getLogger("trainflow")
 
@@ -115,5 +114,4 @@ def _go_back(
     if not step and step not in stored and not scanner.complete(ended=True):
         run.jobs.note_saved(False)
     elif step in stored and all(one.step != step for one in scanner.complete(ended=True)):
-        manifest = stored[step][-1]
-        restore_into(Destination.of(run).open(), manifest, scanner, transfer_progress(f"{manifest.name}: restoring"))
+        restore_for(run, Destination.of(run).open(), stored[step][-1], scanner)

@@ -12,6 +12,7 @@ from tasks.policy.stopping import pause
 from tasks.policy.waiting import waiting
 from trainflow.errors import InputError
 from trainflow.jobs.control import enforce_wishes
+from trainflow.jobs.folder import JobFolder
 from trainflow.jobs.submit import submit
 from trainflow.jobs.waiting_line import WaitingLine
 from trainflow.jobs.watch import Phase, Status
@@ -23,6 +24,8 @@ log = logging.getLogger("trainflow")
 
 POLL_SECONDS = 0.5
 
+_Runs = Callable[[], Sequence[JobFolder]]
+
 watcher = Watcher()
 """Shared by every task of the process, so that Slurm is asked once for all their jobs."""
 _submitting = threading.Lock()
@@ -30,20 +33,23 @@ _submitting = threading.Lock()
 _waiting: dict[Path, str] = {}
 
 
-def run_jobs(works: Sequence[Work], *, again: Callable[[Status], bool]) -> Iterator[tuple[Work, Status | InputError]]:
+def run_jobs(
+    works: Sequence[Work], *, again: Callable[[Status], bool], gives_way: bool = True
+) -> Iterator[tuple[Work, Status | InputError]]:
     """Adopt or submit each work, at once. The iterator gives each when it is over, or with its refusal.
 
     Work that is already over is yielded as it is, unless `again` says that it is to run anew. A lost job is replaced,
     and so is a failed one within `limits.max_failures`. What Slurm has no room for goes in as room appears. The jobs
-    go on if the caller dies or stops iterating.
+    go on if the caller dies or stops iterating. Work that `gives_way` leaves room for the runs that need a job.
     """
-    pending, refusals = _start(works, again)
-    return chain(refusals, _follow(pending))
+    runs: _Runs = watched_runs if gives_way else list
+    pending, refusals = _start(works, again, runs)
+    return chain(refusals, _follow(pending, runs))
 
 
-def run_job(work: Work, *, again: Callable[[Status], bool]) -> Status:
+def run_job(work: Work, *, again: Callable[[Status], bool], gives_way: bool = True) -> Status:
     """`run_jobs` for one work, whose refusal is raised."""
-    [(_, ending)] = run_jobs([work], again=again)
+    [(_, ending)] = run_jobs([work], again=again, gives_way=gives_way)
     if isinstance(ending, InputError):
         raise ending
     return ending
@@ -55,31 +61,30 @@ def waiting_under(folder: Path) -> list[str]:
 
 
 def _start(
-    works: Sequence[Work], again: Callable[[Status], bool]
+    works: Sequence[Work], again: Callable[[Status], bool], runs: _Runs
 ) -> tuple[list[Work], list[tuple[Work, Status | InputError]]]:
     pause()
     seen = _look_at(works, now=True)
     for _, status in seen:
         status.require_readable()
     unstarted = {Phase.NEW, Phase.RETRYING}
-    return _submit(
-        works, [(work, one) for work, one in seen if one.phase in unstarted or (one.phase.is_over and again(one))]
-    )
+    due = [(work, one) for work, one in seen if one.phase in unstarted or (one.phase.is_over and again(one))]
+    return _submit(works, due, runs)
 
 
 def _submit(
-    works: Sequence[Work], requests: Sequence[tuple[Work, Status]]
+    works: Sequence[Work], requests: Sequence[tuple[Work, Status]], runs: _Runs
 ) -> tuple[list[Work], list[tuple[Work, Status | InputError]]]:
     """The works that are still to be followed, and the refusals of the others."""
     with _submitting:
-        refusals = submit(requests, watched_runs()) if requests else {}
+        refusals = submit(requests, runs()) if requests else {}
     taken = [work for work in works if work.folder.path not in refusals]
     return taken, [(work, refusals[work.folder.path]) for work in works if work.folder.path in refusals]
 
 
-def _follow(works: Sequence[Work]) -> Iterator[tuple[Work, Status | InputError]]:
+def _follow(works: Sequence[Work], runs: _Runs) -> Iterator[tuple[Work, Status | InputError]]:
     just_submitted, began = True, time.monotonic()
-    line = WaitingLine(watched_runs, is_training=False)
+    line = WaitingLine(runs, is_training=False)
     with waiting("Queued") as show, _telling_of_waits() as tell:
         while works:
             seen = _look_at(works, now=just_submitted)
@@ -94,7 +99,7 @@ def _follow(works: Sequence[Work]) -> Iterator[tuple[Work, Status | InputError]]
             admitted = {status.folder.path for status in line.admit([(work.resources, one) for work, one in left])}
             due = [(work, one) for work, one in left if one.phase is Phase.RETRYING or one.folder.path in admitted]
             pause()
-            works, refusals = _submit([work for work, _ in left], due)
+            works, refusals = _submit([work for work, _ in left], due, runs)
             yield from refusals
             just_submitted = bool(due)
             is_queued = bool(left) and all(status.phase in {Phase.QUEUED, Phase.WAITING} for _, status in left)

@@ -9,7 +9,8 @@ from prefect.cache_policies import NO_CACHE
 from tasks.credentials import Destination, access_to
 from tasks.policy.retries import with_backoff
 from tasks.policy.stopping import transfer_progress
-from trainflow.checkpoints import Checkpoint
+from tasks.store_jobs import fetcher
+from trainflow.checkpoints import Checkpoint, Scanner
 from trainflow.checkpoints.aside import SetAside
 from trainflow.config.store import Store
 from trainflow.runs.run import Origin, Run, read_identity
@@ -41,7 +42,7 @@ def restore_start(run: Run) -> Checkpoint | None:
     for manifest in reversed(manifests):
         log.info("%s has no %s checkpoint. Restoring %s", scanner.directory, lacking, store.url_of(manifest.name))
         try:
-            restored = restore_into(store, manifest, scanner, transfer_progress(f"{manifest.name}: restoring"))
+            restored = restore_for(run, store, manifest, scanner)
             break
         except DamagedUpload as error:
             if manifest is manifests[0] and here < 0:
@@ -56,9 +57,13 @@ def restore_start(run: Run) -> Checkpoint | None:
     if original := local_origin(origin):
         return copy_in(original, run)
     store = _store_of(origin, run)
-    return restore_into(
-        store, stored_origin(origin, store), scanner, transfer_progress(f"step {origin.step}: restoring")
-    )
+    return restore_for(run, store, stored_origin(origin, store), scanner)
+
+
+def restore_for(run: Run, store: RunStore, manifest: Manifest, scanner: Scanner) -> Checkpoint:
+    """Put a checkpoint among a run's, from any store."""
+    progress = transfer_progress(f"{manifest.name}: restoring")
+    return restore_into(store, manifest, scanner, progress, by=fetcher(run.experiment.store, run.folder))
 
 
 def _store_of(origin: Origin, run: Run) -> RunStore:
@@ -80,6 +85,6 @@ def restore_upload(url: str, parent: Path, settings: Store) -> Path:
     """Fetch `URL/NAME[/exports]/CHECKPOINT` to `parent/[exports/]CHECKPOINT`, and return that folder."""
     store, manifest = RunStore.find(url, access_to(settings))
     dest = parent / manifest.name
-    if restore(store, manifest, dest, transfer_progress(f"{manifest.name}: restoring")):
+    if restore(store, manifest, dest, transfer_progress(f"{manifest.name}: restoring"), by=fetcher(settings)):
         log.info("Restored %s to %s", store.url_of(manifest.name), dest)
     return dest

@@ -1,8 +1,9 @@
-"""A conversion or an upload that runs as a job."""
+"""A conversion, an upload or a restore that runs as a job."""
 
 import hashlib
 import json
 import logging
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -27,14 +28,24 @@ def job_folder(folder: Path, request: Mapping[str, Any]) -> Path:
 
 
 def in_job(
-    place: Path, request: Mapping[str, Any], resources: Resources, secrets: Mapping[str, str] | None = None
+    place: Path,
+    request: Mapping[str, Any],
+    resources: Resources,
+    secrets: Mapping[str, str] | None = None,
+    *,
+    gives_way: bool = True,
 ) -> dict[str, Any]:
-    """Do a conversion or an upload as a job, which outlives the flow. The next flow adopts it, or takes its answer."""
+    """Do the work as a job, which outlives the flow. The next flow adopts it, or takes its answer."""
     what = f"{request['work']} {request['checkpoint']['name']}"
-    spec = Spec(job.write_request(place, request, "{python}"), work_dir=str(place))
+    spec = Spec(
+        job.write_request(place, request, "{python}"),
+        work_dir=str(place),
+        values={job.REQUEST_ID: uuid.uuid4().hex[:8]},
+    )
     work = Work(JobFolder(place), what, spec, resources, launch_dir=request.get("cwd"), secrets=secrets or {})
-    log.info("%s: as a job, with its logs in %s", what, place / "logs")
-    status = run_job(work, again=lambda _: not job.has_answer(place))
+    nodes = f" on {resources.tasks} nodes" if resources.tasks > 1 and resources.tasks == resources.nodes else ""
+    log.info("%s: as a job%s, with its logs in %s", what, nodes, place / "logs")
+    status = run_job(work, again=lambda _: not job.has_answer(place), gives_way=gives_way)
     if (result := job.take_answer(place)) is not None:
         return result
     kind = TrainflowError if status.phase is Phase.CANCELLED else TransientError

@@ -18,6 +18,7 @@ from tasks.policy.retries import with_backoff
 from tasks.policy.slots import SlotBusy, checkpoint_slot
 from tasks.policy.stopping import transfer_progress
 from tasks.side_jobs import in_job, job_folder
+from tasks.store_jobs import connection_for_job, sized_for
 from trainflow.checkpoints import Checkpoint, CheckpointGone
 from trainflow.config.resources import Resources
 from trainflow.errors import InputError, TrainflowError, TransientError
@@ -193,7 +194,8 @@ def _send_in_job(
     if not force and not has_answer(place) and (found := uploads.standing(store, files.name, files.files, made_with)):
         return found.to_json()
     request |= {"made_with": made_with, "check": check and check.to_json(), "owner": destination.owner}
-    request["connection"] = destination.store.connection.model_dump(mode="json", exclude_defaults=True)
+    request["connection"] = connection_for_job(destination.store)
+    resources = sized_for(resources, files.sizes(), divisible=store.backend.takes_parts)
     done = in_job(place, request, resources, secrets)
     # The answer may be old, and a node that lacks this machine's AWS settings may have written elsewhere.
     if is_damaged(store, files.name):

@@ -1,13 +1,19 @@
 """`trainflow restore`."""
 
 import re
+from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
 from flows.cli.output import JsonFlag, emit, out
 from flows.cli.transfers import CredentialsFlag, StoreOverrides, access, asked_for, bar
 from trainflow.errors import InputError
+
+if TYPE_CHECKING:
+    from trainflow.store.restore import Fetcher
 
 
 def restore(
@@ -22,6 +28,8 @@ def restore(
 ) -> None:
     """Fetch a checkpoint and check every byte. If it is broken off, the same command goes on from there.
 
+    With `--set store.resources.nodes=4`, or any other key of `store.resources`, a Slurm job fetches it.
+
     Parameters
     ----------
     url
@@ -33,6 +41,7 @@ def restore(
         Fetch that checkpoint's export in its place.
     """
     from trainflow.config.paths import existing_location, local_path, naming
+    from trainflow.config.store_overrides import is_of_resources
     from trainflow.store.restore import restore as fetch
     from trainflow.stored.choosing import choose
 
@@ -42,10 +51,11 @@ def restore(
         url = existing_location(url)
     with naming("DEST"):
         dest = local_path(dest)
-    with access(asked_for(credentials, overrides)) as keys:
+    by = _fetcher([one for one in overrides if is_of_resources(one)])
+    with access(asked_for(credentials, [one for one in overrides if not is_of_resources(one)])) as keys:
         store, manifest = choose(url, keys, export=export)
-        with bar(f"Restoring {manifest.name}") as report:
-            fetched = fetch(store, manifest, dest, report)
+        with nullcontext() if by else bar(f"Restoring {manifest.name}") as report:
+            fetched = fetch(store, manifest, dest, report, by=by)
     source = store.url_of(manifest.name)
     if json:
         facts = {"step": manifest.step, "files": len(manifest.files), "size": manifest.size}
@@ -54,3 +64,17 @@ def restore(
         out.print(f"Restored {source} to {dest} ({decimal(manifest.size)}, checked).", soft_wrap=True)
     else:
         out.print(f"{dest} already holds {source}.", soft_wrap=True)
+
+
+def _fetcher(overrides: Sequence[str]) -> "Fetcher | None":
+    """Only a job needs the tasks, whose import takes longer than a small restore."""
+    if not overrides:
+        return None
+    from tasks.store_jobs import fetcher
+    from trainflow.config.store_overrides import store_from
+    from trainflow.jobs.submit import check_resources
+
+    settings = store_from(overrides)
+    if settings.resources:
+        check_resources(settings.resources)
+    return fetcher(settings)

@@ -2,10 +2,13 @@ import os
 
 import pytest
 
+from tests.store import samples
+from tests.store.nodes import team_of
 from tests.store.proxy import proxy_to
 from tests.store.samples import PART
 from trainflow.store import content, errors
 from trainflow.store.run_store import RunStore
+from trainflow.store.upload import upload
 
 
 @pytest.fixture(autouse=True)
@@ -52,3 +55,15 @@ def proxy(minio, monkeypatch):
 def careless(moto, monkeypatch):
     """The same on moto, which accepts any bytes with any checksum."""
     yield from _through_proxy(moto, monkeypatch)
+
+
+@pytest.fixture(params=[1, 3], ids=["one node", "three nodes"])
+def nodes(request, monkeypatch, tmp_path_factory):
+    """Has `publish` do each upload with a team of this size."""
+
+    def upload_with_a_team(store, *arguments, **options):
+        with team_of(request.param, store, tmp_path_factory.mktemp("job")) as team:
+            return upload(store, *arguments, team=team, **options)
+
+    if request.param > 1:
+        monkeypatch.setattr(samples, "upload", upload_with_a_team)

@@ -40,6 +40,7 @@ def insist(store, checkpoint):
         return publish(store, checkpoint)
 
 
+@pytest.mark.usefixtures("nodes")
 def test_server_keeps_the_checksum_of_the_whole_object(proxy, tmp_path):
     checkpoint = make_checkpoint(tmp_path, 1, LARGE)
     publish(proxy.store, checkpoint)
@@ -51,6 +52,7 @@ def test_server_keeps_the_checksum_of_the_whole_object(proxy, tmp_path):
 
 
 @pytest.mark.parametrize(("operation", "path"), [("part", ""), ("put", "rank 0"), ("put", "manifests/")])
+@pytest.mark.usefixtures("nodes")
 def test_corruption_on_the_way_never_reaches_a_commit(endpoint, tmp_path, operation, path):
     checkpoint = make_checkpoint(tmp_path, 1, LARGE)
     endpoint.fail("corrupt", operation, path)
@@ -61,6 +63,7 @@ def test_corruption_on_the_way_never_reaches_a_commit(endpoint, tmp_path, operat
     assert not verify(endpoint.store, manifest)
 
 
+@pytest.mark.usefixtures("nodes")
 def test_broken_off_upload_resumes_with_the_parts_that_match(endpoint, tmp_path):
     checkpoint = make_checkpoint(tmp_path, 1, LARGE)
     endpoint.fail("drop", "complete", times=99)
@@ -161,6 +164,7 @@ def test_objects_of_another_tool_are_read_and_adopted(proxy, tmp_path):
     assert sum(request.headers.get("range", "") != "" for request in proxy.seen("get", "model.bin")) == 3
 
 
+@pytest.mark.usefixtures("nodes")
 def test_abandoned_uploads_are_cleaned_up_but_not_those_of_others(proxy, tmp_path, monkeypatch):
     for key in "run/opt_step-1/model.bin", "run/opt_step-1/gone.bin", "run/opt_step-10/model.bin", "run2/model.bin":
         upload_id = proxy.client.create_multipart_upload(Bucket=proxy.bucket, Key=key)["UploadId"]

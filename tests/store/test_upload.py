@@ -35,6 +35,7 @@ def test_keys_mirror_the_files_and_the_manifest_lists_their_checksums(store, tmp
     assert len(store.backend.entries("")) == len(record["files"]) + 1
 
 
+@pytest.mark.usefixtures("nodes")
 def test_any_file_name_comes_back(store, tmp_path):
     names = ["w[1].pt", "w1.pt", "*", "a?versionId=1", "50%25 + é#&<x>", " x ", "-rf", "a\\b", "line\nbreak", "\x01"]
     names += ["模型/权重", os.fsdecode(b"latin-\xe9"), "..data", "x" * 250]
@@ -50,6 +51,7 @@ def test_two_names_with_one_key_are_refused(store, tmp_path):
         publish(store, make_checkpoint(tmp_path, 1, {"a\n": 1, "a%0A": 2}))
 
 
+@pytest.mark.usefixtures("nodes")
 def test_same_bytes_are_not_sent_again_whatever_their_times(store, tmp_path):
     publish(store, make_checkpoint(tmp_path, 1))
     before = store.backend.entries("")
@@ -57,6 +59,7 @@ def test_same_bytes_are_not_sent_again_whatever_their_times(store, tmp_path):
     assert store.backend.entries("") == before
 
 
+@pytest.mark.usefixtures("nodes")
 def test_other_content_under_a_published_name_is_refused_unless_forced(store, tmp_path):
     first = make_checkpoint(tmp_path / "a", 1, {**SMALL, "only in the first": 3})
     second = make_checkpoint(tmp_path / "b", 1, seed=1)
@@ -70,6 +73,7 @@ def test_other_content_under_a_published_name_is_refused_unless_forced(store, tm
     assert not verify(store, manifest, deep=True)
 
 
+@pytest.mark.usefixtures("nodes")
 def test_rewrite_that_keeps_size_and_time_is_other_content(store, tmp_path):
     checkpoint = make_checkpoint(tmp_path, 1)
     publish(store, checkpoint)
@@ -92,6 +96,7 @@ def test_forced_upload_withdraws_the_manifest_before_it_touches_a_file(store, tm
     assert list(store.published()) == ["opt_step-1"]
 
 
+@pytest.mark.usefixtures("nodes")
 def test_model_added_to_a_published_checkpoint_extends_it(store, tmp_path):
     checkpoint = make_checkpoint(tmp_path, 1)
     publish(store, checkpoint)
@@ -114,6 +119,7 @@ def test_files_cleaned_up_here_stay_published(store, tmp_path):
 @pytest.mark.parametrize(
     "damage", [flip_a_bit, lambda store, key: store.backend.delete(key)], ids=["changed", "deleted"]
 )
+@pytest.mark.usefixtures("nodes")
 def test_damaged_object_is_sent_again(store, tmp_path, damage):
     checkpoint = make_checkpoint(tmp_path, 1)
     publish(store, checkpoint)
@@ -122,6 +128,7 @@ def test_damaged_object_is_sent_again(store, tmp_path, damage):
     assert stored(store, "opt_step-1") == tree(checkpoint.path)
 
 
+@pytest.mark.usefixtures("nodes")
 def test_objects_without_a_manifest_are_adopted_only_if_their_bytes_are_right(store, tmp_path):
     checkpoint = make_checkpoint(tmp_path, 1)
     (checkpoint.path / "finished-upload-checkpoint").touch()
@@ -145,6 +152,7 @@ def test_objects_without_a_manifest_are_adopted_only_if_their_bytes_are_right(st
     ],
     ids=["rewritten", "cut", "grown", "added", "removed"],
 )
+@pytest.mark.usefixtures("nodes")
 def test_checkpoint_that_changes_during_its_upload_is_not_committed(store, tmp_path, change, error):
     checkpoint = make_checkpoint(tmp_path, 1, LARGE)
     with pytest.raises(error):
@@ -155,6 +163,7 @@ def test_checkpoint_that_changes_during_its_upload_is_not_committed(store, tmp_p
     assert tree(tmp_path / "back") == tree(checkpoint.path)
 
 
+@pytest.mark.usefixtures("nodes")
 def test_checkpoint_deleted_during_its_upload_is_gone_and_not_committed(store, tmp_path):
     checkpoint = make_checkpoint(tmp_path, 1, LARGE)
     with pytest.raises(CheckpointGone):
@@ -176,6 +185,7 @@ def test_object_lost_before_the_commit_stops_the_commit(store, tmp_path):
 
 @pytest.mark.parametrize("url", ["folder", pytest.param("minio", marks=pytest.mark.slow)], indirect=True)
 @pytest.mark.parametrize("seeds", [(0, 0), (0, 1)], ids=["same bytes", "other bytes"])
+@pytest.mark.usefixtures("nodes")
 def test_two_uploads_at_once_leave_one_whole_checkpoint(url, tmp_path, seeds):
     checkpoints = [make_checkpoint(tmp_path / str(side), 1, seed=seed) for side, seed in enumerate(seeds)]
 
@@ -198,6 +208,7 @@ def test_two_uploads_at_once_leave_one_whole_checkpoint(url, tmp_path, seeds):
     ]
 
 
+@pytest.mark.usefixtures("nodes")
 def test_damaged_manifest_is_replaced_only_when_forced(store, tmp_path):
     checkpoint = make_checkpoint(tmp_path, 1)
     store.backend.write("manifests/opt_step-1.json", b'{"format": 1, "na')

@@ -95,6 +95,11 @@ class Checkpoint:
         rows = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
         return hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:32]
 
+    def sizes(self) -> list[int]:
+        """Of its files."""
+        with self._unless_gone():
+            return [disk.current_stat(path).st_size for path in self.files().values()]
+
     def saved_at(self) -> float | None:
         """When it became complete, or None if it is gone."""
         with suppress(OSError):

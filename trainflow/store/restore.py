@@ -20,7 +20,7 @@ from trainflow.store.verify import differing
 from trainflow.store.workers import Progress
 
 Fetcher = Callable[[RunStore, Manifest, Path], Path]
-"""Has other machines gather the files. It gets the hidden folder, and returns one whose name starts with that one's."""
+"""Has other machines gather the files. It gets the hidden folder, and returns a full one, named `FOLDER-...`."""
 
 
 def restore(
@@ -86,8 +86,8 @@ def _fetched(
         if not by:
             fetch_files(store, manifest, folder, progress)
         yield by(store, manifest, folder) if by else folder
-        with suppress(OSError):
-            for left in disk.glob(dest.parent, f"{folder.name}*"):  # By restores that were made in another way.
+        with suppress(OSError):  # What restores have left that were made in another way, or of something else.
+            for left in [*disk.glob(dest.parent, f"{folder.name}-*"), *([folder] if by else [])]:
                 shutil.rmtree(left, ignore_errors=True)
     finally:
         os.close(lock)

@@ -16,6 +16,7 @@ from trainflow import disk
 from trainflow.errors import TrainflowError
 from trainflow.records import read_record, write_record
 from trainflow.store.answers import answer_of, result_of
+from trainflow.store.errors import Overtaken
 from trainflow.store.journal import Journal
 from trainflow.store.run_store import RunStore
 from trainflow.store.shares import Piece, share_out
@@ -53,7 +54,8 @@ class Team:
     ) -> list[tuple[Piece, R]]:
         """For the first node. Returns the pieces as they were cut, in order, each with its result.
 
-        An error on another node is raised once this one has done its share, which the next try then need not do.
+        An error is raised only once every node has ended. An upload that was overtaken looks for harm after its last
+        write, and what the others get done the next try need not do.
         """
         if not pieces:
             return []
@@ -62,13 +64,16 @@ class Team:
         for node in range(1, self.nodes):
             about = {piece.file: details[piece.file] for piece in shares[node]}
             write_record(self._order(node), {"chore": chore.__name__, "pieces": shares[node], "details": about})
-        results = _do(chore, Member(store, workers, self.journal), shares[0], details)
-        for node in range(1, self.nodes):
-            _await(self._reply(node))
-            results += result_of(read_record(self._reply(node)))
-            for path in self._order(node), self._reply(node):
-                with suppress(OSError):
-                    path.unlink()
+        own = partial(_do, chore, Member(store, workers, self.journal), shares[0], details)
+        results: list[R] = []
+        errors: list[TrainflowError] = []
+        for outcome in own, *(partial(self._results_of, node) for node in range(1, self.nodes)):
+            try:
+                results += outcome()
+            except TrainflowError as error:
+                errors.append(error)
+        if errors:
+            raise next((error for error in errors if isinstance(error, Overtaken)), errors[0])
         done = zip((piece for share in shares for piece in share), results, strict=True)
         return sorted(done, key=lambda one: one[0])
 
@@ -93,6 +98,13 @@ class Team:
             if _await(self._folder / _END, self._order(node)).name == _END:
                 return
             write_record(self._reply(node), answer_of(partial(obey, read_record(self._order(node)))))
+
+    def _results_of(self, node: int) -> Any:
+        reply = read_record(_await(self._reply(node)))
+        for path in self._order(node), self._reply(node):
+            with suppress(OSError):
+                path.unlink()
+        return result_of(reply)
 
     def _order(self, node: int) -> Path:
         return self._folder / f"order-{self._round}-{node}.json"
