@@ -3,10 +3,10 @@
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import httpx
 
@@ -18,9 +18,11 @@ from trainflow.runs.run import Run
 from trainflow.store.backend import Access, Credentials
 from trainflow.store.run_store import RunStore
 
+if TYPE_CHECKING:
+    from trainflow.store.keys import KeySource
+
 _BLOCK_TYPES = "aws-credentials", "minio-credentials"
 _SHARED_SECONDS = 60
-_KEYS = "aws_access_key_id", "aws_secret_access_key", "aws_session_token"
 
 
 @dataclass(frozen=True)
@@ -72,38 +74,61 @@ def access_to(settings: Connection) -> Access:
 
 
 def _keys(block: str | None) -> Credentials | None:
-    """The block is read again whenever its keys expire, which renews an assumed role and picks up rotated keys."""
+    """A role's keys are renewed before they expire. When the store refuses keys, the block is read again."""
     if block is None:
         return None
-    loaded = None
+    read = reader_of(block)
 
     def client_options() -> Mapping[str, Any]:
-        nonlocal loaded
-        try:
-            loaded = _load(block)
-        except TransientError:
-            if loaded is None:  # Otherwise an upload goes on while the Prefect server is down.
-                raise
-        options: dict[str, Any] = loaded.aws_client_parameters.get_params_override()
-        session = loaded.get_boto3_session()
-        if found := session.get_credentials():
-            keys = found.get_frozen_credentials()
-            options |= zip(_KEYS, (keys.access_key, keys.secret_key, keys.token), strict=True)
-        return {"region_name": session.region_name, **options}
+        options, source = read()
+        return {**options, "credentials": source.credentials()}
 
     return client_options
 
 
-def for_job(block: str | None) -> tuple[dict[str, Any], dict[str, str]]:
-    """A block as the client options that a job may read from a file, and the secrets for its environment."""
-    options = dict(found()) if (found := _keys(block)) else {}
-    secrets = {key.upper(): options.pop(key) or "" for key in _KEYS if key in options}
-    plain = {
-        key: value if isinstance(value, bool) else str(value) for key, value in options.items() if value is not None
-    }
-    if config := options.get("config"):
-        plain["config"] = {"s3": config.s3}  # type: ignore[assignment]
-    return plain, secrets
+class BlockSettings(NamedTuple):
+    """What a credentials block says."""
+
+    options: Mapping[str, Any]
+    """Those of a boto3 client, less its keys."""
+    source: "KeySource"
+
+
+def reader_of(block: str) -> Callable[[], BlockSettings]:
+    """Reads the block each time. While the Prefect server is down it gives the last, so that an upload goes on."""
+    loaded = None
+
+    def read() -> BlockSettings:
+        nonlocal loaded
+        try:
+            loaded = _load(block)
+        except TransientError:
+            if loaded is None:
+                raise
+        return _settings(loaded)
+
+    return read
+
+
+def _settings(block: Any) -> BlockSettings:
+    from trainflow.store.keys import AccessKeys, KeySource, default_region
+
+    if hasattr(block, "minio_root_user"):
+        keys = AccessKeys(block.minio_root_user, block.minio_root_password.get_secret_value())
+        source = KeySource(keys, region=block.region_name)
+    else:
+        key, secret = block.aws_access_key_id, block.aws_secret_access_key
+        if bool(key) != bool(secret):
+            raise InputError("store.credentials: the block has only half of an access key. Give its id and its secret.")
+        source = KeySource(
+            keys=AccessKeys(key, secret.get_secret_value(), block.aws_session_token or None) if key else None,
+            profile=block.profile_name or None,
+            region=block.region_name,
+        )
+        if role := getattr(block, "assume_role_arn", None):
+            source = replace(source, role={"RoleArn": role, **block.assume_role_kwargs.get_params_override()})
+    region = source.region or default_region(None if source.role else source.profile)  # As prefect-aws has it.
+    return BlockSettings({"region_name": region, **block.aws_client_parameters.get_params_override()}, source)
 
 
 def _load(name: str) -> Any:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tasks.credentials import for_job
+from tasks.job_keys import client_for_job, keys_for_job
 from tasks.side_jobs import in_job, job_folder
 from trainflow import disk
 from trainflow.config.connection import Connection
@@ -46,7 +46,7 @@ class _JobFetcher:
 
     def __call__(self, store: RunStore, manifest: Manifest, hidden: Path) -> Path:
         settings = store.backend.access.settings  # It may be another run's store, with other keys.
-        client, secrets = for_job(settings.credentials)
+        client = client_for_job(settings.credentials)
         request: Mapping[str, Any] = {
             "work": "restore",
             "checkpoint": {"name": manifest.name},
@@ -60,7 +60,8 @@ class _JobFetcher:
         request = {**request, "into": str(into), "client": client, "connection": connection_for_job(settings)}
         resources = sized_for(self.resources, [file.digest.size for file in manifest.files.values()])
         # Under a submit limit, a run that needs a job would keep the room from the restore that it waits for.
-        in_job(place, request, resources, secrets, gives_way=not self.run_folder)
+        with keys_for_job(settings.credentials, place) as secrets:
+            in_job(place, request, resources, secrets, gives_way=not self.run_folder)
         if not is_fetched(manifest, into):  # The answer may be weeks old.
             raise TransientError(f"The job reported {store.url_of(manifest.name)} as restored, but {into} lacks files.")
         return into

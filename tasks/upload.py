@@ -11,8 +11,9 @@ from prefect.context import TaskRunContext
 from rich.filesize import decimal
 
 from tasks.convert import Converted
-from tasks.credentials import Destination, for_job
+from tasks.credentials import Destination
 from tasks.events import emit_run_event
+from tasks.job_keys import client_for_job, keys_for_job
 from tasks.policy.results import Results, remembered
 from tasks.policy.retries import with_backoff
 from tasks.policy.slots import SlotBusy, checkpoint_slot
@@ -187,7 +188,7 @@ def _send_in_job(
     made_with: str,
     check: Check | None,
 ) -> dict[str, Any]:
-    client, secrets = for_job(destination.store.credentials)
+    client = client_for_job(destination.store.credentials)
     request = {"work": "upload", "checkpoint": files.to_json(), "url": store.url, "client": client, "force": force}
     place = job_folder(folder, {**request, "fingerprint": files.fingerprint()})
     # What needs no reading needs no job.
@@ -196,7 +197,8 @@ def _send_in_job(
     request |= {"made_with": made_with, "check": check and check.to_json(), "owner": destination.owner}
     request["connection"] = connection_for_job(destination.store)
     resources = sized_for(resources, files.sizes(), divisible=store.backend.takes_parts)
-    done = in_job(place, request, resources, secrets)
+    with keys_for_job(destination.store.credentials, place) as secrets:
+        done = in_job(place, request, resources, secrets)
     # The answer may be old, and a node that lacks this machine's AWS settings may have written elsewhere.
     if is_damaged(store, files.name):
         raise TransientError(f"The job reported {store.url_of(files.name)} as uploaded, but it is not whole there.")

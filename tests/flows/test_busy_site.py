@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import signal
 import subprocess
 
 import pytest
@@ -132,6 +134,21 @@ def test_sweep_above_the_limit_goes_in_as_room_appears(on_slurm, slurm, limit, i
     assert len({start["run"] for start in on_slurm.starts()}) == len(on_slurm.starts()) == 7
     assert most_jobs_at_once(folders) == at_once
     assert inbox.kinds().count("waiting") == 1
+
+
+def test_restore_that_a_run_waits_for_gets_the_room_that_is_kept_for_that_run(on_slurm, slurm, limit):
+    on_slurm.configure(recovery=NEW_JOBS, store={"resources": {"executor": "slurm"}})
+    on_slurm.script(steps=2, hold=2, handler=False)
+    flow = on_slurm.start()
+    on_slurm.await_upload("opt_step-1")
+    wait_for(lambda: len(slurm.queue()) == 1, "the upload's end")
+    limit(1)
+    shutil.rmtree(on_slurm.run_dir / "checkpoints/opt_step-1")
+    os.kill(on_slurm.starts()[0]["pid"], signal.SIGKILL)
+    wait_for(lambda: len(on_slurm.starts()) == 2, "the next job", 90)
+    on_slurm.script(hold=None)
+    assert flow.wait() == 0 and on_slurm.jobs.attempts()[-1].resume_step == 1
+    assert list(on_slurm.run_dir.glob("publishing/restore-*"))
 
 
 def test_evaluations_wait_for_room_and_leave_the_training_job_its_own(on_slurm, slurm, limit, inbox, trainflow_cli):

@@ -72,10 +72,11 @@ def _convert(request: Mapping[str, Any]) -> dict[str, Any]:
 def _open_store(request: Mapping[str, Any]) -> "RunStore":
     from trainflow.config.connection import Connection
     from trainflow.store.backend import Access
+    from trainflow.store.keys import options_in_job
     from trainflow.store.run_store import RunStore
 
     settings = Connection.model_validate(request.get("connection", {}))
-    return RunStore(request["url"], Access(settings, lambda: request["client"]))
+    return RunStore(request["url"], Access(settings, partial(options_in_job, request["client"])))
 
 
 def _upload(request: Mapping[str, Any], team: "Team") -> dict[str, Any]:
