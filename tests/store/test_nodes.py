@@ -213,6 +213,19 @@ def test_node_that_writes_to_another_store_stops_the_commit(tmp_path):
     assert not here.published()
 
 
+def test_upload_can_be_interrupted_while_it_hashes_what_it_may_adopt(tmp_path, checkpoint, monkeypatch):
+    store = RunStore(str(tmp_path / "store"))
+    shutil.copytree(checkpoint.path, tmp_path / "store/opt_step-1")
+    reads = Reads(monkeypatch)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        publish(store, checkpoint, progress=interrupt)
+    assert not reads.of
+
+
 def test_refusal_on_another_node_is_the_uploads_error(links, checkpoint):
     links.proxies[2].fail("denied", "part", times=99)
     with pytest.raises(StoreError, match="AccessDenied"):

@@ -32,8 +32,8 @@ class Fetching(TypedDict):
     size: int
     part_size: int
     crcs: list[int]
-    had: int
-    """The size that an earlier restore left it with."""
+    had: int | None
+    """The size that an earlier restore left it with, where the first node has made it for several to write."""
     mtime_ns: int
 
 
@@ -44,13 +44,16 @@ def fetch_files(
     team = team or Team()
     _drop_strays(folder, manifest)
 
+    for parent in {(folder / name).parent for name in manifest.files}:
+        with os_errors(parent):
+            disk.make_folder(parent)
+
     def prepare(name: str) -> Fetching:
-        file, path = manifest.files[name], folder / name
-        with os_errors(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        with _opened(path, os.O_CREAT) as descriptor, os_errors(path):
-            had = os.fstat(descriptor).st_size
-            if team.nodes > 1:  # A node that made it longer might fill the gap with zeros, over another's bytes.
+        file, path, had = manifest.files[name], folder / name, None
+        if team.nodes > 1 and len(file.digest.part_crcs) > 1:
+            with _opened(path, os.O_CREAT) as descriptor, os_errors(path):
+                had = os.fstat(descriptor).st_size
+                # A node that made it longer might fill the gap with zeros, over another's bytes.
                 os.ftruncate(descriptor, file.digest.size)
         return Fetching(
             key=manifest.key(name),
@@ -127,12 +130,13 @@ def fetch(member: Member, piece: Piece, file: Fetching) -> None:
 
     def fetch_part(part: Part) -> None:
         crc = file["crcs"][part.number - 1]
-        if file["had"] < part.start + part.size or crc_of(earlier.chunks(part.start, part.size)) != crc:
+        if had < part.start + part.size or crc_of(earlier.chunks(part.start, part.size)) != crc:
             download_patiently(part, crc)
         member.workers.advance(part.size)
 
-    with _opened(path) as descriptor:
+    with _opened(path, os.O_CREAT if file["had"] is None else 0) as descriptor:
         earlier = LocalFile(path, os.fstat(descriptor))
+        had = earlier.size if file["had"] is None else file["had"]
         member.workers.parts(fetch_part, piece._replace(part_size=file["part_size"]).parts())
         if piece.size == file["size"]:
             _finish(descriptor, file)

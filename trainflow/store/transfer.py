@@ -40,12 +40,15 @@ class Transfer:
 
     def digests(self, sources: Sources) -> dict[str, Digest]:
         """Read the local files."""
+        with self.store.backend.workers() as workers:
+            return self._digests(sources, workers)
+
+    def _digests(self, sources: Sources, workers: Workers) -> dict[str, Digest]:
         pieces = [Piece(file, 0, source.size, source.part_size) for file, source in sources.items()]
         details = {file: seen(source) for file, source in sources.items()}
         crcs: dict[str, list[int]] = defaultdict(list)
-        with self.store.backend.workers() as workers:
-            for piece, found in self.team.share(chores.hash_parts, self.store, workers, pieces, details):
-                crcs[piece.file] += found
+        for piece, found in self.team.share(chores.hash_parts, self.store, workers, pieces, details):
+            crcs[piece.file] += found
         for source in sources.values():
             source.require_unchanged()
         return {file: Digest(source.size, source.part_size, crcs[file]) for file, source in sources.items()}
@@ -55,7 +58,8 @@ class Transfer:
     ) -> dict[str, StoredFile]:
         """The files whose bytes these objects have: by reading them back, or where allowed by the store's checksum."""
         there = {file: entries[key] for file in sources if (key := self._key(file)) in entries}
-        digests = self.digests({file: sources[file] for file in there if there[file].size == sources[file].size})
+        as_large = {file: sources[file] for file in there if there[file].size == sources[file].size}
+        digests = self._digests(as_large, workers)
 
         def has_the_checksum(file: str) -> bool:
             if not by_checksum or self.store.backend.known_crc(self._key(file)) != digests[file].crc:

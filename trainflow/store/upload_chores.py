@@ -67,6 +67,7 @@ def hash_parts(member: Member, piece: Piece, file: SeenFile) -> list[int]:
     source = _here(file)
 
     def crc(part: Part) -> int:
+        member.workers.advance(0)  # Which is where a flow that is interrupted stops it.
         return patiently(lambda: crc_of(source.chunks(part.start, part.size)))
 
     crcs = member.workers.parts(crc, piece.parts())
