@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from functools import reduce
 
 from trainflow.config.connection import Connection
-from trainflow.config.document import Value, apply_override
+from trainflow.config.document import Value, apply_override, dump_document, parse_document
 from trainflow.config.fields import Section
 from trainflow.config.store import Store
 from trainflow.config.validation import validate
+from trainflow.errors import InputError
 
 
 class _OnlyTheStore(Section):
@@ -24,7 +25,7 @@ def is_of_resources(override: str) -> bool:
 
 def store_from(overrides: Sequence[str]) -> Store:
     """For those that are `is_of_resources`."""
-    return validate(_WithResources, _document(overrides), None).store
+    return validate(_WithResources, reduce(apply_override, overrides, Value({}, "--set")), None).store
 
 
 def is_of_connection(override: str) -> bool:
@@ -35,10 +36,12 @@ def is_of_connection(override: str) -> bool:
 
 def connection_from(overrides: Sequence[str], start: Connection | None = None) -> Connection:
     """An override of any other key is refused."""
-    given = validate(_OnlyTheStore, _document(overrides), None).store
-    changes = {key: getattr(given, key) for key in given.model_fields_set}
-    return start.connection.model_copy(update=changes) if start else given
-
-
-def _document(overrides: Sequence[str]) -> Value:
-    return reduce(apply_override, overrides, Value({}, "--set"))
+    document = parse_document(
+        dump_document({"store": (start or Connection()).connection.model_dump(mode="json")}), "--set"
+    )
+    for override in overrides:
+        if "=" in override and not is_of_connection(override):
+            keys = ", ".join(Connection.model_fields)
+            raise InputError(f"--set {override.partition('=')[0]}: this takes only store.KEY, for one of {keys}.")
+        document = apply_override(document, override)
+    return validate(_OnlyTheStore, document, None).store
