@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from tasks.store_jobs import sized_for
 from trainflow.config.resources import Resources
 from trainflow.store.content import MIB, cut
-from trainflow.store.shares import Piece, nodes_worth, pieces_of, share_out
+from trainflow.store.shares import FilePiece, nodes_worth, pieces_of, share_out
 
 
 def pieces(sizes, part_size=10):
-    return [Piece(name, 0, size, part_size) for name, size in sizes.items()]
+    return [FilePiece(name, 0, size, part_size) for name, size in sizes.items()]
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_files_are_shared_out_by_bytes_and_cut_only_where_a_node_is_full(sizes, 
 
 
 def test_file_that_is_not_to_be_divided_stays_whole():
-    large, small = Piece.whole("large", 1000), Piece.whole("small", 20)
+    large, small = FilePiece.whole("large", 1000), FilePiece.whole("small", 20)
     assert share_out([small, large], 3) == [[large], [small], []]
 
 
@@ -50,7 +50,7 @@ def test_each_part_goes_to_one_node_and_none_has_over_a_part_more_than_its_due(s
 
 def test_parts_that_are_left_keep_their_numbers():
     left = [part for part in cut(55, 10) if part.number not in (1, 4)]
-    assert pieces_of("a", left, 10) == [Piece("a", 10, 20, 10), Piece("a", 40, 15, 10)]
+    assert pieces_of("a", left, 10) == [FilePiece("a", 10, 20, 10), FilePiece("a", 40, 15, 10)]
     assert [part for piece in pieces_of("a", left, 10) for part in piece.parts()] == left
 
 

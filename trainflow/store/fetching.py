@@ -17,8 +17,8 @@ from trainflow.store.damage import check_upload
 from trainflow.store.errors import BadFile, DamagedUpload, Hiccup, NotFound, StoreError, os_errors, patiently
 from trainflow.store.manifest import Manifest
 from trainflow.store.run_store import RunStore
-from trainflow.store.shares import Piece
-from trainflow.store.team import Member, Team
+from trainflow.store.shares import FilePiece
+from trainflow.store.team import Team, TeamNode
 from trainflow.store.workers import Progress
 
 _LARGEST_PAGE = 2**16
@@ -98,8 +98,8 @@ def is_fetched(manifest: Manifest, folder: Path) -> bool:
     return True
 
 
-def fetch(member: Member, piece: Piece, file: Fetching) -> None:
-    backend, key, path = member.store.backend, file["key"], Path(file["path"])
+def fetch(node: TeamNode, piece: FilePiece, file: Fetching) -> None:
+    backend, key, path = node.store.backend, file["key"], Path(file["path"])
     wrong: set[tuple[Part, int]] = set()
 
     def download(part: Part, expected: int) -> None:
@@ -132,12 +132,12 @@ def fetch(member: Member, piece: Piece, file: Fetching) -> None:
         crc = file["crcs"][part.number - 1]
         if had < part.start + part.size or crc_of(earlier.chunks(part.start, part.size)) != crc:
             download_patiently(part, crc)
-        member.workers.advance(part.size)
+        node.workers.advance(part.size)
 
     with _opened(path, os.O_CREAT if file["had"] is None else 0) as descriptor:
         earlier = LocalFile(path, os.fstat(descriptor))
         had = earlier.size if file["had"] is None else file["had"]
-        member.workers.parts(fetch_part, piece._replace(part_size=file["part_size"]).parts())
+        node.workers.parts(fetch_part, piece._replace(part_size=file["part_size"]).parts())
         if piece.size == file["size"]:
             _finish(descriptor, file)
         else:
@@ -145,11 +145,11 @@ def fetch(member: Member, piece: Piece, file: Fetching) -> None:
                 os.fsync(descriptor)
 
 
-def _piece(name: str, file: Fetching) -> Piece:
+def _piece(name: str, file: Fetching) -> FilePiece:
     """NFS writes whole pages, so two nodes must never have bytes of the same one."""
     if file["part_size"] % _LARGEST_PAGE:
-        return Piece.whole(name, file["size"])
-    return Piece(name, 0, file["size"], file["part_size"])
+        return FilePiece.whole(name, file["size"])
+    return FilePiece(name, 0, file["size"], file["part_size"])
 
 
 def _finish(descriptor: int, file: Fetching) -> None:

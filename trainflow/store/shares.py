@@ -11,7 +11,7 @@ LEAST_SAVING = 16 * MIB
 """What one more node must take off the share of each other. A larger job waits longer in the queue."""
 
 
-class Piece(NamedTuple):
+class FilePiece(NamedTuple):
     """Parts of one file that follow each other."""
 
     file: str
@@ -30,11 +30,11 @@ class Piece(NamedTuple):
         return [Part(at // step + 1, at, min(step, end - at)) for at in range(self.start, end or 1, step)]
 
 
-def pieces_of(file: str, parts: Iterable[Part], part_size: int) -> list[Piece]:
+def pieces_of(file: str, parts: Iterable[Part], part_size: int) -> list[FilePiece]:
     """As few as hold just these parts, which are in order."""
     runs = groupby(enumerate(parts), key=lambda counted: counted[1].number - counted[0])
     neighbours = ([part for _, part in run] for _, run in runs)
-    return [Piece(file, run[0].start, sum(part.size for part in run), part_size) for run in neighbours]
+    return [FilePiece(file, run[0].start, sum(part.size for part in run), part_size) for run in neighbours]
 
 
 def nodes_worth(size: int, most: int) -> int:
@@ -45,14 +45,14 @@ def nodes_worth(size: int, most: int) -> int:
     return nodes
 
 
-def share_out(pieces: Sequence[Piece], nodes: int) -> list[list[Piece]]:
+def share_out(pieces: Sequence[FilePiece], nodes: int) -> list[list[FilePiece]]:
     """Each node's pieces, with about as many bytes as any other's.
 
     Pieces of one part are dealt first. The others fill the nodes up, one after another, and are cut only where a node
     is full: a file server reads ahead for one reader, and takes a lock back from each second writer.
     """
     largest_first = sorted(pieces, key=lambda piece: -piece.size)
-    shares: list[list[Piece]] = [[] for _ in range(nodes)]
+    shares: list[list[FilePiece]] = [[] for _ in range(nodes)]
     loads = [(0, 0, node) for node in range(nodes)]
     for piece in largest_first:
         if piece.size <= piece.part_size:
@@ -75,7 +75,7 @@ def share_out(pieces: Sequence[Piece], nodes: int) -> list[list[Piece]]:
     return [sorted(share, key=lambda piece: -piece.size) for share in shares]
 
 
-def _fitting(piece: Piece, room: float) -> int:
+def _fitting(piece: FilePiece, room: float) -> int:
     """The bytes of those of its first parts that come nearest to filling the room."""
     if piece.size <= room:
         return piece.size

@@ -19,7 +19,7 @@ from trainflow.store.answers import answer_of, result_of
 from trainflow.store.errors import Overtaken
 from trainflow.store.journal import Journal
 from trainflow.store.run_store import RunStore
-from trainflow.store.shares import Piece, share_out
+from trainflow.store.shares import FilePiece, share_out
 from trainflow.store.workers import Workers
 
 D = TypeVar("D")
@@ -30,7 +30,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
 
 
 @dataclass(frozen=True)
-class Member:
+class TeamNode:
     """What one node works with."""
 
     store: RunStore
@@ -38,7 +38,7 @@ class Member:
     journal: Journal
 
 
-Chore = Callable[[Member, Piece, D], R]
+Chore = Callable[[TeamNode, FilePiece, D], R]
 """Takes a piece and what the first node says of its file. That and the result are plain JSON values."""
 
 
@@ -50,8 +50,13 @@ class Team:
         self._round = 0
 
     def share(
-        self, chore: Chore[D, R], store: RunStore, workers: Workers, pieces: Sequence[Piece], details: Mapping[str, D]
-    ) -> list[tuple[Piece, R]]:
+        self,
+        chore: Chore[D, R],
+        store: RunStore,
+        workers: Workers,
+        pieces: Sequence[FilePiece],
+        details: Mapping[str, D],
+    ) -> list[tuple[FilePiece, R]]:
         """For the first node. Returns the pieces as they were cut, in order, each with its result.
 
         An error is raised only once every node has ended. An upload that was overtaken looks for harm after its last
@@ -64,7 +69,7 @@ class Team:
         for node in range(1, self.nodes):
             about = {piece.file: details[piece.file] for piece in shares[node]}
             write_record(self._order(node), {"chore": chore.__name__, "pieces": shares[node], "details": about})
-        own = partial(_do, chore, Member(store, workers, self.journal), shares[0], details)
+        own = partial(_do, chore, TeamNode(store, workers, self.journal), shares[0], details)
         results: list[R] = []
         errors: list[TrainflowError] = []
         for outcome in own, *(partial(self._results_of, node) for node in range(1, self.nodes)):
@@ -89,9 +94,9 @@ class Team:
         def obey(order: Mapping[str, Any]) -> list[Any]:
             if not (chore := by_name.get(order["chore"])):
                 raise TrainflowError("The job's nodes have different versions of trainflow. Install one for all.")
-            store, pieces = open_store(), [Piece(*fields) for fields in order["pieces"]]
+            store, pieces = open_store(), [FilePiece(*fields) for fields in order["pieces"]]
             with store.backend.workers(sum(piece.size for piece in pieces)) as workers:
-                return _do(chore, Member(store, workers, self.journal), pieces, order["details"])
+                return _do(chore, TeamNode(store, workers, self.journal), pieces, order["details"])
 
         while True:
             self._round += 1
@@ -113,8 +118,8 @@ class Team:
         return self._folder / f"reply-{self._round}-{node}.json"
 
 
-def _do(chore: Chore[D, R], member: Member, pieces: Sequence[Piece], details: Mapping[str, D]) -> list[R]:
-    return member.workers.files(lambda piece: chore(member, piece, details[piece.file]), pieces)
+def _do(chore: Chore[D, R], node: TeamNode, pieces: Sequence[FilePiece], details: Mapping[str, D]) -> list[R]:
+    return node.workers.files(lambda piece: chore(node, piece, details[piece.file]), pieces)
 
 
 def _await(*paths: Path) -> Path:

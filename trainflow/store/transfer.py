@@ -11,7 +11,7 @@ from trainflow.store.errors import Overtaken
 from trainflow.store.manifest import StoredFile, escape
 from trainflow.store.parts import SharedParts, TakenPart
 from trainflow.store.run_store import RunStore
-from trainflow.store.shares import Piece, pieces_of
+from trainflow.store.shares import FilePiece, pieces_of
 from trainflow.store.team import Team
 from trainflow.store.upload_chores import Expected, Sending, seen
 from trainflow.store.workers import Progress, Workers
@@ -44,7 +44,7 @@ class Transfer:
             return self._digests(sources, workers)
 
     def _digests(self, sources: Sources, workers: Workers) -> dict[str, Digest]:
-        pieces = [Piece(file, 0, source.size, source.part_size) for file, source in sources.items()]
+        pieces = [FilePiece(file, 0, source.size, source.part_size) for file, source in sources.items()]
         details = {file: seen(source) for file, source in sources.items()}
         crcs: dict[str, list[int]] = defaultdict(list)
         for piece, found in self.team.share(chores.hash_parts, self.store, workers, pieces, details):
@@ -104,7 +104,7 @@ class Transfer:
     def _send(self, sources: Sources, sendings: Mapping[str, Sending], workers: Workers) -> dict[str, StoredFile]:
         uploads = self._open_uploads(sendings, workers)
         taken = self._parts_taken_earlier(sources, uploads)
-        pieces = [Piece.whole(file, sources[file].size) for file in sendings if file not in uploads]
+        pieces = [FilePiece.whole(file, sources[file].size) for file in sendings if file not in uploads]
         for file, upload in uploads.items():
             sendings[file]["ticket"] = upload.ticket
             lacking = (part for part in sources[file].parts() if part.number not in taken[file])
@@ -154,7 +154,7 @@ class Transfer:
 
     def _unlike(self, digests: Mapping[str, Digest], workers: Workers) -> set[str]:
         """Read these files' objects back, and tell which have other bytes."""
-        pieces = [Piece(file, 0, digest.size, digest.part_size) for file, digest in digests.items()]
+        pieces = [FilePiece(file, 0, digest.size, digest.part_size) for file, digest in digests.items()]
         details = {
             file: Expected(key=self._key(file), size=digest.size, crcs=list(digest.part_crcs))
             for file, digest in digests.items()

@@ -12,8 +12,8 @@ from trainflow.store.errors import Overtaken, SourceChanged, patiently
 from trainflow.store.manifest import StoredFile, escape
 from trainflow.store.parts import TakenPart, Ticket
 from trainflow.store.run_store import RunStore
-from trainflow.store.shares import Piece
-from trainflow.store.team import Member
+from trainflow.store.shares import FilePiece
+from trainflow.store.team import TeamNode
 
 log = logging.getLogger(__name__)
 
@@ -63,33 +63,33 @@ def seen(source: LocalFile) -> SeenFile:
     )
 
 
-def hash_parts(member: Member, piece: Piece, file: SeenFile) -> list[int]:
+def hash_parts(node: TeamNode, piece: FilePiece, file: SeenFile) -> list[int]:
     source = _here(file)
 
     def crc(part: Part) -> int:
-        member.workers.advance(0)  # Which is where a flow that is interrupted stops it.
+        node.workers.advance(0)  # Which is where a flow that is interrupted stops it.
         return patiently(lambda: crc_of(source.chunks(part.start, part.size)))
 
-    crcs = member.workers.parts(crc, piece.parts())
+    crcs = node.workers.parts(crc, piece.parts())
     source.require_unchanged()
     return crcs
 
 
-def read_back(member: Member, piece: Piece, expected: Expected) -> bool:
+def read_back(node: TeamNode, piece: FilePiece, expected: Expected) -> bool:
     digest = _DigestOfPiece(expected["size"], piece.part_size, expected["crcs"], piece)
-    return member.store.backend.holds(expected["key"], digest, member.workers)
+    return node.store.backend.holds(expected["key"], digest, node.workers)
 
 
-def send(member: Member, piece: Piece, sending: Sending) -> Any:
+def send(node: TeamNode, piece: FilePiece, sending: Sending) -> Any:
     """Gives a whole file's `StoredFile`, as JSON, or else each `TakenPart`."""
     if ticket := sending["ticket"]:
-        return _send_parts(member, piece, sending, ticket)
+        return _send_parts(node, piece, sending, ticket)
     file, key = sending["source"], escape(f"{sending['name']}/{piece.file}")
     source = _here(file)
-    require_replaceable(member.store, key, sending)
-    digest, entry = member.store.backend.put(key, source, member.workers, replacing=entry_replaced(sending))
+    require_replaceable(node.store, key, sending)
+    digest, entry = node.store.backend.put(key, source, node.workers, replacing=entry_replaced(sending))
     stored = StoredFile(digest, entry.tag, file["mtime_ns"], file["ctime_ns"]).to_json()
-    member.journal.add({"file": piece.file, "sent": stored})
+    node.journal.add({"file": piece.file, "sent": stored})
     return stored
 
 
@@ -110,20 +110,20 @@ def require_replaceable(store: RunStore, key: str, sending: Sending) -> None:
     log.warning("%s is there with other bytes, and no manifest vouches for them. Replacing it.", url)
 
 
-def _send_parts(member: Member, piece: Piece, sending: Sending, ticket: Ticket) -> list[TakenPart]:
+def _send_parts(node: TeamNode, piece: FilePiece, sending: Sending, ticket: Ticket) -> list[TakenPart]:
     source, key = _here(sending["source"]), escape(f"{sending['name']}/{piece.file}")
-    upload = member.store.backend.shared_parts(key, entry_replaced(sending), ticket)
+    upload = node.store.backend.shared_parts(key, entry_replaced(sending), ticket)
     about = {"file": piece.file, "source": sending["source"], "upload": ticket["upload"]}
 
     def send_part(part: Part) -> TakenPart:
         source.require_unchanged()
         taken = upload.send(source, part)
-        member.journal.add({**about, "part": part.number, "taken": taken})
-        member.workers.advance(part.size)
+        node.journal.add({**about, "part": part.number, "taken": taken})
+        node.workers.advance(part.size)
         return taken
 
     try:
-        parts = member.workers.parts(send_part, piece.parts())
+        parts = node.workers.parts(send_part, piece.parts())
     except TransientError:
         source.require_unchanged()  # If it changed, that is why the checksums did not match.
         raise
@@ -144,7 +144,7 @@ def _here(file: SeenFile) -> LocalFile:
 
 @dataclass(frozen=True)
 class _DigestOfPiece(Digest):
-    piece: Piece
+    piece: FilePiece
 
     def parts(self) -> list[tuple[Part, int]]:
         return [(part, self.part_crcs[part.number - 1]) for part in self.piece.parts()]
