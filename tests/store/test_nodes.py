@@ -12,6 +12,7 @@ import pytest
 from tests.store.nodes import Reads, bytes_fetched, start_job, team_of
 from tests.store.proxy import proxy_to
 from tests.store.samples import PART, flip_a_bit, make_checkpoint, publish, stored, tree
+from tests.support.waiting import wait_for
 from trainflow import disk
 from trainflow.errors import TransientError
 from trainflow.store import job
@@ -76,7 +77,17 @@ def checkpoint(tmp_path):
 @pytest.fixture
 def broken_off(links, checkpoint):
     """The second node's link was down for the large file."""
-    links.cut_off(1)
+
+    def small_files_on_record():
+        return sum(path.read_text().count('"sent"') for path in links.folder.glob("journal/*"))
+
+    def fault(request):
+        if "model.bin" not in request.path:
+            return None
+        wait_for(lambda: small_files_on_record() == 4, "the small files", 20)  # A node's failure ends all its requests.
+        return "drop"
+
+    links.proxies[1].fault = fault
     with pytest.raises(TransientError):
         links.publish(checkpoint)
     links.mend()

@@ -87,13 +87,13 @@ def contents_tag(manifest: Manifest) -> str:
 
 
 def is_fetched(manifest: Manifest, folder: Path) -> bool:
-    """Without reading a byte: a file gets its old time only once it is whole. Lustre keeps whole seconds."""
+    """Without reading a byte: a file gets its old time only once it is whole. Lustre rounds that down."""
     for name, file in manifest.files.items():
         try:
             found = disk.current_stat(folder / name)
         except FileNotFoundError:
             return False
-        if (found.st_size, found.st_mtime_ns // 10**9) != (file.digest.size, file.mtime_ns // 10**9):
+        if found.st_size != file.digest.size or not 0 <= file.mtime_ns - found.st_mtime_ns < 10**9:
             return False
     return True
 
