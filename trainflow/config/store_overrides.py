@@ -1,16 +1,31 @@
 """`--set store.KEY=VALUE`, for a command that has a store's URL and no experiment file."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 from trainflow.config.connection import Connection
-from trainflow.config.document import apply_override, dump_document, parse_document
+from trainflow.config.document import Value, apply_override, dump_document, parse_document
 from trainflow.config.fields import Section
+from trainflow.config.store import Store
 from trainflow.config.validation import validate
 from trainflow.errors import InputError
 
 
 class _OnlyTheStore(Section):
     store: Connection = Connection()
+
+
+class _WithResources(Section):
+    store: Store = Store()
+
+
+def is_of_resources(override: str) -> bool:
+    return override.partition("=")[0].strip().split(".")[:2] == ["store", "resources"]
+
+
+def store_from(overrides: Sequence[str]) -> Store:
+    """For those that are `is_of_resources`."""
+    return validate(_WithResources, reduce(apply_override, overrides, Value({}, "--set")), None).store
 
 
 def is_of_connection(override: str) -> bool:
