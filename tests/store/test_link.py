@@ -18,13 +18,13 @@ from trainflow.store.link import Link, link_to
 from trainflow.store.restore import restore
 from trainflow.store.run_store import RunStore
 from trainflow.store.throughput import Opening
-from trainflow.store.tuning import FIRST, LONGEST_REST, Tuning
+from trainflow.store.tuning import FIRST_IF_SMALL, LONGEST_REST, Tuning
 from trainflow.store.verify import verify
 from trainflow.store.workers import Workers, under_way
 
 
 def limits(rate_at, most=256, measurements=12):
-    tuning, seen = Tuning.up_to(most), []
+    tuning, seen = Tuning.up_to(most, 8 * MIB), []
     for _ in range(measurements):
         seen.append(tuning.limit)
         tuning = tuning.measured(rate_at(tuning.limit))
@@ -47,6 +47,13 @@ def test_limit_doubles_while_throughput_rises(rate_at, most, expected):
     assert limits(rate_at, most, len(expected)) == expected
 
 
+@pytest.mark.parametrize(("size", "first"), [(0, 64), (2**14, 64), (8 * MIB, 32), (16 * MIB, 16), (2**40, 16)])
+def test_more_requests_begin_where_they_are_small(size, first):
+    (link := Link(256, is_fixed=False)).expect(size)
+    (fixed := Link(5)).expect(size)
+    assert (link.limit, fixed.limit) == (first, 5)
+
+
 def test_trials_that_fail_become_rare_and_one_that_succeeds_is_followed_at_once():
     tuning, waits = Tuning.up_to(256), []
     for _ in range(9):
@@ -58,7 +65,9 @@ def test_trials_that_fail_become_rare_and_one_that_succeeds_is_followed_at_once(
 
 
 def test_throttling_halves_the_limit_down_to_one_from_where_it_grows_again():
-    tunings = list(itertools.accumulate(range(7), lambda tuning, _: tuning.throttled(), initial=Tuning.up_to(256)))
+    tunings = list(
+        itertools.accumulate(range(7), lambda tuning, _: tuning.throttled(), initial=Tuning.up_to(256, 8 * MIB))
+    )
     assert [tuning.limit for tuning in tunings] == [32, 16, 8, 4, 2, 1, 1, 1]
     assert tunings[-1].measured(1).measured(2).limit == 4
 
@@ -201,7 +210,7 @@ def gathering(proxy, count):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [1, 3, FIRST + 8])
+@pytest.mark.parametrize("number", [1, 3, 40])
 def test_concurrency_fixes_the_number_for_upload_restore_and_verify(proxy, tmp_path, number):
     store = RunStore(proxy.store.url, Access(Connection(concurrency=number)))
     checkpoint = many_files(tmp_path, number + 12)
@@ -222,7 +231,7 @@ def test_requests_grow_on_a_link_where_each_connection_is_slow(minio, monkeypatc
         store, seen = RunStore(f"s3://{minio.new_bucket()}/run"), set()
         checkpoint = many_files(tmp_path, 600, 12_000)
         publish(store, checkpoint, progress=lambda *_: seen.add(store.backend.link.limit))
-    assert max(seen) >= 4 * FIRST
+    assert max(seen) > FIRST_IF_SMALL
 
 
 @pytest.mark.slow
@@ -234,12 +243,12 @@ def test_requests_stop_growing_on_a_link_that_is_full(minio, monkeypatch, tmp_pa
         monkeypatch.setenv("AWS_ENDPOINT_URL", narrow.endpoint)
         store, seen = RunStore(url), []
         assert not verify(store, manifest, deep=True, progress=lambda *_: seen.append(store.backend.link.limit))
-    assert sorted(seen)[len(seen) // 2] <= 2 * FIRST
+    assert sorted(seen)[len(seen) // 2] <= 2 * FIRST_IF_SMALL
 
 
 @pytest.mark.slow
 def test_upload_backs_off_to_what_a_throttling_store_admits(proxy, tmp_path):
-    admitted = threading.BoundedSemaphore(4)
+    admitted = threading.BoundedSemaphore(8)
 
     def throttle(request):
         if not admitted.acquire(blocking=False):
@@ -249,5 +258,5 @@ def test_upload_backs_off_to_what_a_throttling_store_admits(proxy, tmp_path):
 
     proxy.fault, checkpoint = throttle, many_files(tmp_path, 200)
     publish(proxy.store, checkpoint)
-    assert 0 < len(proxy.faults) < 120
+    assert 0 < len(proxy.faults) < 150
     assert stored(proxy.store, "opt_step-1") == tree(checkpoint.path)

@@ -43,7 +43,6 @@ def fetch_files(
     """Leave just the upload's files in the folder, each checked. What is there and right is not fetched again."""
     team = team or Team()
     _drop_strays(folder, manifest)
-
     for parent in {(folder / name).parent for name in manifest.files}:
         with os_errors(parent):
             disk.make_folder(parent)

@@ -69,6 +69,13 @@ class Link:
         finally:
             self._leave(admitted)
 
+    def expect(self, request_size: int) -> None:
+        """Many requests of about this size are to come. That counts until something is known of the store."""
+        wanted = Tuning.up_to(self._first.most, request_size)
+        with self._lock:
+            if self._tuning is self._first and wanted.limit > self.limit:
+                self._retune(wanted)
+
     def moved(self, size: int) -> None:
         """Count bytes of this thread's request, and wait until the bandwidth allows them."""
         self._current.size += size

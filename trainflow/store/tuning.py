@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-FIRST = 32
+FIRST, FIRST_IF_SMALL = 16, 64
+FIRST_BYTES = 2**28
+"""Smaller requests spend more of their time on the round trip, so more of them begin."""
 WORTHWHILE = 1.15
 """What doubling has to multiply the throughput by."""
 SHORTEST_REST, LONGEST_REST = 0.25, 30.0
@@ -21,8 +23,8 @@ class Tuning:
     """The seconds that pass before this limit is measured. They grow with each trial that fails in a row."""
 
     @classmethod
-    def up_to(cls, most: int) -> "Tuning":
-        return cls(min(FIRST, most), most)
+    def up_to(cls, most: int, request_size: int = FIRST_BYTES) -> "Tuning":
+        return cls(min(max(FIRST, FIRST_BYTES // max(request_size, 1)), FIRST_IF_SMALL, most), most)
 
     def measured(self, rate: float) -> "Tuning":
         """What follows from this limit's bytes a second."""

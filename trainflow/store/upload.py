@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -168,19 +169,23 @@ def _upload(
         kept = _still_good(transfer, old, sources, problems)
         if kept.keys() >= sources.keys() | old.files.keys() and not _needs_label(old, made_with):
             return Upload(old, committed=False)
-    reopen(store, name)
+    with store.backend.workers() as workers:
+        _, mark, level = workers.together(
+            lambda: reopen(store, name),
+            # A mark outlasts its manifest, and an object that has rotted still has the checksum that the store kept.
+            lambda: None if old and not force else read_mark(store, name),
+            lambda: store.backend.level,
+        )
     # Files that are only added or mended make the old manifest no less true, so it stands until the new one does.
     if force:
         store.backend.delete(store.manifest_key(name))
 
     missing = {file: source for file, source in sources.items() if file not in kept}
-    # A mark outlasts its manifest, and an object that has rotted still has the checksum that the store kept of it.
-    mark = None if old and not force else read_mark(store, name)
     damaged = {*problems, *(mark.suspects(missing) if mark else ())}
     done = transfer.get_in(missing, force=force, damaged=damaged, published=was_published, progress=progress)
     # A check tells a manifest from the one before by its content, and a mended one may differ in nothing else.
     now = datetime.now(UTC).isoformat(timespec="microseconds" if was_published else "seconds")
-    manifest = Manifest(name, step, store.backend.level, now, kept | done.files, made_with, check)
+    manifest = Manifest(name, step, level, now, kept | done.files, made_with, check)
 
     if files().keys() != sources.keys():
         raise SourceChanged(f"Files came or went in {name} during its upload.")
@@ -266,8 +271,10 @@ def _commit(store: RunStore, manifest: Manifest, *, replace: bool) -> Manifest:
     store.backend.write(key, encode(manifest.to_json()), exclusive=not replace)
     if store.has(store.thinning_key(manifest.name)):  # Before the files are checked again, since it deletes those.
         raise Overtaken(f"{store.url_of(manifest.name)} was being thinned during its upload.")
-    standing = store.manifest(manifest.name)
-    if not standing or not standing.same_bytes(manifest) or verify(store, manifest):
+    with store.backend.workers() as workers:
+        standing: Manifest | None
+        standing, problems = workers.together(lambda: store.manifest(manifest.name), lambda: verify(store, manifest))
+    if not standing or not standing.same_bytes(manifest) or problems:
         raise Overtaken(f"Another process was publishing other content as {store.url_of(manifest.name)}.")
     return standing
 
@@ -281,9 +288,10 @@ def _withdraw_if_untrue(store: RunStore, name: str) -> None:
 
 def _tidy(store: RunStore, name: str) -> None:
     """Unfinished uploads cost money, and no listing shows them."""
-    with suppress(TrainflowError):
-        store.backend.clean(escape(name))
-        # This goes through all of a run's objects in some stores, so not after each upload.
-        if time.monotonic() - _swept.get(store.url, -math.inf) > ABANDONED_AFTER:
-            _swept[store.url] = time.monotonic()
-            store.backend.clean("", older_than=ABANDONED_AFTER)
+    cleanings = [partial(store.backend.clean, escape(name))]
+    # This goes through all of a run's objects in some stores, so not after each upload.
+    if time.monotonic() - _swept.get(store.url, -math.inf) > ABANDONED_AFTER:
+        _swept[store.url] = time.monotonic()
+        cleanings.append(partial(store.backend.clean, "", older_than=ABANDONED_AFTER))
+    with suppress(TrainflowError), store.backend.workers() as workers:
+        workers.together(*cleanings)

@@ -30,19 +30,22 @@ def verify(
     """
     backend = store.backend
     entries = backend.entries(escape(manifest.name))
-
     archived: list[str] = []
+
+    def must_read(name: str) -> bool:
+        return deep or name in in_full
+
+    def is_as_checked(name: str, entry: Entry | None) -> bool:
+        file = manifest.files[name]
+        if entry and may_be_archived:
+            entry = entry._replace(is_archived=False)
+        return bool(file.tag) and not must_read(name) and entry == Entry(file.digest.size, file.tag)
 
     def problem(name: str) -> str | None:
         key, file = manifest.key(name), manifest.files[name]
-        entry = entries.get(key)
-        must_read = deep or name in in_full
-        as_checked = Entry(file.digest.size, file.tag) if file.tag and not must_read else None
-        if not as_checked or entry != as_checked:
-            entry = backend.stat(key)
-        if not entry:
+        if not (entry := backend.stat(key)):
             return "is missing"
-        if entry == as_checked or (may_be_archived and entry._replace(is_archived=False) == as_checked):
+        if is_as_checked(name, entry):
             workers.advance(file.digest.size)
             return None
         if entry.size != file.digest.size:
@@ -51,7 +54,7 @@ def verify(
             archived.append(key)
             return None
         try:
-            if must_read:
+            if must_read(name):
                 whole = backend.holds(key, file.digest, workers)
             else:
                 whole = has_bytes(backend, key, file.digest, workers)
@@ -59,11 +62,12 @@ def verify(
             return "is missing"
         return None if whole else "has other bytes than were uploaded"
 
-    with backend.workers(manifest.size, progress) as workers:
-        problems = workers.files(problem, manifest.files)
+    in_doubt = [name for name in manifest.files if not is_as_checked(name, entries.get(manifest.key(name)))]
+    with backend.workers(sum(manifest.files[name].digest.size for name in in_doubt), progress) as workers:
+        problems = workers.files(problem, in_doubt)
     if archived and not any(problems):
         raise Archived.at(backend.url_of(min(archived)))
-    return {name: found for name, found in zip(manifest.files, problems, strict=True) if found}
+    return {name: found for name, found in zip(in_doubt, problems, strict=True) if found}
 
 
 def objects_tag(entries: Mapping[str, Entry]) -> str:

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar, copy_context
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from trainflow.errors import TrainflowError
 from trainflow.store.link import STEADY, Link
@@ -54,6 +54,8 @@ class Workers:
         waiting = deque(enumerate(items))
         if len(waiting) == 1:
             return [work(waiting[0][1])]
+        if self._total and len(waiting) > self._link.limit:
+            self._link.expect(self._total // len(waiting))
         results: dict[int, R] = {}
 
         def work_on_one() -> bool:
@@ -71,6 +73,10 @@ class Workers:
         return [results[index] for index in range(len(results))]
 
     parts = files
+
+    def together(self, *calls: Callable[[], Any]) -> list[Any]:
+        """For requests that do not depend on each other, and so need only one round trip."""
+        return self.files(lambda call: call(), calls)
 
     def advance(self, size: int) -> None:
         """This thread has finished a part."""
