@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,8 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tasks.credentials import reader_of
-from tasks.policy.stopping import repeating
+from tasks.policy.stopping import Stopped, repeating
 from trainflow import disk
+from trainflow.errors import TrainflowError
 from trainflow.home import home
 from trainflow.records import write_record
 
@@ -46,10 +48,14 @@ def keys_for_job(block: str | None, place: Path) -> Iterator[dict[str, str]]:
 
     fresh = _FreshKeys(block, home() / "keys" / f"{hashlib.sha256(os.fsencode(place)).hexdigest()[:16]}.json")
     keys, source = fresh.renew()
-    with repeating(fresh.look, LOOK_SECONDS):
-        yield job_variables(keys, source, fresh.path) if keys else {}
-    with suppress(OSError):  # Not after an interruption, which leaves the job in the queue.
-        fresh.path.unlink()
+    try:
+        with repeating(fresh.look, LOOK_SECONDS):
+            yield job_variables(keys, source, fresh.path) if keys else {}
+    except TrainflowError as error:
+        if not isinstance(error, Stopped):  # An interruption leaves the job in the queue.
+            fresh.remove()
+        raise
+    fresh.remove()
 
 
 class _FreshKeys:
@@ -59,6 +65,13 @@ class _FreshKeys:
         self._read, self.path = reader_of(block), path
         self._keys: AccessKeys | None = None
         self._source: KeySource | None = None
+        self._writing, self._is_removed = threading.Lock(), False
+
+    def remove(self) -> None:
+        """For good, also if a look is still under way."""
+        with self._writing, suppress(OSError):
+            self._is_removed = True
+            self.path.unlink()
 
     def look(self) -> float:
         self.renew()
@@ -70,8 +83,8 @@ class _FreshKeys:
         source, keys = self._read().source, self._keys
         if source != self._source or not keys or not keys.expires or keys.expire_within(_RENEWED_BEFORE):
             keys = AccessKeys.of(found) if (found := source.credentials()) else None
-        with suppress(OSError):  # The job may do without.
-            if keys != self._keys:
+        with self._writing, suppress(OSError):  # The job may do without.
+            if keys != self._keys and not self._is_removed:
                 self._write(keys)
             self._keys, self._source = keys, source
         return keys, source

@@ -53,10 +53,12 @@ class _JobFetcher:
             "contents": contents_tag(manifest),
             "url": store.url,
         }
-        place = job_folder(self.run_folder or hidden, {**request, "for": str(hidden)})
+        # Not inside the hidden folder, which a restore with no job would make the checkpoint.
+        place = job_folder(self.run_folder or hidden.with_name(f"{hidden.name}-job"), {**request, "for": str(hidden)})
         # A job's folder never has two jobs, so this needs no lock, which might not hold between machines.
         into = hidden.with_name(f"{hidden.name}-{hashlib.sha256(os.fsencode(place)).hexdigest()[:8]}")
         disk.make_folder(into)
+        disk.make_folder(place.parent)
         request = {**request, "into": str(into), "client": client, "connection": connection_for_job(settings)}
         resources = sized_for(self.resources, [file.digest.size for file in manifest.files.values()])
         # Under a submit limit, a run that needs a job would keep the room from the restore that it waits for.

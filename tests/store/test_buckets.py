@@ -15,11 +15,14 @@ from trainflow.config.connection import Connection
 from trainflow.errors import InputError, TransientError
 from trainflow.store import content, exists, load, save
 from trainflow.store.backend import Access
+from trainflow.store.content import LocalFile
 from trainflow.store.damage import check_upload, is_damaged
 from trainflow.store.errors import Archived, StoreError
 from trainflow.store.restore import restore
 from trainflow.store.retention import prune
 from trainflow.store.run_store import RunStore
+from trainflow.store.s3 import probe
+from trainflow.store.s3.policy import policy_of
 from trainflow.store.s3.small import FEW
 from trainflow.store.sync import sync
 from trainflow.store.verify import verify
@@ -112,6 +115,22 @@ def test_parts_go_without_the_headers_that_aws_refuses_on_them(proxy, tmp_path):
     ours = {"x-amz-acl", "x-amz-tagging", "x-amz-storage-class", "x-amz-server-side-encryption"}
     for request in proxy.requests:
         assert ours & request.headers.keys() == (ours if request.operation in {"put", "create"} else set())
+
+
+def test_node_that_joins_an_upload_learns_of_the_policy_before_its_first_large_part(proxy, tmp_path):
+    def judge(request):
+        if request.operation in {"part", "complete"} and "x-amz-server-side-encryption" not in request.headers:
+            return "drop" if request.size > MIB else "denied"
+        return None
+
+    proxy.fault, access = judge, Access(Connection(kms_key=KMS_KEY))
+    ticket = RunStore(proxy.store.url, access).backend.shared_parts("model.bin", None).ticket
+    policy_of.cache_clear()
+    probe._known.clear()
+    source = LocalFile.at(make_checkpoint(tmp_path, 1, LARGE).path / "model.bin")
+    joined = RunStore(proxy.store.url, access).backend.shared_parts("model.bin", None, ticket)
+    assert joined.send(source, source.parts()[0]).tag
+    assert "drop" not in proxy.faults
 
 
 def test_copy_that_follows_reading_back_is_encrypted_too(careless):
@@ -225,6 +244,15 @@ def test_archived_checkpoint_is_uploaded_but_no_ground_for_pruning(proxy, tmp_pa
     first, second, _ = prune(Scanner(tmp_path / "run"), store, keep_last=1, keep_every=None)
     assert (first.delete, first.damaged, first.unchecked, second.delete) == (False, "", False, True)
     assert "archived" in first.reason
+
+
+def test_object_that_was_asked_back_is_read_by_a_deep_check_and_is_still_no_ground_for_pruning(proxy, tmp_path):
+    manifest = publish(proxy.store, make_checkpoint(tmp_path, 1)).manifest
+    archive(proxy, "opt_step-1/model.bin", "GLACIER", {"x-amz-storage-class": "GLACIER"})
+    proxy.fail(None, "")
+    assert not check_upload(proxy.store, manifest, deep=True)
+    with pytest.raises(Archived):
+        check_upload(proxy.store, manifest)
 
 
 def test_object_that_intelligent_tiering_has_not_archived_is_whole(proxy, tmp_path):

@@ -18,7 +18,7 @@ from trainflow.store.link import Link, link_to
 from trainflow.store.restore import restore
 from trainflow.store.run_store import RunStore
 from trainflow.store.throughput import Opening
-from trainflow.store.tuning import FIRST_IF_SMALL, LONGEST_REST, Tuning
+from trainflow.store.tuning import FIRST, FIRST_IF_SMALL, LONGEST_REST, Tuning
 from trainflow.store.verify import verify
 from trainflow.store.workers import Workers, under_way
 
@@ -163,7 +163,7 @@ def test_work_is_done_where_no_more_threads_may_start(monkeypatch):
 
 @pytest.mark.parametrize(
     ("settings", "open_files", "most"),
-    [({}, 10**6, 256), ({}, 256, 64), ({"concurrency": 5}, 10**6, 5), ({"max_bandwidth": "1M"}, 10**6, 4)],
+    [({}, 10**6, 256), ({}, 1024, 128), ({"concurrency": 5}, 10**6, 5), ({"max_bandwidth": "1M"}, 10**6, 4)],
 )
 def test_most_requests_fit_the_open_files_and_the_bandwidth(monkeypatch, settings, open_files, most):
     monkeypatch.setattr(links.resource, "getrlimit", lambda _: (open_files, open_files))
@@ -225,13 +225,21 @@ def test_concurrency_fixes_the_number_for_upload_restore_and_verify(proxy, tmp_p
 
 
 @pytest.mark.slow
-def test_requests_grow_on_a_link_where_each_connection_is_slow(minio, monkeypatch, tmp_path):
-    with narrow_link(minio.endpoint, each=0.05, milliseconds=30) as narrow:
+def test_requests_grow_on_a_link_where_each_connection_is_slow(minio, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", minio.endpoint)
+    RunStore(url := f"s3://{minio.new_bucket()}/run").backend.write("there", b"")
+    with narrow_link(minio.endpoint, milliseconds=500) as narrow:
         monkeypatch.setenv("AWS_ENDPOINT_URL", narrow.endpoint)
-        store, seen = RunStore(f"s3://{minio.new_bucket()}/run"), set()
-        checkpoint = many_files(tmp_path, 600, 12_000)
-        publish(store, checkpoint, progress=lambda *_: seen.add(store.backend.link.limit))
-    assert max(seen) > FIRST_IF_SMALL
+        backend = RunStore(url).backend
+
+        def has_grown_twice(_):
+            if backend.link.limit < 4 * FIRST:
+                backend.stat("there")
+            else:
+                raise StopIteration
+
+        with pytest.raises(StopIteration), backend.workers() as workers:
+            workers.files(has_grown_twice, range(1000))
 
 
 @pytest.mark.slow

@@ -1,14 +1,17 @@
 """Many small objects take another client, which must keep every promise of the first."""
 
 import datetime
+import gc
 import ipaddress
 import os
 
+import psutil
 import pytest
 from botocore.credentials import RefreshableCredentials
 
 from tests.store.samples import make_checkpoint, publish, stored, tree
 from tests.support import services
+from tests.support.waiting import wait_for
 from trainflow.config.connection import Connection
 from trainflow.store.backend import Access
 from trainflow.store.errors import DamagedUpload, StoreError
@@ -126,3 +129,21 @@ def test_https_trusts_the_certificates_that_botocore_does_and_no_other(minio, tm
         monkeypatch.setattr("trainflow.store.s3.small._TIMEOUT", 2)
         small._verify, small._crt = write_certificate(tmp_path / "other"), None
         assert small.send("GetObject", "run/opt_step-1/a b+c", {}) is None
+
+
+def test_store_that_is_let_go_hangs_up_with_no_garbage_collection(minio, tmp_path, monkeypatch):
+    def connections():
+        port = int(minio.endpoint.rpartition(":")[2])
+        return {one.laddr for one in psutil.Process().net_connections() if one.raddr and one.raddr.port == port}
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", minio.endpoint)
+    store, before = RunStore(f"s3://{minio.new_bucket()}/run"), connections()
+    publish(store, make_checkpoint(tmp_path, 1, {f"{number}": 10 for number in range(200)}))
+    gc.collect()
+    gc.disable()
+    try:
+        assert len(connections() - before) > 2
+        del store
+        wait_for(lambda: not connections() - before, "its sockets to close", 20)
+    finally:
+        gc.enable()

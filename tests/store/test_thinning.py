@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 
@@ -7,7 +8,7 @@ from tests.store.samples import make_checkpoint, publish, stored
 from trainflow.errors import InputError, TransientError
 from trainflow.store import upload as uploading
 from trainflow.store.errors import NotFound, Overtaken, StoreError
-from trainflow.store.manifest import DamagedRecord
+from trainflow.store.manifest import DamagedRecord, encode
 from trainflow.store.run_store import RunStore
 from trainflow.store.thinning import finish, read_thinned, thin_upload
 from trainflow.store.verify import verify
@@ -97,7 +98,25 @@ def test_upload_that_a_thinning_overtakes_does_not_succeed(folder, tmp_path, mon
     (tmp_path / "run" / NAME / "later").write_text("added")
     with pytest.raises(Overtaken, match="being thinned"):
         publish(folder, make_checkpoint(tmp_path / "run", 1))
-    assert not finish(folder, NAME) and not verify(folder, folder.manifest(NAME))
+    assert not folder.manifest(NAME) and finish(folder, NAME)
+
+
+@pytest.mark.parametrize("deleted", [0, 1])
+def test_manifest_that_slips_past_a_thinning_which_is_then_killed_stands_only_if_whole(folder, tmp_path, deleted):
+    late = replace(folder.manifest(NAME), published="2030-01-01T00:00:00.5+00:00")
+    with killed_at(folder, 2 + deleted):
+        thin(folder)
+    folder.backend.write(folder.manifest_key(NAME), encode(late.to_json()))
+    assert bool(finish(folder, NAME)) == bool(deleted)
+    assert folder.published().keys() == (set() if deleted else {NAME})
+    assert not folder.listing().half_thinned
+
+
+def test_thinning_killed_before_it_read_the_pins_leaves_a_damaged_upload_its_manifest(folder):
+    folder.backend.delete(f"{NAME}/model.bin")
+    with killed_at(folder, 1):
+        thin(folder)
+    assert not finish(folder, NAME) and folder.manifest(NAME)
 
 
 @pytest.mark.parametrize("files", [b"{", b'{"../../run/opt_step-1/model.bin": {"size": 1, "mtime_ns": 1}}}'])

@@ -188,3 +188,11 @@ def test_block_that_gives_no_keys_is_named_before_any_job(site, block, error, wo
     with pytest.raises(error, match=f"store.credentials: .*{words}") as raised:
         site.submit()
     assert "wrong-secret" not in str(raised.value)
+
+
+def test_keys_are_removed_after_a_job_that_failed(site):
+    site.save_pasted_token()
+    with pytest.raises(TransientError), keys_for_job(site.block, site.folder):
+        assert site.files()
+        raise TransientError("The job ended without an answer.")
+    assert not site.files()

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 ATTEMPTS = 6
 FIRST_DELAY = 0.2
-_PASSING = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.EHOSTUNREACH, errno.ENETUNREACH}
+_PASSING = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.EMFILE, errno.EHOSTUNREACH, errno.ENETUNREACH}
 
 
 class StoreError(TrainflowError):

@@ -24,7 +24,8 @@ _REQUEST_BYTES = 2**14
 """What a request counts as by itself, so that those which carry nothing have a throughput too."""
 _SLOWEST_REQUEST = 2**18
 """In bytes a second. S3 hangs up on a connection that is silent for 20 s."""
-_FILES_A_REQUEST = 4
+_FILES_A_REQUEST = 8
+"""Two sockets and two local files at most, and as many again for the rest of the process."""
 
 
 class _Request(threading.local):

@@ -41,11 +41,14 @@ class ThinnedUpload:
     """The size and the modification time of each."""
     thinned: str
     """When, in ISO 8601."""
+    published: str
+    """As its manifest said, which tells that one from a later."""
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
         files = {name: (file.digest.size, file.mtime_ns) for name, file in manifest.files.items()}
-        return cls(manifest.name, manifest.step, files, datetime.now(UTC).isoformat(timespec="seconds"))
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        return cls(manifest.name, manifest.step, files, now, manifest.published)
 
     @property
     def size(self) -> int:
@@ -71,14 +74,15 @@ class ThinnedUpload:
 
     def to_json(self) -> dict[str, Any]:
         files = {name: {"size": size, "mtime_ns": mtime_ns} for name, (size, mtime_ns) in sorted(self.files.items())}
-        return {"name": self.name, "step": self.step, "thinned": self.thinned, "files": files}
+        times = {"published": self.published, "thinned": self.thinned}
+        return {"name": self.name, "step": self.step, **times, "files": files}
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
         files = {name: (int(file["size"]), int(file["mtime_ns"])) for name, file in fields["files"].items()}
         if not files or not all(map(is_inside, [fields["name"], *files])):
             raise ValueError("it lists no files, or some outside its folder")
-        return cls(fields["name"], int(fields["step"]), files, str(fields["thinned"]))
+        return cls(fields["name"], int(fields["step"]), files, str(fields["thinned"]), str(fields.get("published", "")))
 
 
 def thin_upload(
@@ -111,6 +115,9 @@ def withdraw(store: RunStore, name: str) -> bool:
 
 def finish(store: RunStore, name: str, progress: Progress | None = None) -> ThinnedUpload | None:
     """Go on with a thinning that was cut short. None where that had deleted nothing, and the upload stands."""
+    with suppress(DamagedRecord):
+        if record := _read(store, store.thinning_key(name), name):
+            _drop_late_manifest(store, record)
     if withdraw(store, name):
         return None
     try:
@@ -187,13 +194,18 @@ def _sweep(store: RunStore, record: ThinnedUpload, progress: Progress | None) ->
     with backend.workers(sum(sizes[key] for key in left), progress) as workers:
         workers.files(delete, left)
     remove_empty_folders(backend, sizes)
-    # An upload that began before the record was written may have committed. It looks for the record afterwards.
-    with suppress(DamagedRecord):
-        if (standing := store.manifest(name)) and verify(store, standing):
-            _delete(store, store.manifest_key(name))
+    _drop_late_manifest(store, record)
     remove_mark(store, name)
     backend.write(store.thinned_key(name), encode(record.to_json()))
     delete_or_empty(backend, store.thinning_key(name))
+
+
+def _drop_late_manifest(store: RunStore, record: ThinnedUpload) -> None:
+    """An upload that was about to commit when the record was written may have done so, over files that then went."""
+    with suppress(DamagedRecord):
+        standing = store.manifest(record.name)
+        if standing and standing.published != record.published and verify(store, standing):
+            _delete(store, store.manifest_key(record.name))
 
 
 def _delete(store: RunStore, key: str) -> None:

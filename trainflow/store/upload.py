@@ -265,18 +265,26 @@ def _commit(store: RunStore, manifest: Manifest, *, replace: bool) -> Manifest:
     """Write the manifest, and return the one that stands: another process may have been first with the same bytes."""
     key = store.manifest_key(manifest.name)
     # Hours may have passed since the first file was checked.
-    if problems := verify(store, manifest):
+    with store.backend.workers() as workers:
+        problems, _ = workers.together(
+            lambda: verify(store, manifest), lambda: _require_not_being_thinned(store, manifest.name)
+        )
+    if problems:
         file, problem = next(iter(problems.items()))
         raise Overtaken(f"{store.backend.url_of(manifest.key(file))} {problem}, though it was sent whole.")
     store.backend.write(key, encode(manifest.to_json()), exclusive=not replace)
-    if store.has(store.thinning_key(manifest.name)):  # Before the files are checked again, since it deletes those.
-        raise Overtaken(f"{store.url_of(manifest.name)} was being thinned during its upload.")
+    _require_not_being_thinned(store, manifest.name)  # Before the files are checked again, since it deletes those.
     with store.backend.workers() as workers:
         standing: Manifest | None
         standing, problems = workers.together(lambda: store.manifest(manifest.name), lambda: verify(store, manifest))
     if not standing or not standing.same_bytes(manifest) or problems:
         raise Overtaken(f"Another process was publishing other content as {store.url_of(manifest.name)}.")
     return standing
+
+
+def _require_not_being_thinned(store: RunStore, name: str) -> None:
+    if store.has(store.thinning_key(name)):
+        raise Overtaken(f"{store.url_of(name)} was being thinned during its upload.")
 
 
 def _withdraw_if_untrue(store: RunStore, name: str) -> None:

@@ -50,7 +50,7 @@ def verify(
             return None
         if entry.size != file.digest.size:
             return f"has {entry.size} bytes, not {file.digest.size}"
-        if entry.is_archived:
+        if entry.is_archived and not deep:  # A deep check tries, since someone may have asked for it back.
             archived.append(key)
             return None
         try:
@@ -58,6 +58,9 @@ def verify(
                 whole = backend.holds(key, file.digest, workers)
             else:
                 whole = has_bytes(backend, key, file.digest, workers)
+        except Archived:
+            archived.append(key)
+            return None
         except NotFound:
             return "is missing"
         return None if whole else "has other bytes than were uploaded"

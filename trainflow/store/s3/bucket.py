@@ -216,7 +216,8 @@ class Bucket(Backend):
         return True
 
     def shared_parts(self, key: str, replacing: Entry | None, ticket: Ticket | None = None) -> SharedParts:
-        level = Level(ticket["level"]) if ticket else self.level
+        own = self.level  # Each node probes, since that also shows whether parts need the policy's headers.
+        level = Level(ticket["level"]) if ticket else own
         if ticket:
             upload = Multipart.join(
                 self._client, self._prefix + key, level, ticket["upload"], resumed=ticket["resumed"]

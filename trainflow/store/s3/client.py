@@ -5,8 +5,10 @@ import http.client
 import io
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import botocore.loaders
@@ -57,7 +59,8 @@ _CONFIG = Config(
 )
 
 
-class _Session(NamedTuple):
+@dataclass(frozen=True)
+class _Session:
     boto: Any
     small: SmallObjects
 
@@ -235,7 +238,11 @@ def _connect(options: dict[str, Any], policy: Policy) -> _Session:
     client.meta.events.register_last("before-call.s3", _skip_handshake)
     trusted = options.get("verify"), session.get_config_variable("ca_bundle"), os.getenv("REQUESTS_CA_BUNDLE"), True
     verify = next(one for one in trusted if one is not None)
-    return _Session(client, SmallObjects(client, session.get_credentials(), verify))
+    made = _Session(client, SmallObjects(client, session.get_credentials(), verify))
+    # A client is full of cycles, so its hundreds of sockets would stay open until a full garbage collection.
+    for close in client.close, made.small.close:
+        weakref.finalize(made, close).atexit = False
+    return made
 
 
 def _skip_handshake(params: dict[str, Any], **_: object) -> None:

@@ -84,6 +84,10 @@ class SmallObjects:
         self._is_off = self._is_off or getattr(error, "status_code", None) not in {404, 412}
         return None
 
+    def close(self) -> None:
+        """The CRT hangs up once nothing refers to its client."""
+        self._crt = None
+
     def _note_route(self, request: Any, operation_name: str, **_: object) -> None:
         if operation_name not in {"PutObject", "GetObject"}:
             return
