@@ -75,6 +75,9 @@ def prepare_runs(decision: Decision, plans: Plans) -> list[Run]:
     for init, launch in {launch.init: launch for launch in launches}.items():
         if init and _is_due(init, launch, launches):
             locate_init(launch.run, init)
+    to_start = [one for one in launches if one.action is not Action.ATTACH and not one.run.jobs.has_saved()]
+    for start, run in {start: one.run for one in to_start for start in starting_points(one.run, one.init)}.items():
+        pin_start(start, run)
     for warning in decision.warnings:
         log.warning("%s", warning)
     for launch in launches:
@@ -88,9 +91,6 @@ def prepare_runs(decision: Decision, plans: Plans) -> list[Run]:
             define_new(run, decision.freezer)
         elif run.experiment.evaluations:
             define_all(run, decision.freezer, [one.name for one in run.scanner().complete(ended=True)])
-    to_start = [one for one in launches if one.action is not Action.ATTACH and not one.run.jobs.has_saved()]
-    for start, run in {start: one.run for one in to_start for start in starting_points(one.run, one.init)}.items():
-        pin_start(start, run)
     runs = [launch.run for launch in launches]
     if not plans and len(runs) == 1 and runs[0].steps and not launches[0].changes:
         show_plan(read_record(runs[0].plan_file))

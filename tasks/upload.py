@@ -31,6 +31,7 @@ from trainflow.store.errors import Conflict
 from trainflow.store.job import has_answer
 from trainflow.store.manifest import export_name
 from trainflow.store.run_store import RunStore
+from trainflow.store.thinning import read_thinned, stays_out
 
 log = logging.getLogger("trainflow")
 
@@ -38,8 +39,9 @@ log = logging.getLogger("trainflow")
 class Uploaded(TypedDict):
     """What an upload came to. All keys but `status` are there only when that is `done`."""
 
-    status: Literal["done", "gone", "busy"]
-    """`gone`: the trainer deleted the checkpoint. `busy`: another flow is at it, and this one was not to wait."""
+    status: Literal["done", "gone", "busy", "thinned"]
+    """`gone`: the trainer deleted the checkpoint. `busy`: another flow is at it, and this one was not to wait.
+    `thinned`: the store had it, and let it go on purpose."""
     url: NotRequired[str]
     tag: NotRequired[str]
     """The manifest's, as the store lists it."""
@@ -95,6 +97,8 @@ def upload(
         wait: True, or how many seconds, to wait for another flow that is uploading this run. False goes ahead, unless
             another caller that does not wait has this very checkpoint.
     """
+    if not force and stays_out(destination.open(), checkpoint):
+        return Uploaded(status="thinned")
     return _send(destination, checkpoint, folder, force=force, wait=wait)
 
 
@@ -119,7 +123,10 @@ def upload_export(
     if conversion["status"] != "done":
         return Uploaded(status=conversion["status"])
     if not force:
-        uploads.require_not_taken(destination.open(), checkpoint.name, checkpoint.files)
+        store = destination.open()
+        if read_thinned(store, export_name(checkpoint.name)) and stays_out(store, checkpoint):
+            return Uploaded(status="thinned")
+        uploads.require_not_taken(store, checkpoint.name, checkpoint.files)
     export, made_with = _export_of(checkpoint, conversion), conversion.get("made_with", "")
     try:
         return _send(destination, export, folder, force=force, wait=wait, made_with=made_with)

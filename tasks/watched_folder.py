@@ -275,6 +275,8 @@ class WatchedFolder:
                 self._rest(need, now, "", was_busy=True)
             case TaskName.UPLOAD | TaskName.CONVERT | TaskName.UPLOAD_EXPORT if result["status"] == "gone":
                 self._take_gone(need, now)
+            case TaskName.UPLOAD | TaskName.UPLOAD_EXPORT if result["status"] == "thinned":
+                self._take_thinned()
             case TaskName.UPLOAD | TaskName.CONVERT | TaskName.UPLOAD_EXPORT:
                 self._take_done(need, future, result)
             case TaskName.LIST_PUBLISHED:
@@ -309,6 +311,11 @@ class WatchedFolder:
             self.failures.pop(self._need(TaskName.LIST_PUBLISHED), None)  # The store is back, so that is due now.
         elif is_current:
             inventory.add_export(name, Path(result["path"]))
+
+    def _take_thinned(self) -> None:
+        """The store could not be read when this flow began, or the checkpoint was missing from a scan."""
+        self.inventory.knows_store = False  # So it is listed again, and nothing is due until then.
+        self.failures.pop(self._need(TaskName.LIST_PUBLISHED), None)
 
     def _has_changed(self, need: Need) -> bool:
         """Whether its checkpoint has other files now than when it was handed out."""

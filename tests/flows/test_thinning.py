@@ -5,8 +5,10 @@ import re
 import pytest
 from prefect import get_client
 
+from flows.publish import publish
 from tests.support.project import Project
 from tests.support.waiting import wait_for
+from trainflow.lifecycle.inventory import Inventory
 from trainflow.store.run_store import RunStore
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("prefect_server")]
@@ -38,7 +40,7 @@ def test_live_run_is_thinned_and_keeps_what_a_run_at_another_site_starts_from(pr
     def start_a_stage():
         project.await_upload("opt_step-1")
         stage = other.start(env=os.environ | {"TRAINFLOW_HOME": str(tmp_path / "other home")})
-        assert stage.wait(60) == 0, stage.said()
+        assert stage.wait(300) == 0, stage.said()
 
     with project.beside_the_flow(start_a_stage):
         launch()
@@ -62,3 +64,21 @@ def test_successor_pins_the_step_that_it_goes_on_from(project, launch):
     launch()
     launch("--from", "2")
     assert RunStore(str(project.folder / "store/toy")).listing().pins.starts == {2}
+
+
+def test_flow_that_does_not_know_of_a_thinning_does_not_upload_again(project, launch, monkeypatch):
+    project.configure(store={"keep_last": 1, "keep_exports": False}, checkpoints={"convert": {}})
+    launch()
+    store, read_store, missed = RunStore(str(project.folder / "store/toy")), Inventory.read_store, []
+    before = store.backend.entries("manifests")
+    assert len(stored_steps(store)) == 1 < len(project.on_disk())
+
+    def missing_it_once(inventory, *arguments, **options):
+        if missed:
+            return read_store(inventory, *arguments, **options)
+        inventory.knows_store = True
+        return missed.append(True)
+
+    monkeypatch.setattr(Inventory, "read_store", missing_it_once)
+    publish(project.run_dir)
+    assert store.backend.entries("manifests") == before

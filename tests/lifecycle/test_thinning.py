@@ -177,6 +177,37 @@ def test_what_is_best_or_yet_to_be_scored_or_fetched_stays(one):
     assert (kept[1], kept[2]) == ("the best so far", "score has yet to evaluate it") and "due to read" in kept[3]
     shutil.rmtree(one.run.folder / "checkpoints/opt_step-2")
     assert "may be the best" in one.thin()[2]
+    (inventory := one.inventory()).add_score(Score("toy", "score", CheckpointId("opt_step-2", 2), "gone", {}))
+    assert "may be the best" in one.thin(inventory)[2]
+
+
+def scored(one, *losses):
+    best = {"metric": "score/loss", "mode": "min"}
+    one.project.configure(evaluations=[evaluation()], checkpoints={"best": best}, store={"keep_last": 2})
+    one.run = prepared(one.project)
+    inventory = one.inventory()
+    for step, loss in enumerate(losses, 1):
+        inventory.add_score(Score("toy", "score", CheckpointId(f"opt_step-{step}", step), "done", {"loss": loss}))
+    return inventory
+
+
+def test_one_that_would_be_the_best_after_going_back_stays(one):
+    kept = one.thin(scored(one, 2.0, 3.0, 4.0, 1.0))
+    assert kept[1] == "it is the best if the run goes back to step 3" and one.steps() == [1, 3, 4]
+
+
+def test_pass_that_is_under_way_stops_when_a_launch_names_the_best(one):
+    decisions = thin_run(one.run, one.inventory(), one.store)
+    assert next(decisions).delete
+    one.project.configure(evaluations=[evaluation()], checkpoints={"best": {"metric": "score/loss", "mode": "min"}})
+    one.run.experiment = prepared(one.project).experiment
+    assert not any(decision.delete for decision in decisions) and one.steps() == [2, 3, 4]
+
+
+def test_pin_makes_no_folder_that_could_keep_the_owner_out(one):
+    before = {path for path in one.store.backend.root.rglob("*") if path.is_dir()}
+    add_pin(one.store.backend, 1, PinKind.START, "theirs")
+    assert {path for path in one.store.backend.root.rglob("*") if path.is_dir()} == before
 
 
 def test_evaluate_spares_all_that_it_is_to_fetch_before_it_fetches_the_first(one, monkeypatch):

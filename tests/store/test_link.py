@@ -14,11 +14,11 @@ from trainflow.config.connection import Connection
 from trainflow.store import link as links
 from trainflow.store.backend import Access
 from trainflow.store.content import part_size_for
-from trainflow.store.link import Link, link_to
+from trainflow.store.link import Bandwidth, Link, link_to
 from trainflow.store.restore import restore
 from trainflow.store.run_store import RunStore
 from trainflow.store.throughput import Opening
-from trainflow.store.tuning import FIRST, FIRST_IF_SMALL, LONGEST_REST, Tuning
+from trainflow.store.tuning import FIRST, LONGEST_REST, Tuning
 from trainflow.store.verify import verify
 from trainflow.store.workers import Workers, under_way
 
@@ -242,16 +242,20 @@ def test_requests_grow_on_a_link_where_each_connection_is_slow(minio, monkeypatc
             workers.files(has_grown_twice, range(1000))
 
 
-@pytest.mark.slow
-def test_requests_stop_growing_on_a_link_that_is_full(minio, monkeypatch, tmp_path):
-    monkeypatch.setenv("AWS_ENDPOINT_URL", minio.endpoint)
-    url = f"s3://{minio.new_bucket()}/run"
-    manifest = publish(RunStore(url, Access(Connection(concurrency=16))), many_files(tmp_path, 400, 40_000)).manifest
-    with narrow_link(minio.endpoint, in_all=5) as narrow:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", narrow.endpoint)
-        store, seen = RunStore(url), []
-        assert not verify(store, manifest, deep=True, progress=lambda *_: seen.append(store.backend.link.limit))
-    assert sorted(seen)[len(seen) // 2] <= 2 * FIRST_IF_SMALL
+def test_requests_stop_growing_on_a_link_that_is_full():
+    link, wire, seen = Link(256, is_fixed=False), Bandwidth(MIB), [FIRST]
+
+    def request(_):
+        with link.turn():
+            wire.spend(MIB // 50)
+            under_way(link, MIB // 50)
+        if link.limit < max(seen):
+            raise StopIteration
+        seen.append(link.limit)
+
+    with pytest.raises(StopIteration), Workers(link=link) as workers:
+        workers.files(request, range(2000))
+    assert max(seen) <= 4 * FIRST
 
 
 @pytest.mark.slow

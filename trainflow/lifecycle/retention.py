@@ -14,8 +14,9 @@ from trainflow.lifecycle.keys import Recall
 from trainflow.lifecycle.needs import Goal, Scoring, checkpoint_needs
 from trainflow.lifecycle.own_tasks import own_tasks_of
 from trainflow.lifecycle.states import CheckpointState, InStore
-from trainflow.lifecycle.store_policy import check_newest, kept_by_store_policy, steps_to_start_from
+from trainflow.lifecycle.store_policy import Newest, check_newest, kept_by_store_policy, steps_to_start_from
 from trainflow.lifecycle.thinning_lock import Pause, thinning_lock
+from trainflow.runs.changing import last_segment_end
 from trainflow.runs.ownership import require_original, require_own_checkpoint_dir
 from trainflow.runs.run import Run, pair_folders
 from trainflow.store import retention
@@ -89,18 +90,19 @@ def _kept_as_last_copies(
         return {}
     settings, pins, reasons = run.experiment.store, read_pins(store.backend), {}
     newest, starts = check_newest(inventory, store, settings), steps_to_start_from(run, inventory)
+    bests = best_after_going_back(run, inventory, newest)
     for state in states:
         step = state.id.step
-        if reason := pins.reason(step) or starts.get(step) or kept_by_store_policy(state.id, newest, settings):
+        reason = pins.reason(step) or starts.get(step) or bests.get(state.name)
+        if reason := reason or kept_by_store_policy(state.id, newest, settings):
             reasons[state.name] = f"this is its last copy, since it was thinned from the store, and {reason}"
     return reasons
 
 
 def to_go_back_to(run: Run, states: Sequence[CheckpointState]) -> dict[str, str]:
     """The last checkpoint from before each divergence, and of these, those that may turn out to be that."""
-    standing, attempts, reasons = read_standing(run.jobs), run.jobs.last("attempt"), {}
-    is_finished = bool(attempts) and run.jobs.attempt(attempts).outcome is Outcome.FINISHED
-    if standing.step is not None and not standing.is_left_diverged and not is_finished:
+    standing, reasons = read_standing(run.jobs), {}
+    if standing.step is not None and not standing.is_left_diverged and not _is_finished(run):
         later = [state for state in states if state.id.step >= (standing.proven or 0)]
         on_the_curve = sum((one.saved or 0) <= (standing.time or 0) + _CURVE_LAG_SECONDS for one in later)
         in_doubt = (one.name for one in later[: on_the_curve + _MOST_BEYOND_THE_CURVE])
@@ -110,6 +112,27 @@ def to_go_back_to(run: Run, states: Sequence[CheckpointState]) -> dict[str, str]
         for checkpoint in filter(None, [divergence.checkpoint, in_case]):
             reasons[checkpoint.name] = f"it is from before the divergence at step {divergence.first_bad}"
     return reasons
+
+
+def best_after_going_back(run: Run, inventory: Inventory, newest: Newest) -> dict[str, str]:
+    """The best may yet be set aside, and the one that is the best then must still have a copy."""
+    if not (wanted := run.experiment.checkpoints.best) or _is_finished(run):
+        return {}
+    states = inventory.resumable()
+    in_doubt, names = to_go_back_to(run, states), {state.name for state in states}
+    steps = {state.id.step for state in states if state.name in in_doubt} | {one.step for one in newest.whole}
+    if run.steps and states:
+        steps.add(last_segment_end(run, states[-1].id.step))
+    scores, reasons = [score for score in inventory.all_scores() if score.checkpoint.name in names], {}
+    for step in sorted(steps):
+        if best := best_of([score for score in scores if score.checkpoint.step <= step], wanted):
+            reasons[best.name] = f"it is the best if the run goes back to step {step}"
+    return reasons
+
+
+def _is_finished(run: Run) -> bool:
+    attempts = run.jobs.last("attempt")
+    return bool(attempts) and run.jobs.attempt(attempts).outcome is Outcome.FINISHED
 
 
 def _damaged(inventory: Inventory) -> dict[str, str]:

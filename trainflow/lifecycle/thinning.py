@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from trainflow import disk
 from trainflow.lifecycle.inventory import Inventory
-from trainflow.lifecycle.retention import still_needed, to_go_back_to
+from trainflow.lifecycle.retention import best_after_going_back, still_needed, to_go_back_to
 from trainflow.lifecycle.states import CheckpointState, InStore
 from trainflow.lifecycle.store_policy import (
     Newest,
@@ -22,7 +22,7 @@ from trainflow.runs.ownership import require_original
 from trainflow.runs.run import Run
 from trainflow.store.damage import read_manifest
 from trainflow.store.manifest import DamagedRecord, escape, export_name
-from trainflow.store.pins import read_pins
+from trainflow.store.pins import why_pinned
 from trainflow.store.run_store import RunStore
 from trainflow.store.thinning import finish, read_thinned, thin_upload
 from trainflow.store.workers import Progress
@@ -87,7 +87,7 @@ class _Thinning:
     ) -> None:
         self._run, self._inventory, self._store = run, inventory, store
         self._preview, self._progress = preview, progress
-        self._settings = run.experiment.store
+        self._settings, self._rules = run.experiment.store, _rules(run)
         inventory.scanner.complete()  # It also reads what has been set aside since the last scan.
         self._set_aside = set(inventory.scanner.set_aside)
 
@@ -127,6 +127,7 @@ class _Thinning:
             return reasons
         needed = still_needed(run, inventory, {state.name for state in others})
         needed |= to_go_back_to(run, inventory.resumable())
+        needed = best_after_going_back(run, inventory, newest) | needed
         starts = steps_to_start_from(run, inventory)
         for state in others:
             why = needed.get(state.name) or starts.get(state.id.step)
@@ -154,11 +155,17 @@ class _Thinning:
         """For what has come while earlier uploads were being deleted, which can take minutes."""
         run = self._run
         self._store.require_free_for(run.identity.owner)
-        if run.experiment.store != self._settings:
+        if _rules(run) != self._rules:
             return "a later launch has changed the settings"
         if run.scanner().aside.set_aside().keys() != self._set_aside:
             return "the run is going back to an earlier checkpoint"
-        return read_pins(self._store.backend).reason(state.id.step) or _why_fetched(run, state)
+        return why_pinned(self._store.backend, state.id.step) or _why_fetched(run, state)
+
+
+def _rules(run: Run) -> object:
+    """The settings that decide what stays."""
+    experiment = run.experiment
+    return experiment.store, experiment.checkpoints, experiment.evaluations
 
 
 def _uploads(run: Run, inventory: Inventory, state: CheckpointState) -> list[str]:
@@ -180,7 +187,8 @@ def _why_unscored(run: Run, inventory: Inventory, state: CheckpointState) -> str
     for evaluation in run.experiment.evaluations:
         is_ranking = best and best.metric.partition("/")[0] == evaluation.name
         is_due = is_ranking and not inventory.place(state.name) % evaluation.every
-        if is_due and (evaluation.name, state.name) not in inventory.scores:
+        score = inventory.scores.get((evaluation.name, state.name))
+        if is_due and not (score and score.state == "done"):
             return f"it may be the best, and {evaluation.name} has yet to evaluate it"
     return None
 

@@ -11,7 +11,8 @@ from trainflow.store.manifest import encode
 from trainflow.store.removing import delete_or_empty
 
 # Among the manifests, so that their listing shows them. The first release takes only `.json` there for a manifest.
-_FOLDER = "manifests/pins"
+# Not in a folder of their own: another user's pin would make that with a mode which keeps the run's owner out.
+_FOLDER = "manifests"
 
 
 class PinKind(StrEnum):
@@ -44,6 +45,13 @@ class Pins:
 
 def read_pins(backend: Backend) -> Pins:
     return Pins.among(backend.entries(_FOLDER))
+
+
+def why_pinned(backend: Backend, step: int) -> str | None:
+    """As `Pins.reason`, without listing a thousand manifests."""
+    keys = [_key(step, kind) for kind in PinKind]
+    entries = {key: entry for key in keys if (entry := backend.stat(key))}
+    return Pins.among(entries).reason(step)
 
 
 def add_pin(backend: Backend, step: int, kind: PinKind, by: str) -> None:

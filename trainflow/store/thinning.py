@@ -25,6 +25,7 @@ from trainflow.store.damage import remove_mark
 from trainflow.store.errors import StoreError
 from trainflow.store.folder import Folder
 from trainflow.store.manifest import DamagedRecord, Manifest, encode, escape, is_inside
+from trainflow.store.pins import why_pinned
 from trainflow.store.removing import delete_or_empty, remove_empty_folders
 from trainflow.store.run_store import RunStore
 from trainflow.store.verify import verify
@@ -137,6 +138,12 @@ def read_thinned(store: RunStore, name: str) -> ThinnedUpload | None:
         record = _read(store, store.thinning_key(name), name) or _read(store, store.thinned_key(name), name)
         return record if record and not store.manifest_tag(name) else None
     return None
+
+
+def stays_out(store: RunStore, checkpoint: Checkpoint) -> bool:
+    """Whether these very files were thinned, and no pin has asked for them since."""
+    record = read_thinned(store, checkpoint.name)
+    return record is not None and record.was_of(checkpoint) and not why_pinned(store.backend, checkpoint.step)
 
 
 def reopen(store: RunStore, name: str) -> None:

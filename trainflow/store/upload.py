@@ -275,8 +275,8 @@ def _commit(store: RunStore, manifest: Manifest, *, replace: bool) -> Manifest:
     store.backend.write(key, encode(manifest.to_json()), exclusive=not replace)
     _require_not_being_thinned(store, manifest.name)  # Before the files are checked again, since it deletes those.
     with store.backend.workers() as workers:
-        standing: Manifest | None
-        standing, problems = workers.together(lambda: store.manifest(manifest.name), lambda: verify(store, manifest))
+        found, problems = workers.together(lambda: store.manifest(manifest.name), lambda: verify(store, manifest))
+    standing: Manifest | None = found
     if not standing or not standing.same_bytes(manifest) or problems:
         raise Overtaken(f"Another process was publishing other content as {store.url_of(manifest.name)}.")
     return standing
