@@ -63,7 +63,8 @@ def publish(
         credentials: An AWS Credentials or MinIO Credentials block. The default is the usual AWS environment.
         logs: Which other files to sync.
         work_dir: Where exports and results are kept. The default is `.trainflow` in the folder.
-        overrides: How the store is reached, each as `store.KEY=VALUE`, such as `store.kms_key=alias/lab`.
+        overrides: How the store is reached, each as `store.KEY=VALUE`, such as `store.kms_key=alias/lab` or
+            `store.resources.nodes=4`.
     """
     force = force and flow_run.run_count == 1  # The UI's Retry repeats no finished work.
     folder = patiently(folder_to_publish, directory, to, name, layout, convert, credentials, logs, work_dir, overrides)

@@ -1,7 +1,6 @@
 """`trainflow restore`."""
 
 import re
-from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +12,7 @@ from flows.cli.transfers import CredentialsFlag, StoreOverrides, access, asked_f
 from trainflow.errors import InputError
 
 if TYPE_CHECKING:
+    from trainflow.config.store import Store
     from trainflow.store.restore import Fetcher
 
 
@@ -41,7 +41,6 @@ def restore(
         Fetch that checkpoint's export in its place.
     """
     from trainflow.config.paths import existing_location, local_path, naming
-    from trainflow.config.store_overrides import is_of_resources
     from trainflow.store.restore import restore as fetch
     from trainflow.stored.choosing import choose
 
@@ -51,8 +50,8 @@ def restore(
         url = existing_location(url)
     with naming("DEST"):
         dest = local_path(dest)
-    by = _fetcher([one for one in overrides if is_of_resources(one)])
-    with access(asked_for(credentials, [one for one in overrides if not is_of_resources(one)])) as keys:
+    by = _fetcher(settings := asked_for(credentials, overrides, as_a_job=True))
+    with access(settings) as keys:
         store, manifest = choose(url, keys, export=export)
         with nullcontext() if by else bar(f"Restoring {manifest.name}") as report:
             fetched = fetch(store, manifest, dest, report, by=by)
@@ -66,15 +65,12 @@ def restore(
         out.print(f"{dest} already holds {source}.", soft_wrap=True)
 
 
-def _fetcher(overrides: Sequence[str]) -> "Fetcher | None":
+def _fetcher(settings: "Store") -> "Fetcher | None":
     """Only a job needs the tasks, whose import takes longer than a small restore."""
-    if not overrides:
+    if not settings.resources:
         return None
     from tasks.store_jobs import fetcher
-    from trainflow.config.store_overrides import store_from
     from trainflow.jobs.submit import check_resources
 
-    settings = store_from(overrides)
-    if settings.resources:
-        check_resources(settings.resources)
+    check_resources(settings.resources)
     return fetcher(settings)

@@ -1,6 +1,5 @@
 """What the commands that read a store share."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
@@ -12,6 +11,7 @@ from trainflow.errors import InputError
 
 if TYPE_CHECKING:
     from trainflow.config.connection import Connection
+    from trainflow.config.store import Store
     from trainflow.store.backend import Access
     from trainflow.store.workers import Progress
     from trainflow.stored.stored_run import StoredRun
@@ -30,11 +30,16 @@ StoreOverrides = Annotated[
 ]
 
 
-def asked_for(block: str | None, overrides: Sequence[str]) -> "Connection":
-    """What `--credentials` and `--set` say."""
-    from trainflow.config.store_overrides import connection_from
+def asked_for(block: str | None, overrides: Sequence[str], *, as_a_job: bool = False) -> "Store":
+    """What `--credentials` and `--set` say. `store.resources` is only for a command that can run `as_a_job`."""
+    from trainflow.config.store import Store
+    from trainflow.config.store_overrides import TO_REACH, TO_TRANSFER, store_with
 
-    return connection_from([*([] if block is None else [f"store.credentials={json.dumps(block)}"]), *overrides])
+    try:
+        named = Store(credentials=block)
+    except ValueError:
+        raise InputError(f"--credentials: {block!r} is no block's name, which has only a-z, 0-9 and dashes.") from None
+    return store_with(overrides, named, TO_TRANSFER if as_a_job else TO_REACH)
 
 
 def refuse_without_url(block: str | None, overrides: Sequence[str]) -> None:

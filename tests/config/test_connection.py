@@ -2,7 +2,7 @@ import pytest
 
 from trainflow.config.connection import Connection
 from trainflow.config.store import Store
-from trainflow.config.store_overrides import connection_from
+from trainflow.config.store_overrides import TO_TRANSFER, store_with
 from trainflow.errors import InputError
 
 
@@ -20,10 +20,10 @@ from trainflow.errors import InputError
     ],
 )
 def test_setting_is_read_as_people_type_it_and_as_it_is_stored(key, typed, meant):
-    connection = connection_from([f"store.{key}={typed}"])
+    connection = store_with([f"store.{key}={typed}"])
     assert getattr(connection, key) == meant
-    assert Connection.model_validate(connection.model_dump(mode="json")) == connection
-    assert connection_from([], connection) == connection
+    assert Store.model_validate(connection.model_dump(mode="json")) == connection
+    assert store_with(["store.requester_pays=false"], connection) == connection
 
 
 @pytest.mark.parametrize(
@@ -38,16 +38,18 @@ def test_setting_is_read_as_people_type_it_and_as_it_is_stored(key, typed, meant
         (["store.encryption=rot13"], "aws:kms"),
         (["store.encryption=AES256", "store.kms_key=alias/lab"], "takes no kms_key"),
         (["store.url=s3://other"], "only store.KEY"),
+        (["store.resources.nodes=2"], "only store.KEY"),
         (["concurrency=4"], "only store.KEY"),
     ],
 )
 def test_bad_setting_is_refused_with_its_cause(overrides, message):
     with pytest.raises(InputError, match=message):
-        connection_from(overrides)
+        store_with(overrides)
 
 
 def test_overrides_change_a_runs_own_settings_and_keep_the_rest():
-    store = Store(url="s3://bucket", kms_key="alias/lab", tags={"team": "vision"})
-    changed = connection_from(["store.tags.run=7", "store.concurrency=4"], store)
-    assert changed == Connection(kms_key="alias/lab", tags={"team": "vision", "run": "7"}, concurrency=4)
+    store = Store(url="s3://bucket", kms_key="alias/lab", tags={"team": "vision"}, resources={"time": "2h"})
+    changed = store_with(["store.tags.run=7", "store.concurrency=4", "store.resources.nodes=2"], store, TO_TRANSFER)
+    assert (changed.url, changed.resources.time, changed.resources.nodes) == ("s3://bucket", 120, 2)
+    assert changed.connection == Connection(kms_key="alias/lab", tags={"team": "vision", "run": "7"}, concurrency=4)
     assert len({store, store.connection, Store(url="s3://other", **dict(store.connection)).connection}) == 2

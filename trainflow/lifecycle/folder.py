@@ -16,7 +16,7 @@ from trainflow.config.checkpoints import Convert, CustomLayout, RollingLayout
 from trainflow.config.fields import RESOLVED, Name
 from trainflow.config.paths import existing_path, local_path, location, naming
 from trainflow.config.store import LogSync, Store
-from trainflow.config.store_overrides import connection_from
+from trainflow.config.store_overrides import TO_TRANSFER, store_with
 from trainflow.errors import InputError
 from trainflow.jobs.interpreter import recorded_python
 from trainflow.runs.ownership import require_original, require_own_checkpoint_dir
@@ -119,7 +119,7 @@ def folder_to_publish(
         url = None if to is None else location(to)
     given = {"url": url, "credentials": credentials, "logs": logs}
     store = checked(Store, {**known.store.model_dump(), **{key: one for key, one in given.items() if one is not None}})
-    store = store.model_copy(update=dict(connection_from(overrides, store)))
+    store = store_with(overrides, store, TO_TRANSFER)
     if not store.url:
         ways = f"{option('--to', 's3://bucket/prefix')}, or {option('--to', 'FOLDER')}"
         raise InputError(f"Say where to publish {directory}: {ways}.")

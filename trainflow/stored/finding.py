@@ -9,7 +9,7 @@ from trainflow.config.experiment import Experiment
 from trainflow.config.loading import relocated
 from trainflow.config.signature import signature
 from trainflow.config.store import Store
-from trainflow.config.store_overrides import connection_from, is_of_connection
+from trainflow.config.store_overrides import changes, store_with
 from trainflow.errors import InputError
 from trainflow.runs.launch import Mode, Request, Wanted, wanted_runs
 from trainflow.runs.ownership import moved_away
@@ -175,7 +175,7 @@ def original_url(request: Request) -> tuple[str, Connection]:
 
 def _connection_in(overrides: Sequence[str]) -> Connection:
     """A run's settings cannot say how they are to be read."""
-    return connection_from(list(filter(is_of_connection, overrides)))
+    return store_with(list(filter(changes, overrides))).connection
 
 
 def _is_member(wanted: Wanted) -> bool:
