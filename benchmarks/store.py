@@ -12,8 +12,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,7 +38,7 @@ class Case:
     """The target, of s5cmd's wall time."""
     cpu: float | None = None
     link: dict = field(default_factory=dict)
-    rounds: int = 5
+    rounds: int = 6
 
 
 CASES = {
@@ -102,18 +104,25 @@ def way_to(minio, link):
     return narrow_link(minio.endpoint, **link) if link else nullcontext(minio)
 
 
-def one_round(minio, endpoint, checkpoint, back):
+def one_round(minio, endpoint, checkpoint, back, number):
     url, source = f"s3://{minio.new_bucket()}", checkpoint.parent
     s5cmd = ["s5cmd", "--endpoint-url", endpoint, "sync"]
     os.environ["AWS_ENDPOINT_URL"] = endpoint
-    costs = {
-        "upload: s5cmd sync": whole(*s5cmd, f"{checkpoint}/", f"{url}/theirs/"),
-        "upload: the transfer": alone("up", source, f"{url}/ours"),
-        "upload: trainflow publish": whole(TRAINFLOW, "publish", source, "--to", url, "--no-convert"),
-        "restore: s5cmd sync": whole(*s5cmd, f"{url}/theirs/*", f"{back}/theirs/"),
-        "restore: the transfer": alone("down", back / "ours", f"{url}/ours"),
-        "restore: trainflow restore": whole(TRAINFLOW, "restore", f"{url}/ours", back / "command"),
+    up = {
+        "upload: s5cmd sync": partial(whole, *s5cmd, f"{checkpoint}/", f"{url}/theirs/"),
+        "upload: the transfer": partial(alone, "up", source, f"{url}/ours"),
+        "upload: trainflow publish": partial(whole, TRAINFLOW, "publish", source, "--to", url, "--no-convert"),
     }
+    down = {
+        "restore: s5cmd sync": partial(whole, *s5cmd, f"{url}/theirs/*", f"{back}/theirs/"),
+        "restore: the transfer": partial(alone, "down", back / "ours", f"{url}/ours"),
+        "restore: trainflow restore": partial(whole, TRAINFLOW, "restore", f"{url}/ours", back / "command"),
+    }
+    costs = dict.fromkeys(up | down)
+    for runs in up, down:
+        keys = deque(runs)
+        keys.rotate(number)  # On a virtual machine, whoever first touches new memory pays for it.
+        costs |= {key: runs[key]() for key in keys}
     for copy in "theirs", "ours", "command":
         subprocess.run(["diff", "-r", checkpoint, back / copy], check=True)
     whole("s5cmd", "--endpoint-url", minio.endpoint, "rm", f"{url}/*")
@@ -125,7 +134,7 @@ def one_round(minio, endpoint, checkpoint, back):
 def compare(minio, scratch, case):
     checkpoint = write_checkpoint(scratch / "run", case.files, case.size)
     with way_to(minio, case.link) as way:
-        rounds = [one_round(minio, way.endpoint, checkpoint, scratch / "back") for _ in range(case.rounds)]
+        rounds = [one_round(minio, way.endpoint, checkpoint, scratch / "back", n) for n in range(case.rounds)]
     shutil.rmtree(checkpoint.parent)
     costs = {key: Cost(*map(statistics.median, zip(*(one[key] for one in rounds), strict=True))) for key in rounds[0]}
     print(f"\n{case.title}")

@@ -153,7 +153,9 @@ def test_rolling_back_makes_a_new_run_and_destroys_nothing(project, launch, wher
     [run] = json.loads(launch("--from", "1", "--set", "trainer.params.lr=0.01", "--json").stdout)["runs"]
     assert project.starts(run=run["name"])[0]["resumed"] == 1
     assert sorted(RunStore(run["store"]).published()) == ALL
-    assert modified(project.run_dir / "checkpoints") | modified(project.folder / "store" / "toy") == before
+    after = modified(project.run_dir / "checkpoints") | modified(project.folder / "store" / "toy")
+    assert after.pop(project.folder / "store/toy/manifests/1.start")
+    assert after == before
 
 
 def test_run_whose_folder_was_purged_resumes_from_the_store(project, launch, minio):

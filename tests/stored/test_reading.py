@@ -157,10 +157,10 @@ def test_sync_at_the_end_is_repeated_if_a_log_changed_under_it(sites, monkeypatc
     sites.a.script(answers={"3": "wait"})
     errors = [SourceChanged("A log was replaced.")]
 
-    def sync_the_second_time(*arguments):
+    def sync_the_second_time(*arguments, **options):
         if errors:
             raise errors.pop()
-        return sync(*arguments)
+        return sync(*arguments, **options)
 
     def while_it_evaluates():
         try:

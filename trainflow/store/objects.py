@@ -20,14 +20,14 @@ Place = str | os.PathLike[str]
 Settings = Mapping[str, Any] | None
 
 
-def save(obj: object, url: Place, *, store: Settings = None, **options: Any) -> None:
+def save(obj: object, url: Place, **options: Any) -> None:
     """`torch.save` to a path or URL, streamed and checked. If it fails, what was there stays as it was.
 
-    `store` has keys of the config's section of that name, such as `{"kms_key": "alias/lab"}`.
+    The option `store` is ours, and has keys of the config's section of that name, such as `{"kms_key": "alias/lab"}`.
     """
     import torch
 
-    backend, key = _split(url, store)
+    backend, key = _split(url, options.pop("store", None))
     with backend.writer(key, _size_of(obj, options.get("pickle_module", pickle))) as write:
         sink = _Sink(write)
         try:
@@ -37,16 +37,15 @@ def save(obj: object, url: Place, *, store: Settings = None, **options: Any) -> 
                 raise sink.failure
 
 
-def load(
-    url: Place, map_location: Any = None, *, weights_only: bool = True, store: Settings = None, **options: Any
-) -> Any:
+def load(url: Place, map_location: Any = None, *, weights_only: bool = True, **options: Any) -> Any:
     """`torch.load` from a path or URL, streamed. Raises FileNotFoundError where there is nothing.
 
     With `weights_only=False` the file can run any code as you: pass it only for files that you trust.
+    The option `store` is as for `save`.
     """
     import torch
 
-    backend, key = _split(url, store)
+    backend, key = _split(url, options.pop("store", None))
     if not (before := backend.stat(key)):
         raise NotFound(f"{url} does not exist.")
     if isinstance(backend, Folder):  # By its path, so that `mmap=True` works.
