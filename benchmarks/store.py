@@ -1,6 +1,7 @@
 """Uploads and restores beside `s5cmd sync`, on MinIO: `python -m benchmarks.store [CASE ...]`.
 
-It needs minio and s5cmd on PATH, and 45 GiB of disk. The contenders take turns, and each figure is a median.
+It needs minio and s5cmd on PATH, both from conda-forge, and 45 GiB of disk.
+The contenders take turns, and each figure is a median.
 """
 
 import json

@@ -112,6 +112,8 @@ def main(directions):
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trainflow-benchmark-")))
         services.isolate(scratch / "home")
+        from prefect.logging.handlers import APILogWorker
+
         from flows import server
 
         minio = stack.enter_context(services.minio_server(scratch))
@@ -119,6 +121,7 @@ def main(directions):
         os.environ.update(AWS_ENDPOINT_URL=minio.endpoint, SLURM_CONF=slurm.conf)
         links = [stack.enter_context(narrow_link(minio.endpoint, in_all=LINK)) for _ in range(NODES)]
         stack.callback(server.stop)
+        stack.callback(APILogWorker.drain_all)  # Or Python's exit waits for a server that has stopped.
         print(f"{sum(FILES.values()) // MIB} MiB in {len(FILES)} files, at {LINK} MiB/s a node")
         costs = measure(directions, minio, scratch, write_wrapper(scratch / "on-its-link", links))
     met = []
